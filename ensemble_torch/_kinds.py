@@ -1,0 +1,72 @@
+"""Builds a head, solver, agent or environment from its description in an experiment file."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ensemble_torch import _checks
+
+# A kind's name, a mapping of "kind" and settings, or the finished object.
+Spec = Any
+
+
+def split(spec: str | Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The kind (None if not given) and the settings of a description."""
+    if not isinstance(spec, str | Mapping):
+        raise ValueError(f"expected the name of a kind or a table of settings, not {spec!r}")
+    settings = {"kind": spec} if isinstance(spec, str) else dict(spec)
+    return settings.pop("kind", None), settings
+
+
+def find(what: str, kind: Any, kinds: Mapping[str, Any]) -> Any:
+    """What a built-in name, "file.py:Name" or "module:Name" stands for."""
+    if not (isinstance(kind, str) and ":" in kind):
+        return kinds[_checks.choice(what, kind, kinds)]
+    source, name = kind.rsplit(":", 1)
+    try:
+        module = _run_file(source) if source.endswith(".py") else importlib.import_module(source)
+        return getattr(module, name)
+    except (ImportError, OSError, AttributeError, SyntaxError) as error:
+        raise ValueError(f"cannot load the {what} {kind!r}: {error}") from error
+
+
+def parameters(make: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """The settings that `make` takes. A class passes its `**settings` on to its base class."""
+    is_class = isinstance(make, type)
+    found: dict[str, inspect.Parameter] = {}
+    for layer in make.__mro__[:-1] if is_class else [make]:  # type: ignore[attr-defined]
+        own = inspect.signature(layer).parameters.values()
+        found = {p.name: p for p in own if p.kind is not p.VAR_KEYWORD} | found
+        if all(p.kind is not p.VAR_KEYWORD for p in own):
+            break
+    return found
+
+
+def create(what: str, make: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
+    """Calls `make`, after refusing unknown and missing settings by name."""
+    known = parameters(make)
+    for key in settings:
+        _checks.choice(f"{what} setting", key, ["kind", *sorted(known)])
+    for key, parameter in known.items():
+        if parameter.default is parameter.empty and key not in settings:
+            raise ValueError(f"this {what} needs the setting {key!r}")
+    return make(**settings)
+
+
+def _run_file(path: str) -> Any:
+    name = f"_user_file_{Path(path).resolve()}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        # Dataclasses look their module up while it is still running.
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,73 @@
+"""Files that are whole or absent: atomic writes, and safetensors with a version and a checksum."""
+
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+PathLike = str | os.PathLike[str]
+
+
+def write_atomically(path: PathLike, content: bytes) -> None:
+    """A kill or a full disk at any moment leaves the previous file as it was."""
+    target = Path(path).resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            draft.chmod(target.stat().st_mode)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write(path: PathLike, what: str, version: int, header: Any, tensors: dict[str, Tensor]) -> None:
+    """Stores a JSON header and tensors as version `version` of the format named `what`."""
+    text = json.dumps(header)
+    metadata = {
+        "format": f"ensemble_torch {what}",
+        "format_version": str(version),
+        "header": text,
+        "sha256": _checksum(text, tensors),
+    }
+    write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+
+def read(path: PathLike, what: str, version: int) -> tuple[Any, dict[str, Tensor]]:
+    """The header and tensors that `write` stored, refusing versions after `version`."""
+    try:
+        with safetensors.safe_open(os.fspath(path), "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is damaged, or is not a saved {what}: {error}") from error
+    found = metadata.get("format_version", "")
+    if metadata.get("format") != f"ensemble_torch {what}" or not found.isdecimal():
+        raise ValueError(f"{path} is damaged, or is not a saved {what}")
+    if int(found) > version:
+        raise ValueError(
+            f"{path} has format version {found}, newer than this release reads ({version}); "
+            "upgrade ensemble_torch"
+        )
+    if metadata.get("sha256") != _checksum(metadata.get("header", ""), tensors):
+        raise ValueError(f"{path} is damaged: its checksum does not match")
+    return json.loads(metadata["header"]), tensors
+
+
+def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(header.encode())
+    for key, tensor in sorted(tensors.items()):
+        digest.update(f"{key} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

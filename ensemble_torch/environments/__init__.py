@@ -1,0 +1,17 @@
+"""What is played. Environments know nothing of agents."""
+
+from ensemble_torch.environments.base import Environment, Round
+from ensemble_torch.environments.contextual import Classification, RiskyMushroom, Wheel
+from ensemble_torch.environments.linear import Drifting, Linear
+from ensemble_torch.environments.network import Network
+
+__all__ = [
+    "Classification",
+    "Drifting",
+    "Environment",
+    "Linear",
+    "Network",
+    "RiskyMushroom",
+    "Round",
+    "Wheel",
+]

@@ -1,0 +1,1 @@
+"""Experiment files, tables, logs, TensorBoard and the command line."""

@@ -1,0 +1,94 @@
+"""The one interaction loop."""
+
+import copy
+import math
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ensemble_torch import _checks
+from ensemble_torch._state import Stateful
+from ensemble_torch.agents.base import Agent
+from ensemble_torch.environments.base import Environment, Round
+from ensemble_torch.streams import Streams
+
+__all__ = ["Result", "Simulation", "simulate"]
+
+
+class Simulation(Stateful):
+    """An agent playing `runs` independent runs of an environment, step by step.
+
+    It starts copies of both, so the originals can be used again. With `delay`, the agent learns
+    of a reward that many steps late. `regret`, `reward` and `optimal` are each run's totals so
+    far, (runs,): of expected regret, of reward, and of steps with a best action.
+    """
+
+    transient = ("round", "action")
+
+    def __init__(
+        self, environment: Environment, agent: Agent, runs: int, streams: Streams, delay: int = 0
+    ) -> None:
+        self.delay = _checks.whole("delay", delay, 0)
+        self.environment = copy.copy(environment)
+        self.environment.start(_checks.whole("runs", runs), streams.branch("environment"))
+        self.agent = copy.deepcopy(agent)
+        self.agent.start(self.environment.task, runs, streams)
+        self.steps = 0
+        self.regret = torch.zeros(runs, dtype=torch.float64, device=streams.device)
+        self.reward = torch.zeros_like(self.regret)
+        self.optimal = torch.zeros_like(self.regret)
+        self.pending: deque[tuple[Tensor, Tensor, Tensor]] = deque()
+        self.round: Round
+        self.action: Tensor
+
+    def step(self) -> None:
+        """Plays one step, and leaves its problem in `round` and its (runs,) actions in `action`."""
+        self.round = self.environment.next_round()
+        self.action = self.agent.act(self.round.x)
+        mean = self.round.means.gather(1, self.action[:, None])
+        reward = self.environment.reward(self.action, mean[:, 0])
+        self.pending.append((self.round.x, self.action, reward))
+        if len(self.pending) > self.delay:
+            self.agent.learn(*self.pending.popleft())
+        gap = (self.round.best - mean)[:, 0]
+        self.regret += gap
+        self.reward += reward
+        self.optimal += gap == 0
+        self.steps += 1
+
+
+@dataclass(frozen=True)
+class Result:
+    """Cumulative regret at the end of a simulation."""
+
+    regrets: Tensor
+    """(runs,)"""
+
+    @property
+    def regret(self) -> float:
+        return float(self.regrets.mean())
+
+    @property
+    def regret_se(self) -> float:
+        """The standard error of `regret`; NaN for a single run."""
+        runs = len(self.regrets)
+        return float(self.regrets.std()) / math.sqrt(runs) if runs > 1 else math.nan
+
+
+def simulate(
+    environment: Environment,
+    agent: Agent,
+    steps: int,
+    runs: int = 1,
+    seed: int = 0,
+    delay: int = 0,
+    device: str | torch.device | None = None,
+) -> Result:
+    """Plays all the runs at once, in memory, and writes nothing."""
+    streams = Streams(_checks.whole("seed", seed, 0), _checks.device(device))
+    simulation = Simulation(environment, agent, runs, streams, delay)
+    for _ in range(_checks.whole("steps", steps)):
+        simulation.step()
+    return Result(simulation.regret.cpu())
