@@ -7,4 +7,10 @@ KINDS: dict[str, type[environments.Environment]] = {
     "drifting": environments.Drifting,
     "wheel": environments.Wheel,
     "network": environments.Network,
+    "bernoulli": environments.Bernoulli,
+    "poisson": environments.Poisson,
+    "categorical": environments.Categorical,
+    "gaussian": environments.GaussianMean,
+    "gaussian-variance": environments.GaussianVariance,
+    "exponential": environments.Exponential,
 }
