@@ -1,0 +1,74 @@
+"""Reads a column of classes or actions as arms."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ensemble_torch._columns import FEW, Column, listing, to_number
+from ensemble_torch.lab.tables import limits
+
+
+@dataclass(frozen=True)
+class Classes:
+    names: list[str]
+    """In arm order: by value if all are numbers, and otherwise alphabetical."""
+    arms: NDArray[np.int64]
+    """(rows,): each row's place in `names`."""
+    merged: list[list[str]]
+    """The groups of spellings that were read as one class."""
+
+    def describe(self, what: str, most: int = 30) -> str:
+        counts = zip(self.names[:most], np.bincount(self.arms), strict=False)
+        shown = ", ".join(f"{name!r} ({count:,})" for name, count in counts)
+        lines = [f"{what} ({len(self.names)}): {shown}{', ...' * (len(self.names) > most)}"]
+        lines += [
+            f"warning: {listing(group)} differ only in case, spaces or a final period, "
+            "and are read as one; rename them if they are not"
+            for group in self.merged[:most]
+        ]
+        return "\n".join(lines)
+
+
+def read_classes(frame: pd.DataFrame, name: str) -> Classes:
+    """Refuses a column that has gaps, is constant, or holds measurements or identifiers."""
+    column = Column.of(frame, name)
+    column.refuse(column.each(not text for text in column.texts), "cannot name a class or action")
+    _check_discrete(column)
+    spellings = defaultdict(list)
+    for code in np.argsort(-np.bincount(column.codes), kind="stable"):
+        spellings[plain_name(column.texts[code])].append(column.texts[code])
+    if len(spellings) < 2:
+        raise ValueError(f"column {name!r} is constant: every row has {column.texts[0]!r}")
+    limits.check("classes or actions", len(spellings), limits.MAX_CLASSES, f"see column {name!r}")
+    numeric = not any(math.isnan(to_number(key)) for key in spellings)
+    keys = sorted(spellings, key=lambda key: (to_number(key) if numeric else 0, key))
+    places = {key: place for place, key in enumerate(keys)}
+    # Column has trimmed the ends of each text, so the file's own spellings are looked up here.
+    written = defaultdict(list)
+    for value in frame[name].unique():
+        written[plain_name(str(value))].append(str(value))
+    return Classes(
+        names=[spellings[key][0] for key in keys],
+        arms=column.each(places[plain_name(text)] for text in column.texts),
+        merged=[group for group in written.values() if len(group) > 1],
+    )
+
+
+def plain_name(text: str) -> str:
+    """The same for "Cat", "cat." and "c at", and for "5" and "5.0"."""
+    return re.sub(r"\.$|(?<=\d)\.0+$", "", "".join(text.casefold().split()))
+
+
+def _check_discrete(column: Column) -> None:
+    fractions = any(to_number(text.replace(",", ".")) % 1 > 0 for text in column.texts)
+    if column.is_mostly_distinct() or (fractions and len(column.texts) > 2 * FEW):
+        kind = "is continuous" if column.is_numeric() else "looks like an identifier"
+        raise ValueError(
+            f"column {column.name!r} {kind}, with {len(column.texts):,} different values in "
+            f"{len(column.codes):,} rows; name a column of classes or actions"
+        )
