@@ -1,0 +1,82 @@
+"""Ensemble sampling for linear and neural bandits, in PyTorch.
+
+The public names are those in `__all__`, here and in the modules that it lists.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ensemble_torch import agents, environments, heads, lab, reference, solvers, theory
+    from ensemble_torch.encoding import TableEncoding
+    from ensemble_torch.ensemble import Ensemble
+    from ensemble_torch.equivalence import verify
+    from ensemble_torch.gaussian import Gaussian
+    from ensemble_torch.heads import LinearHead, MLPHead, RandomFeaturesHead
+    from ensemble_torch.lab.watch import watch
+    from ensemble_torch.online.agent import EnsembleSampling, load
+    from ensemble_torch.online.decision import Decision
+    from ensemble_torch.online.health import EnsembleWarning
+    from ensemble_torch.simulation import Simulation, simulate
+    from ensemble_torch.streams import Streams
+    from ensemble_torch.task import Task
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Decision",
+    "Ensemble",
+    "EnsembleSampling",
+    "EnsembleWarning",
+    "Gaussian",
+    "LinearHead",
+    "MLPHead",
+    "RandomFeaturesHead",
+    "Simulation",
+    "Streams",
+    "TableEncoding",
+    "Task",
+    "agents",
+    "environments",
+    "heads",
+    "lab",
+    "load",
+    "reference",
+    "simulate",
+    "solvers",
+    "theory",
+    "verify",
+    "watch",
+]
+
+# Names load on first use, so that the command line can answer --help without importing torch.
+_HOMES = {
+    "Decision": "online.decision",
+    "Ensemble": "ensemble",
+    "EnsembleSampling": "online.agent",
+    "EnsembleWarning": "online.health",
+    "Gaussian": "gaussian",
+    "LinearHead": "heads",
+    "MLPHead": "heads",
+    "RandomFeaturesHead": "heads",
+    "Simulation": "simulation",
+    "Streams": "streams",
+    "TableEncoding": "encoding",
+    "Task": "task",
+    "load": "online.agent",
+    "simulate": "simulation",
+    "verify": "equivalence",
+    "watch": "lab.watch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

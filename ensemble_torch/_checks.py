@@ -42,8 +42,8 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
-def array(name: str, value: Any) -> NDArray[np.float64]:
-    """A float64 copy of a tensor, array, list or number whose entries are all finite."""
+def array(name: str, value: Any, limit: float = 1e100) -> NDArray[np.float64]:
+    """A float64 copy of a tensor, array, list or number with no entry beyond ±limit."""
     if isinstance(value, torch.Tensor):
         value = value.detach().to("cpu", None if value.is_complex() else torch.float64).numpy()
     try:
@@ -53,10 +53,11 @@ def array(name: str, value: Any) -> NDArray[np.float64]:
         result = given.astype(np.float64, order="C")
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise ValueError(f"{name} must be real numbers in a regular shape: {error}") from error
-    if np.count_nonzero(np.isfinite(result)) != result.size:
-        where = np.argwhere(~np.isfinite(result))[0].tolist()
-        place = f" at index {where}" if where else ""
-        raise ValueError(f"{name} must be finite, but is {result[tuple(where)]}{place}")
+    within = np.abs(result) <= limit
+    if np.count_nonzero(within) != result.size:
+        where = np.argwhere(~within)[0].tolist()
+        found = f"{result[tuple(where)]}" + (f" at index {where}" if where else "")
+        raise ValueError(f"{name} must be finite and within ±{limit:g}, but is {found}")
     return result
 
 

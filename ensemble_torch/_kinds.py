@@ -6,12 +6,26 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ensemble_torch import _checks
 
 # A kind's name, a mapping of "kind" and settings, or the finished object.
 Spec = Any
+
+
+class Described:
+    """Remembers the arguments that it was built with, so that a saved agent can build it again."""
+
+    arguments: Callable[[], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        instance = super().__new__(cls)
+        names = list(inspect.signature(cls.__init__).parameters)[1:]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        plain = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in given.items()}
+        instance.arguments = plain.copy
+        return instance
 
 
 def split(spec: str | Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -39,8 +53,9 @@ def parameters(make: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     is_class = isinstance(make, type)
     found: dict[str, inspect.Parameter] = {}
     for layer in make.__mro__[:-1] if is_class else [make]:  # type: ignore[attr-defined]
-        own = inspect.signature(layer).parameters.values()
-        found = {p.name: p for p in own if p.kind is not p.VAR_KEYWORD} | found
+        own = list(inspect.signature(layer.__init__ if is_class else layer).parameters.values())
+        own = own[1:] if is_class else own
+        found = {p.name: p for p in own if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)} | found
         if all(p.kind is not p.VAR_KEYWORD for p in own):
             break
     return found

@@ -68,7 +68,9 @@ class Gaussian:
         if self.correlation_root is None:
             return scaled
         rows = scaled.reshape(-1, scaled.shape[-1])
-        solved = torch.linalg.solve_triangular(self.correlation_root.T, rows, upper=True, left=False)
+        solved = torch.linalg.solve_triangular(
+            self.correlation_root.T, rows, upper=True, left=False
+        )
         return solved.reshape(scaled.shape)
 
     def root(self) -> Tensor:

@@ -25,7 +25,7 @@ class Simulation(Stateful):
     far, (runs,): of expected regret, of reward, and of steps with a best action.
     """
 
-    transient = ("round", "action")
+    transient = ("round", "action", "paid")
 
     def __init__(
         self, environment: Environment, agent: Agent, runs: int, streams: Streams, delay: int = 0
@@ -42,19 +42,20 @@ class Simulation(Stateful):
         self.pending: deque[tuple[Tensor, Tensor, Tensor]] = deque()
         self.round: Round
         self.action: Tensor
+        self.paid: Tensor
 
     def step(self) -> None:
-        """Plays one step, and leaves its problem in `round` and its (runs,) actions in `action`."""
+        """Plays one step, and leaves it in `round`, `action` (runs,) and `paid` (runs,)."""
         self.round = self.environment.next_round()
         self.action = self.agent.act(self.round.x)
         mean = self.round.means.gather(1, self.action[:, None])
-        reward = self.environment.reward(self.action, mean[:, 0])
-        self.pending.append((self.round.x, self.action, reward))
+        self.paid = self.environment.reward(self.action, mean[:, 0])
+        self.pending.append((self.round.x, self.action, self.paid))
         if len(self.pending) > self.delay:
             self.agent.learn(*self.pending.popleft())
         gap = (self.round.best - mean)[:, 0]
         self.regret += gap
-        self.reward += reward
+        self.reward += self.paid
         self.optimal += gap == 0
         self.steps += 1
 

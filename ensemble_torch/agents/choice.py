@@ -1,5 +1,7 @@
 """From scores to actions, with ties shared evenly."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -23,3 +25,8 @@ def vote_share(scores: Tensor) -> Tensor:
     """(..., actions) shares of the votes of (..., voters, actions) scores, with ties split."""
     votes = (scores == scores.amax(-1, keepdim=True)).double()
     return (votes / votes.sum(-1, keepdim=True)).mean(-2)
+
+
+def sampled_law(sample: Callable[[int], Tensor]) -> Tensor:
+    """(runs, actions): the vote of 2,000 draws, where `sample(n)` gives (runs, n, actions) scores."""
+    return torch.stack([vote_share(sample(50)) for _ in range(40)]).mean(0)

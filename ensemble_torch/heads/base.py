@@ -1,0 +1,83 @@
+"""What a member is: its weights' priors, and a forward pass over stacked weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ensemble_torch import _checks
+from ensemble_torch._kinds import Described
+from ensemble_torch._state import Stateful
+from ensemble_torch.gaussian import Gaussian
+from ensemble_torch.streams import Stream
+
+Weights = dict[str, Tensor]
+"""Each weight by name, stacked as (runs, members, *shape)."""
+
+Backward = Callable[[Tensor, Weights], None]
+"""Given the loss's (runs, members, rows) slope in the played outputs, fills in its gradient."""
+
+
+class Head(Stateful, Described, ABC):
+    """A model class for the members. A new one needs `priors` and `forward`.
+
+    With `arms`, a row of input is a context and there is an output for each arm. Without, a row
+    is one candidate action and there is one output. A head holds no weights, and an agent works
+    on its own copy, so one head can serve many agents.
+
+    A row passes through `encode`, then standardisation (if the agent finds its own units), then
+    `embed`, all once; and through `forward` whenever the weights are used.
+    """
+
+    linear = False
+    """True if the output is `embed(x)` times the only weight, "weight", of (outputs, width)."""
+    standardize = True
+    """False if inputs must reach the head as they are."""
+    per_arm: tuple[str, ...] = ()
+    """The weights with a first axis of arms. A head that names none cannot gain arms."""
+    shared: tuple[str, ...] = ()
+    """The weights that all members have in common, stacked as (runs, 1, *shape)."""
+
+    def __init__(self, features: int, arms: int | None = None) -> None:
+        self.features = _checks.whole("features", features)
+        self.arms = None if arms is None else _checks.whole("arms", arms)
+        self.input_shape: tuple[int, ...] = (self.features,)
+
+    @property
+    def outputs(self) -> int:
+        return self.arms or 1
+
+    def setup(  # noqa: B027
+        self, runs: int, members: int, random: Stream, dtype: torch.dtype, user_units: bool
+    ) -> None:
+        """Draws whatever stays fixed. Without `user_units`, inputs and outputs are of order 1."""
+
+    @abstractmethod
+    def priors(self) -> dict[str, Gaussian]:
+        """Each weight's prior, which also gives its shape in one member."""
+
+    @abstractmethod
+    def forward(self, weights: Weights, x: Tensor) -> Tensor:
+        """(runs, members, rows, outputs) from (runs, rows, width) embedded rows."""
+
+    def encode(self, x: Tensor) -> Tensor:
+        """A fixed map of raw float64 rows, (runs, rows, features) to (runs, rows, any)."""
+        return x
+
+    def embed(self, x: Tensor) -> Tensor:
+        """A fixed map of standardised rows to (runs, rows, width)."""
+        return x
+
+    def forward_and_backward(
+        self, weights: Weights, x: Tensor, arm: Tensor
+    ) -> tuple[Tensor, Backward] | None:
+        """The played outputs and a hand-written backward pass, or None to use autograd."""
+        return None
+
+
+def played(outputs: Tensor, arm: Tensor) -> Tensor:
+    """(runs, members, rows): the outputs of the (runs, rows) arms that were played."""
+    if outputs.shape[-1] == 1:
+        return outputs[..., 0]
+    return outputs.gather(-1, arm[:, None, :, None].expand(*outputs.shape[:-1], 1))[..., 0]

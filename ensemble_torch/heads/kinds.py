@@ -1,0 +1,17 @@
+"""The heads' names in experiment files and saved agents."""
+
+from typing import Any
+
+from ensemble_torch import _kinds, heads
+
+KINDS: dict[str, type[heads.Head]] = {
+    "linear": heads.LinearHead,
+    "mlp": heads.MLPHead,
+    "random-features": heads.RandomFeaturesHead,
+}
+
+
+def build_head(spec: _kinds.Spec, **shape: Any) -> heads.Head:
+    """A head from its name or its table of settings; `shape` is its `features` and `arms`."""
+    kind, settings = _kinds.split(spec)
+    return _kinds.create("head", _kinds.find("head", kind, KINDS), shape | settings)

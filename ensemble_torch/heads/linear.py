@@ -1,0 +1,123 @@
+"""Linear heads: on the inputs themselves, or on random Fourier features of them."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ensemble_torch import _checks
+from ensemble_torch.gaussian import Gaussian
+from ensemble_torch.heads.base import Head, Weights
+from ensemble_torch.streams import Stream
+from ensemble_torch._tune import T
+
+
+class LinearHead(Head):
+    """f(x) = θᵀx, with θ ~ N(prior_mean, prior_cov). With `arms`, each arm has its own θ.
+
+    `prior_cov` is a number, a diagonal or a matrix. A prior is in the user's units, so it needs
+    the agent's `noise_std`; the default is then N(0, I).
+
+    `bias` appends an intercept to θ; by default there is one only with `arms`. A prior may have
+    one more entry for it. Otherwise a single number covers it too, and beside a longer prior it
+    is N(0, 1). An agent that finds its own units always fits an intercept: that is the offset.
+    """
+
+    linear = True
+    per_arm: tuple[str, ...] = ("weight",)
+
+    def __init__(
+        self,
+        features: int,
+        arms: int | None = None,
+        prior_mean: Any = None,
+        prior_cov: Any = None,
+        bias: bool | None = None,
+    ) -> None:
+        super().__init__(features, arms)
+        self.bias = arms is not None if bias is None else _checks.flag("bias", bias)
+        self.has_prior = prior_mean is not None or prior_cov is not None
+        self.prior = _parse_prior(prior_mean, prior_cov, self.features, self.bias)
+
+    def setup(
+        self, runs: int, members: int, random: Stream, dtype: torch.dtype, user_units: bool
+    ) -> None:
+        if user_units:
+            return
+        if self.has_prior:
+            raise ValueError(
+                "prior_mean and prior_cov are in your units, so they need noise_std too; "
+                "or leave all three out, and the agent finds the scale itself"
+            )
+        self.bias = True
+        self.prior = unit_prior(self.features)
+
+    def priors(self) -> dict[str, Gaussian]:
+        prior = self.prior
+        mean = prior.mean.expand(self.outputs, -1)
+        return {"weight": Gaussian(mean, prior.std, prior.correlation_root)}
+
+    def embed(self, x: Tensor) -> Tensor:
+        return torch.constant_pad_nd(x, (0, 1), 1.0) if self.bias else x
+
+    def forward(self, weights: Weights, x: Tensor) -> Tensor:
+        weight = weights["weight"]
+        runs, members, outputs, width = weight.shape
+        if outputs == 1:
+            return torch.bmm(weight.squeeze(2), x.mT).unsqueeze(3)
+        scores = torch.bmm(weight.reshape(runs, members * outputs, width), x.mT)
+        return scores.view(runs, members, outputs, -1).mT
+
+
+class RandomFeaturesHead(LinearHead):
+    """A linear head on `width` random Fourier features (Rahimi and Recht, 2007).
+
+    It approximates a Gaussian process whose kernel is exp(−|x − x'|² / (2 length_scale²)), and is
+    solved exactly. The default length scale, √features, suits standardised inputs.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        arms: int | None = None,
+        width: int = 256,
+        length_scale: float | None = None,
+    ) -> None:
+        super().__init__(features, arms, bias=True)
+        self.width = _checks.whole("width", width)
+        length_scale = math.sqrt(self.features) if length_scale is None else length_scale
+        self.length_scale = _checks.positive("length_scale", length_scale)
+        self.prior = unit_prior(self.width, 1.0)
+
+    def setup(
+        self, runs: int, members: int, random: Stream, dtype: torch.dtype, user_units: bool
+    ) -> None:
+        if not user_units:
+            self.prior = unit_prior(self.width)
+        frequency = random.normal(runs, self.features, self.width) / self.length_scale
+        self.frequency = frequency.to(dtype)
+        self.phase = (2 * math.pi * random.uniform(runs, 1, self.width)).to(dtype)
+
+    def embed(self, x: Tensor) -> Tensor:
+        return super().embed(torch.baddbmm(self.phase, x, self.frequency).cos_().mul_(math.sqrt(2)))
+
+
+def unit_prior(width: int, std: float | None = None) -> Gaussian:
+    """Slopes that together move the output by `std` on standardised inputs, then an intercept."""
+    std = std or T.get("lp", 0.3)
+    stds = torch.full((width + 1,), std / math.sqrt(width), dtype=torch.float64)
+    stds[-1] = std
+    return Gaussian(torch.zeros_like(stds), stds)
+
+
+def _parse_prior(mean: Any, cov: Any, features: int, bias: bool) -> Gaussian:
+    centre = torch.from_numpy(_checks.array("prior_mean", 0.0 if mean is None else mean))
+    spread = torch.from_numpy(_checks.array("prior_cov", 1.0 if cov is None else cov))
+    if bias and centre.shape == (features,):
+        centre = torch.cat([centre, centre.new_zeros(1)])
+    if bias and spread.shape == (features,):
+        spread = torch.cat([spread, spread.new_ones(1)])
+    if bias and spread.shape == (features, features):
+        spread = torch.block_diag(spread, spread.new_ones(1, 1))
+    return Gaussian.parse(centre, spread, features + bias)

@@ -1,0 +1,1 @@
+"""The agent that people put in their own programs: one run, with checked inputs."""

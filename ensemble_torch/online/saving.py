@@ -1,0 +1,82 @@
+"""The saved agent's file: settings that build it again, and the state to put back."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from ensemble_torch import _checks, _kinds, _state, _storage
+from ensemble_torch.ensemble import Ensemble
+from ensemble_torch.heads import Head
+from ensemble_torch.heads import kinds as head_kinds
+from ensemble_torch.solvers import kinds as solver_kinds
+
+_VERSION = 1
+_Agent = TypeVar("_Agent", bound=_state.Stateful)
+
+
+def write(
+    path: _storage.PathLike,
+    agent: _state.Stateful,
+    model: Ensemble,
+    settings: dict[str, Any],
+    encoding: Any,
+) -> None:
+    tree, tensors = _state.capture(agent)
+    header = {
+        "head": _describe(model.head, head_kinds.KINDS),
+        "solver": _describe(model.solver, solver_kinds.KINDS),
+        "shapes": _shapes(model.head),
+        "settings": settings,
+        "encoding": None if encoding is None else encoding.to_dict(),
+        "state": tree,
+    }
+    _storage.write(path, "agent", _VERSION, header, tensors)
+
+
+def read(
+    path: _storage.PathLike,
+    make: Callable[..., _Agent],
+    device: torch.device,
+    head: Head | None,
+    solver: _kinds.Spec,
+) -> _Agent:
+    header, tensors = _storage.read(path, "agent", _VERSION)
+    for name, given in [("head", head), ("solver", solver)]:
+        if header[name] is None and given is None:
+            raise ValueError(f"{path} was saved with your own {name}: pass load a {name}= like it")
+    if header["head"] is not None:
+        _checks.choice("head", header["head"]["kind"], head_kinds.KINDS)  # Never a path to code.
+        head = head_kinds.build_head(header["head"])
+    if header["solver"] is not None:
+        _checks.choice("solver", header["solver"]["kind"], solver_kinds.KINDS)
+        solver = header["solver"]
+    encoding = None
+    if header["encoding"] is not None:
+        from ensemble_torch.encoding import TableEncoding  # It loads pandas.
+
+        encoding = TableEncoding.from_dict(header["encoding"])
+    agent: Any = make(head, solver=solver, device=device, encoding=encoding, **header["settings"])
+    model = agent._model
+    if model.head.per_arm and model.head.arms and header["shapes"]["arms"]:
+        model.add_arms(max(0, header["shapes"]["arms"] - model.head.arms))
+    if _shapes(model.head) != header["shapes"]:
+        raise ValueError(f"{path} was saved with a head of another shape: {header['shapes']}")
+    _state.restore(agent, header["state"], tensors, device)
+    return agent
+
+
+def _describe(part: _kinds.Described, kinds: Mapping[str, type]) -> dict[str, Any] | None:
+    """The kind and settings of a built-in head or solver; None if it takes the user's code."""
+    kind = next((name for name, cls in kinds.items() if type(part) is cls), None)
+    try:
+        settings = json.loads(json.dumps(part.arguments(), default=lambda value: value.tolist()))
+    except AttributeError:
+        return None
+    return None if kind is None else {"kind": kind, **settings}
+
+
+def _shapes(head: Head) -> dict[str, Any]:
+    weights = {name: list(prior.mean.shape) for name, prior in head.priors().items()}
+    return {"features": head.features, "arms": head.arms, "weights": weights}

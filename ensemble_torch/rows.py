@@ -1,0 +1,20 @@
+"""Observations, as the loss and the solvers see them."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+__all__ = ["Rows"]
+
+
+class Rows(NamedTuple):
+    x: Tensor
+    """(runs, rows, width): embedded inputs."""
+    arm: Tensor
+    """(runs, rows): which output was played; 0 for a head without arms."""
+    reward: Tensor
+    """(runs, rows): as the likelihood recorded it."""
+    noise: Tensor
+    """(runs, rows, members): each perturbation in units of the noise, drawn once and for good."""
+    weight: Tensor | None = None
+    """(runs, rows): what forgetting has left of each row, or None for all of it."""

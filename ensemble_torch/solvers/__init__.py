@@ -1,0 +1,9 @@
+"""How members reach the loss's minimum."""
+
+from ensemble_torch.solvers.base import Solver
+from ensemble_torch.solvers.closed_form import ClosedForm
+from ensemble_torch.solvers.gradient import SGD, Adam, GradientSolver
+from ensemble_torch.solvers.iterative import ReplaySolver
+from ensemble_torch.solvers.newton import Newton
+
+__all__ = ["SGD", "Adam", "ClosedForm", "GradientSolver", "Newton", "ReplaySolver", "Solver"]
