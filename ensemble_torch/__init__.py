@@ -12,7 +12,14 @@ if TYPE_CHECKING:
     from ensemble_torch.ensemble import Ensemble
     from ensemble_torch.equivalence import verify
     from ensemble_torch.gaussian import Gaussian
-    from ensemble_torch.heads import LinearHead, MLPHead, RandomFeaturesHead
+    from ensemble_torch.heads import (
+        BackboneHead,
+        LinearHead,
+        MLPHead,
+        ModuleHead,
+        PriorNetworkHead,
+        RandomFeaturesHead,
+    )
     from ensemble_torch.lab.watch import watch
     from ensemble_torch.online.agent import EnsembleSampling, load
     from ensemble_torch.online.decision import Decision
@@ -24,6 +31,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "BackboneHead",
     "Decision",
     "Ensemble",
     "EnsembleSampling",
@@ -31,6 +39,8 @@ __all__ = [
     "Gaussian",
     "LinearHead",
     "MLPHead",
+    "ModuleHead",
+    "PriorNetworkHead",
     "RandomFeaturesHead",
     "Simulation",
     "Streams",
@@ -51,6 +61,7 @@ __all__ = [
 
 # Names load on first use, so that the command line can answer --help without importing torch.
 _HOMES = {
+    "BackboneHead": "heads",
     "Decision": "online.decision",
     "Ensemble": "ensemble",
     "EnsembleSampling": "online.agent",
@@ -58,6 +69,8 @@ _HOMES = {
     "Gaussian": "gaussian",
     "LinearHead": "heads",
     "MLPHead": "heads",
+    "ModuleHead": "heads",
+    "PriorNetworkHead": "heads",
     "RandomFeaturesHead": "heads",
     "Simulation": "simulation",
     "Streams": "streams",

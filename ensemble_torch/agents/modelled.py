@@ -90,10 +90,12 @@ class ModelAgent(Agent):
         return model.solver.bytes_per_run(steps) + activations + early
 
     def _make_head(self, task: Task, with_prior: bool) -> Head:
-        if isinstance(self.head, Head):
-            if (self.head.features, self.head.arms) != (task.features, task.arms):
-                raise ValueError(f"this task needs features={task.features} and arms={task.arms}")
-            return self.head
+        head = self.head if isinstance(self.head, Head) else self._build_head(task, with_prior)
+        if (head.features, head.arms) != (task.features, task.arms):
+            raise ValueError(f"this task needs features={task.features} and arms={task.arms}")
+        return head
+
+    def _build_head(self, task: Task, with_prior: bool) -> Head:
         known = dict(task.head or {"kind": "linear"})
         if not with_prior:
             known = {key: value for key, value in known.items() if not key.startswith("prior_")}

@@ -1,7 +1,19 @@
 """What a member is."""
 
+from ensemble_torch.heads.backbone import BackboneHead
 from ensemble_torch.heads.base import Head, Weights
 from ensemble_torch.heads.linear import LinearHead, RandomFeaturesHead
 from ensemble_torch.heads.mlp import MLPHead
+from ensemble_torch.heads.module import ModuleHead
+from ensemble_torch.heads.prior_network import PriorNetworkHead
 
-__all__ = ["Head", "LinearHead", "MLPHead", "RandomFeaturesHead", "Weights"]
+__all__ = [
+    "BackboneHead",
+    "Head",
+    "LinearHead",
+    "MLPHead",
+    "ModuleHead",
+    "PriorNetworkHead",
+    "RandomFeaturesHead",
+    "Weights",
+]

@@ -38,6 +38,8 @@ class Head(Stateful, Described, ABC):
     """The weights with a first axis of arms. A head that names none cannot gain arms."""
     shared: tuple[str, ...] = ()
     """The weights that all members have in common, stacked as (runs, 1, *shape)."""
+    centred: tuple[str, ...] = ()
+    """The weights whose anchor is their prior's mean, and not a draw from it."""
 
     def __init__(self, features: int, arms: int | None = None) -> None:
         self.features = _checks.whole("features", features)
@@ -68,6 +70,10 @@ class Head(Stateful, Described, ABC):
     def embed(self, x: Tensor) -> Tensor:
         """A fixed map of standardised rows to (runs, rows, width)."""
         return x
+
+    def last_hidden(self, weights: Weights, x: Tensor) -> Tensor:
+        """(runs, members, rows, width): what an arm's `per_arm` weights, joined, multiply."""
+        raise ValueError(f"this agent needs a last hidden layer, which {type(self).__name__} lacks")
 
     def forward_and_backward(
         self, weights: Weights, x: Tensor, arm: Tensor

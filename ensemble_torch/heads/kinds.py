@@ -8,6 +8,9 @@ KINDS: dict[str, type[heads.Head]] = {
     "linear": heads.LinearHead,
     "mlp": heads.MLPHead,
     "random-features": heads.RandomFeaturesHead,
+    "module": heads.ModuleHead,
+    "backbone": heads.BackboneHead,
+    "prior-network": heads.PriorNetworkHead,
 }
 
 

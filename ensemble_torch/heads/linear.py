@@ -69,6 +69,9 @@ class LinearHead(Head):
         scores = torch.bmm(weight.reshape(runs, members * outputs, width), x.mT)
         return scores.view(runs, members, outputs, -1).mT
 
+    def last_hidden(self, weights: Weights, x: Tensor) -> Tensor:
+        return x.unsqueeze(1).expand(-1, weights["weight"].shape[1], -1, -1)
+
 
 class RandomFeaturesHead(LinearHead):
     """A linear head on `width` random Fourier features (Rahimi and Recht, 2007).

@@ -95,6 +95,12 @@ class MLPHead(LinearHead):
             return super().forward(weights, x)
         return self._layers(weights, x)[-1].view(x.shape[0], -1, self.outputs, x.shape[1]).mT
 
+    def last_hidden(self, weights: Weights, x: Tensor) -> Tensor:
+        if self.linear:
+            return super().last_hidden(weights, x)
+        hidden = self._layers(weights, x)[-2].unflatten(0, (len(x), -1)).mT
+        return torch.constant_pad_nd(hidden, (0, self.bias), 1.0)
+
     def _layers(self, weights: Weights, x: Tensor) -> list[Tensor]:
         """Each layer's output as (runs × members, units, rows)."""
         # Members share their rows, so all their first layers are one matrix product.

@@ -47,7 +47,8 @@ def read(
         if header[name] is None and given is None:
             raise ValueError(f"{path} was saved with your own {name}: pass load a {name}= like it")
     if header["head"] is not None:
-        _checks.choice("head", header["head"]["kind"], head_kinds.KINDS)  # Never a path to code.
+        if _names_code(header["head"]):
+            raise ValueError(f"{path} names code as its head, which a saved agent never does")
         head = head_kinds.build_head(header["head"])
     if header["solver"] is not None:
         _checks.choice("solver", header["solver"]["kind"], solver_kinds.KINDS)
@@ -74,7 +75,14 @@ def _describe(part: _kinds.Described, kinds: Mapping[str, type]) -> dict[str, An
         settings = json.loads(json.dumps(part.arguments(), default=lambda value: value.tolist()))
     except AttributeError:
         return None
-    return None if kind is None else {"kind": kind, **settings}
+    return None if kind is None or _names_code(settings) else {"kind": kind, **settings}
+
+
+def _names_code(setting: Any) -> bool:
+    """Whether a setting, or one nested in it, has the form "file.py:name" or "module:name"."""
+    if isinstance(setting, dict):
+        return any(_names_code(nested) for nested in setting.values())
+    return isinstance(setting, str) and ":" in setting
 
 
 def _shapes(head: Head) -> dict[str, Any]:

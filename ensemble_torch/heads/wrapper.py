@@ -1,0 +1,50 @@
+"""The base of heads that are built around another."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ensemble_torch import _kinds
+from ensemble_torch.gaussian import Gaussian
+from ensemble_torch.heads.base import Head
+from ensemble_torch.streams import Stream
+
+
+class Wrapper(Head):
+    """Acts as `inner` does, in all that a subclass does not change."""
+
+    def __init__(self, inner: Head) -> None:
+        self.inner = inner
+        super().__init__(inner.features, inner.arms)
+        self.input_shape, self.standardize = inner.input_shape, inner.standardize
+        self.per_arm = inner.per_arm
+
+    @property
+    def arms(self) -> int | None:
+        return self.inner.arms
+
+    @arms.setter
+    def arms(self, value: int | None) -> None:
+        self.inner.arms = value
+
+    def setup(
+        self, runs: int, members: int, random: Stream, dtype: torch.dtype, user_units: bool
+    ) -> None:
+        self.inner.setup(runs, members, random, dtype, user_units)
+        self.shared, self.centred = self.inner.shared, self.inner.centred
+
+    def priors(self) -> dict[str, Gaussian]:
+        return self.inner.priors()
+
+    def encode(self, x: Tensor) -> Tensor:
+        return self.inner.encode(x)
+
+    def embed(self, x: Tensor) -> Tensor:
+        return self.inner.embed(x)
+
+
+def build_inner(spec: _kinds.Spec, features: Any, arms: int | None) -> Head:
+    from ensemble_torch.heads.kinds import build_head  # Its table lists the wrappers themselves.
+
+    return build_head(spec, features=features, arms=arms)
