@@ -51,8 +51,8 @@ class Ensemble(Stateful):
         unstarted = build_solver(solver, "closed-form" if exact else "adam")
         name = str(dtype or unstarted.dtype).removeprefix("torch.")
         self.dtype, self.device = _DTYPES[_checks.choice("dtype", name, _DTYPES)], streams.device
-        self.likelihood = self.make_likelihood(likelihood, noise_std)
         self.head = copy.deepcopy(head)
+        self.likelihood = self.make_likelihood(likelihood, noise_std)
         user_units = noise_std is not None
         self.head.setup(runs, self.members, streams.open("head"), self.dtype, user_units)
         self.anchor_stream = streams.open("anchors")
@@ -79,7 +79,7 @@ class Ensemble(Stateful):
                 raise ValueError("the Bernoulli likelihood has no noise_std")
             return Bernoulli(self.runs, self.dtype, self.device)
         if noise_std is None:
-            return LearnedScale(self.runs, self.dtype, self.device)
+            return LearnedScale(self.runs, self.dtype, self.device, self.head.arms is not None)
         return KnownNoise(_checks.positive("noise_std", noise_std))
 
     def draw_unit_anchors(self, *shape: int) -> Tensor:
@@ -180,6 +180,7 @@ class Ensemble(Stateful):
         for name, prior in self.head.priors().items():
             members = 1 if name in self.head.shared else self.members
             unit = self.draw_unit_anchors(self.runs, members, *prior.mean.shape)
+            unit *= name not in self.head.centred
             anchors[name] = prior.to(self.device, torch.float64).draw(unit).to(self.dtype)
         return anchors
 

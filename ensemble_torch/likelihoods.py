@@ -2,12 +2,16 @@
 
 from abc import ABC, abstractmethod
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ensemble_torch._state import Stateful
 from ensemble_torch.rows import Rows
 from ensemble_torch._tune import T
+
+_EARLIEST = 256  # How many rewards the floor on the scale is taken from.
+_REVIEW = 16  # How many rewards pass between updates of that floor.
 
 
 class Likelihood(Stateful, ABC):
@@ -68,31 +72,48 @@ class KnownNoise(Likelihood):
 
 
 class LearnedScale(KnownNoise):
-    """reward = offset + scale · (output + N(0, std²)), with offset and scale from the rewards seen.
+    """reward = offset + scale · (output + N(0, std²)): the middle and the range of those seen.
+
+    The range so far understates what an arm can pay if its large rewards are rare, and an agent
+    that believes it stops looking. So when `doubtful`, the scale has a floor that fades with
+    experience. A highest reward that has come twice is taken for the true highest, with no floor.
 
     All the state is (runs, 1). Rewards are recorded as differences from a run's first, so that a
     large offset costs no precision in float32.
     """
 
-    def __init__(self, runs: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, runs: int, dtype: torch.dtype, device: torch.device, doubtful: bool) -> None:
         super().__init__(T.get("s", 0.1))
+        self.doubtful = doubtful
         self.count = 0
         self.first = torch.zeros(runs, 1, dtype=torch.float64, device=device)
-        self.offset = torch.zeros(runs, 1, dtype=dtype, device=device)
+        self.low = self.high = self.offset = self.bulk = self.floor = self.first.to(dtype)
         self.scale = torch.ones_like(self.offset)
-        self.low = torch.zeros_like(self.offset)
-        self.high = torch.zeros_like(self.offset)
+        self.earliest = self.offset[:, :0]
 
     def record(self, reward: Tensor) -> Tensor:
-        if not self.count:
+        before, self.count = self.count, self.count + reward.shape[1]
+        if not before:
             self.first = reward[:, :1].clone()
-        self.count += reward.shape[1]
         recorded = (reward - self.first).to(self.offset.dtype)
+        if self.doubtful and before < _EARLIEST:
+            self.earliest = torch.cat([self.earliest, recorded[:, : _EARLIEST - before]], 1)
+        if self.doubtful and before // _REVIEW < self.count // _REVIEW:
+            if before < _EARLIEST:
+                self.bulk = _doubtful_bulk(self.earliest)
+            self.floor = self.bulk * T.get("c", 1000) / (self.count + T.get("c0", 20)) ** T.get("ce", 1)
+        elif recorded.is_cpu and self._covers(recorded):
+            return recorded
         self.low = torch.minimum(self.low, recorded.amin(1, keepdim=True))
         self.high = torch.maximum(self.high, recorded.amax(1, keepdim=True))
         self.offset = (self.low + self.high) / 2
-        self.scale = (self.high - self.low).clamp_(min=1e-30)
+        scale = torch.maximum(self.high - self.low, self.floor)
+        self.scale = torch.where(scale > 0, scale, 1)
         return recorded
+
+    def _covers(self, recorded: Tensor) -> bool:
+        values = recorded.numpy()
+        return not np.count_nonzero((values < self.low.numpy()) | (values > self.high.numpy()))
 
     def target(self, recorded: Tensor) -> Tensor:
         return (recorded - self.offset).div_(self.scale)
@@ -102,6 +123,13 @@ class LearnedScale(KnownNoise):
 
     def noise_in_reward_units(self) -> Tensor | float:
         return self.std * self.scale
+
+
+def _doubtful_bulk(rewards: Tensor) -> Tensor:
+    """(runs, 1): the width of the middle 80% of (runs, rows) rewards; 0 if the top two tie."""
+    ordered, tail = rewards.sort(1).values, rewards.shape[1] // 10 + 1
+    width = ordered[:, -tail - 1] - ordered[:, tail]
+    return (width * (ordered[:, -1] > ordered[:, -2])).unsqueeze(1)
 
 
 class Bernoulli(Likelihood):

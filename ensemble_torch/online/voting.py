@@ -28,7 +28,12 @@ def rank(scores: Array, draws: Array, k: int, floor: float, ties: np.random.Gene
     batch, members, _ = scores.shape
     own = scores[np.arange(batch), (draws[:, 0] * members).astype(int)]
     own = np.where((draws[:, 1:] < floor) & (own > -np.inf), 0, own)
-    return np.lexsort((ties.random(own.shape), -own))[:, :k]
+    # Only rows with a tie draw numbers, so that a batch draws what its rows would alone.
+    leaders = np.sort(own)[:, -k - 1 :]
+    tied = (leaders[:, 1:] == leaders[:, :-1]).any(1)
+    lots = np.zeros(own.shape)
+    lots[tied] = ties.random((np.count_nonzero(tied), own.shape[1]))
+    return np.lexsort((lots, -own))[:, :k]
 
 
 def chance(scores: Array, ranking: Array, floor: float) -> Array:

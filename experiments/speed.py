@@ -1,0 +1,173 @@
+"""Times ensemble_torch beside its baselines, in one run, and prints the ratios.
+
+    python experiments/speed.py [WORK ...]
+
+Times are CPU time on one thread, but for the sweep's, which is wall time. Each is the best of
+several turns, taken alternately, so that a busy moment does not favour one side. The rows that
+compare with bayesianbandits need it installed.
+"""
+
+import os
+
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import argparse
+import importlib.util
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+import numpy as np
+import speed_baselines as baselines
+import torch
+
+import ensemble_torch as et
+from ensemble_torch.lab import cli
+
+Work = Callable[[], int]
+"""Does some steps, and returns how many."""
+Row = tuple[str, str, float, float]
+"""The work, its baseline, and the seconds that each takes for a step."""
+
+HAS_PEER = importlib.util.find_spec("bayesianbandits") is not None
+
+LINEAR = """
+steps = 1000
+runs = 1000
+environment = { kind = "linear", features = 10, actions = 100 }
+agents.es = { kind = "es", members = 30 }
+"""
+SWEEP = """
+steps = 4000
+runs = 1000
+environment = { kind = "linear", features = 10, actions = 100 }
+agents.es = { kind = "es", members = 30 }
+sweep = { "seed" = [0, 1, 2, 3, 4, 5, 6, 7] }
+"""
+
+
+def race(*works: Work, turns: int = 5, clock: Callable[[], float] = time.process_time) -> list[float]:
+    """Each work's best seconds a step."""
+
+    def timed(work: Work) -> float:
+        start = clock()
+        steps = work()
+        return (clock() - start) / steps
+
+    return np.min([[timed(work) for work in works] for _ in range(turns)], axis=0).tolist()
+
+
+def run_experiment(text: str, launch: Callable[[list[str]], int], *flags: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "experiment.toml")
+        file.write_text(text)
+        if launch(["run", str(file), "--out", f"{folder}/out", *flags]):
+            raise RuntimeError("the experiment failed")
+
+
+def quietly(arguments: list[str]) -> int:
+    with open(os.devnull, "w") as sink, redirect_stdout(sink), redirect_stderr(sink):
+        return cli.main(arguments)
+
+
+def agent_loop(agent: et.EnsembleSampling, xs: np.ndarray, means: np.ndarray) -> Work:
+    def work() -> int:
+        for x, mean in zip(xs, means, strict=True):
+            decision = agent.act(x)
+            agent.update(decision, mean[decision.action])
+        return len(xs)
+
+    return work
+
+
+def linear_runs() -> Iterator[Row]:
+    def ours() -> int:
+        run_experiment(LINEAR, quietly)
+        return 1000 * 1000
+
+    name = "1,000 linear runs, with logs and plots"
+    peers = [baselines.peer_regressor] if HAS_PEER else []
+    mine, loop, *peer = race(ours, baselines.numpy_loop, *peers)
+    yield name, "a per-run NumPy loop", mine, loop
+    if peer:
+        yield name, "bayesianbandits' NormalRegressor TS", mine, peer[0]
+
+
+def mlp_agent() -> Iterator[Row]:
+    xs = np.random.default_rng(0).normal(size=(2000, 9))
+    means = np.eye(7)[xs[:, :7].argmax(1)]
+    ours = agent_loop(et.EnsembleSampling(et.MLPHead(9, 7), seed=0), xs, means)
+    mine, plain = race(ours, baselines.module_per_member(xs[:200], means[:200]))
+    yield "One default MLP agent", "a module and an Adam per member", mine, plain
+
+
+def linear_agent() -> Iterator[Row]:
+    if HAS_PEER:
+        rng = np.random.default_rng(0)
+        actions, theta = baselines.linear_problem(rng)
+        means = actions @ theta + rng.normal(size=(2000, 1))
+        agent = et.EnsembleSampling(et.LinearHead(10), members=30, noise_std=1.0, seed=0)
+        ours = agent_loop(agent, np.broadcast_to(actions, (2000, *actions.shape)), means)
+        mine, peer = race(ours, baselines.peer_agent)
+        yield "One linear agent", "bayesianbandits' agent", mine, peer
+
+
+def network() -> Iterator[Row]:
+    runs, members, batch, features, hidden = 4, 30, 64, 100, 50
+    agent = et.agents.ES(members, solver=et.solvers.Adam(batch_size=batch))
+    simulation = et.Simulation(et.environments.Network(), agent, runs, et.Streams(0))
+    # A forward product and a gradient for each layer, one slope between them, and the scoring.
+    flops = 2 * members * batch * hidden * (2 * features + 3) + 2 * 100 * hidden * (features + 1)
+    square = torch.ones(1024, 1024)
+
+    def ours() -> int:
+        for _ in range(100):
+            simulation.step()
+        return 100 * runs * flops
+
+    def matmul() -> int:
+        for _ in range(10):
+            square @ square
+        return 10 * 2 * 1024**3
+
+    ours()  # Until there are 64 rows the batches are smaller.
+    mine, peak = race(ours, matmul)
+    yield 'The "network" environment', "its arithmetic at the matmul rate", mine * flops, peak * flops
+
+
+def sweep() -> Iterator[Row]:
+    def launch(arguments: list[str]) -> int:
+        command = [sys.executable, "-m", "ensemble_torch", *arguments]
+        return subprocess.run(command, capture_output=True).returncode
+
+    def on(workers: int) -> Work:
+        def work() -> int:
+            run_experiment(SWEEP, launch, "--workers", str(workers))
+            return 8 * 4000 * 1000
+
+        return work
+
+    two, one = race(on(2), on(1), turns=2, clock=time.perf_counter)
+    yield "A sweep on 2 workers", "1 worker", two, one
+
+
+def main() -> None:
+    works = {w.__name__: w for w in (linear_runs, mlp_agent, linear_agent, network, sweep)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("work", nargs="*", help=f"any of: {', '.join(works)}; all by default")
+    chosen = parser.parse_args().work or list(works)
+    if not set(chosen) <= set(works):
+        parser.error(f"choose from: {', '.join(works)}")
+    print("| Work | Baseline | Ours, µs a step | Baseline, µs | Ratio |\n|---|---|---|---|---|")
+    for name in chosen:
+        for work, baseline, mine, theirs in works[name]():
+            figures = f"{mine * 1e6:,.2f} | {theirs * 1e6:,.2f} | {theirs / mine:.3g}×"
+            print(f"| {work} | {baseline} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""What `speed.py` compares with. Each function does some steps and returns how many."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+
+def linear_problem(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """100 actions on the unit sphere in 10 dimensions, and θ."""
+    actions = rng.normal(size=(100, 10))
+    return actions / np.linalg.norm(actions, axis=1, keepdims=True), rng.normal(size=10)
+
+
+def numpy_loop(runs: int = 20, steps: int = 1000, members: int = 30) -> int:
+    """Ensemble sampling one run at a time, with a rank-one update and no logging."""
+    rng = np.random.default_rng(0)
+    for _ in range(runs):
+        actions, theta = linear_problem(rng)
+        means = actions @ theta
+        thetas, cov, best, regret = rng.normal(size=(members, 10)), np.eye(10), means.max(), 0.0
+        for _ in range(steps):
+            choice = (actions @ thetas[rng.integers(members)]).argmax()
+            action, reward = actions[choice], means[choice] + rng.normal()
+            direction = cov @ action
+            gain = direction / (1 + action @ direction)
+            thetas += np.outer(reward + rng.normal(size=members) - thetas @ action, gain)
+            cov -= np.outer(gain, direction)
+            regret += best - means[choice]
+    return runs * steps
+
+
+def peer_regressor(steps: int = 1000) -> int:
+    """Thompson sampling on bayesianbandits' regressor alone."""
+    from bayesianbandits import NormalRegressor
+
+    rng = np.random.default_rng(0)
+    actions, theta = linear_problem(rng)
+    model = NormalRegressor(alpha=1.0, beta=1.0, random_state=0)
+    for _ in range(steps):
+        action = actions[[model.sample(actions).argmax()]]
+        model.partial_fit(action, action @ theta + rng.normal())
+    return steps
+
+
+def peer_agent(steps: int = 1000) -> int:
+    """bayesianbandits' agent for candidate actions under one shared linear model."""
+    import bayesianbandits as bb
+
+    rng = np.random.default_rng(0)
+    actions, theta = linear_problem(rng)
+    agent = bb.LipschitzContextualAgent(
+        arms=[bb.Arm(index) for index in range(len(actions))],
+        policy=bb.ThompsonSampling(),
+        arm_featurizer=bb.FunctionArmFeaturizer(lambda _, tokens: actions[tokens].T[None]),
+        learner=bb.NormalRegressor(alpha=1.0, beta=1.0),
+        random_seed=0,
+    )
+    context = np.ones((1, 1))
+    for _ in range(steps):
+        (choice,) = agent.pull(context)
+        agent.update(context, np.array([actions[choice] @ theta + rng.normal()]))
+    return steps
+
+
+def module_per_member(xs: np.ndarray, means: np.ndarray, members: int = 10) -> Callable[[], int]:
+    """Neural ensemble sampling in plain PyTorch, with a module and an optimiser per member."""
+    features, arms, steps = xs.shape[1], means.shape[1], len(xs)
+    nets = [
+        torch.nn.Sequential(torch.nn.Linear(features, 64), torch.nn.ReLU(), torch.nn.Linear(64, arms))
+        for _ in range(members)
+    ]
+    optimisers = [torch.optim.Adam(net.parameters(), lr=0.01) for net in nets]
+    anchors = [[weight.detach().clone() for weight in net.parameters()] for net in nets]
+    contexts = torch.tensor(xs, dtype=torch.float32)
+    played, targets = torch.zeros(steps, 1, dtype=torch.long), torch.zeros(steps, members)
+
+    def work() -> int:
+        for step in range(steps):
+            with torch.no_grad():
+                action = int(nets[int(torch.randint(members, ()))](contexts[step]).argmax())
+            played[step], targets[step] = action, means[step, action] + 0.1 * torch.randn(members)
+            batch = torch.randint(step + 1, (32,))
+            x, arm, target = contexts[batch], played[batch], targets[batch]
+            for member, (net, optimiser) in enumerate(zip(nets, optimisers, strict=True)):
+                error = net(x).gather(1, arm)[:, 0] - target[:, member]
+                pairs = zip(net.parameters(), anchors[member], strict=True)
+                distance = sum((weight - anchor).square().sum() for weight, anchor in pairs)
+                optimiser.zero_grad()
+                (error.square().mean() + 0.1 * distance / (step + 1)).backward()
+                optimiser.step()
+        return steps
+
+    return work
