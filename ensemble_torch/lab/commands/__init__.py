@@ -1,0 +1,1 @@
+"""One module per command, each with `HELP`, `add_arguments` and `run`, and quick to import."""

@@ -1,0 +1,64 @@
+"""`ensemble-torch run`: an experiment file, or the default comparison on a table."""
+
+import argparse
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ensemble_torch.lab.read_options import ReadOptions, add_read_flags, read_options
+
+HELP = "run an experiment file, or compare agents on a labelled table"
+
+_TABLE_AGENTS = {
+    "es-mlp": {"kind": "es", "head": "mlp"},
+    "es-linear": {"kind": "es", "head": "linear"},
+    "greedy": {"kind": "greedy", "head": "linear"},
+}
+_OVERRIDES = ("steps", "runs", "seed", "device")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="an experiment (.toml), or a table with --label")
+    add("--out", type=Path, metavar="DIR", help="the run folder (default: runs/<name>-<time>)")
+    add("--steps", type=int, metavar="N", help="steps in a run")
+    add("--runs", type=int, metavar="N", help="independent runs to average over")
+    add("--seed", type=int, metavar="N", help="the seed of everything random")
+    add("--device", help="cpu, cuda or cuda:N")
+    add("--resume", action="store_true", help="continue --out, or this file's latest run")
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("--workers", type=int, default=1, metavar="N", help="processes, of one thread each")
+    where("--scheduler", metavar="ADDRESS", help="run on the Dask cluster at this address")
+    add("--label", metavar="COLUMN", help="the table's column of right answers")
+    add("--ignore", action="append", default=[], metavar="COLUMN", help="a column to leave out")
+    add_read_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from ensemble_torch.lab import console, experiment, folder
+
+    overrides = {key: getattr(args, key) for key in _OVERRIDES if getattr(args, key) is not None}
+    settings = experiment.load(_source(args), overrides)
+    out = args.out or folder.default_path(args.file.name.split(".")[0], args.resume)
+    succeeded = console.run(settings, out, args.workers, args.scheduler, args.resume)
+    console.print_hint(out)
+    return 0 if succeeded else 1
+
+
+def _source(args: argparse.Namespace) -> Path | dict[str, Any]:
+    options = read_options(args)
+    if args.file.suffix.lower() == ".toml":
+        if args.label is not None or args.ignore or options != ReadOptions():
+            raise ValueError(
+                "--label, --ignore and the reading flags are for a table; "
+                "in an experiment file, set them under [environment]"
+            )
+        return args.file
+    if args.label is None:
+        raise ValueError(
+            f"{args.file} does not end in .toml, so it is read as a table: "
+            "name its column of right answers with --label COLUMN"
+        )
+    table = {"kind": "table", "path": str(args.file), "label": args.label, "ignore": args.ignore}
+    given = {key: value for key, value in asdict(options).items() if value is not None}
+    return {"environment": table | given, "agents": _TABLE_AGENTS}
