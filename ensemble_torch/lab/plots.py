@@ -17,18 +17,23 @@ from ensemble_torch.lab.sweep import label
 Tables = dict[str, dict[str, NDArray[Any]]]
 
 MAX_LEGEND = 24
-_BOUND_STYLES = ("--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)))
+_BOUNDS = {
+    "regret_bound_theorem_1": ("Theorem 1", "--"),
+    "regret_bound_theorem_2": ("Theorem 2", ":"),
+    "regret_bound_two_arm_ts": ("bound", "--"),
+    "regret_bound_ucb1": ("bound", "--"),
+}
 
 
 def regret(path: Path, tables: Tables, with_bounds: bool) -> None:
     axes = _axes("step", "cumulative regret (mean, 95% band)")
     for index, (name, table) in enumerate(tables.items()):
         _curve(axes, table, "regret", name, index)
-        bounds = [key for key in table if with_bounds and key.startswith("regret_bound_")]
-        for number, key in enumerate(bounds):
-            title = f"{name}: {key.removeprefix('regret_bound_').replace('_', ' ')} bound"
-            _curve(axes, table, key, title, index, _BOUND_STYLES[number % len(_BOUND_STYLES)])
-            axes.set_yscale("log")  # The bounds are very loose.
+        for key, (title, style) in _BOUNDS.items():
+            if with_bounds and key in table:
+                _curve(axes, table, key, f"{name}: {title}", index, style)
+                # The bounds are very loose, and on these axes a slope is a rate of growth.
+                axes.set(xscale="log", yscale="log")
     _save(axes, path)
 
 

@@ -82,10 +82,10 @@ def _finish(chunks: list[Job]) -> Columns:
 def _bounds(experiment: Experiment, name: str, curves: Curves) -> Columns:
     if not (experiment.bounds or experiment.mismatch):
         return {}
-    from ensemble_torch.theory.monitor import bounds
+    from ensemble_torch.theory.applicable import bounds
 
     environment, agent = building.environment(experiment), building.agent(experiment, name)
-    return bounds(environment, agent, curves.steps, curves.mean.get("hellinger"))
+    return bounds(environment, agent, curves.steps, curves.mean.get("hellinger"), experiment.delay)
 
 
 def _curve_rows(tables: dict[str, Columns]) -> Iterator[dict[str, Any]]:

@@ -71,7 +71,7 @@ def search(
 
 
 def _checked_arms(means: Any, epsilon: float, delta: float) -> int:
-    # The lower limit keeps the pulls within 64 bits.
+    # The lower limits keep the pulls within 64 bits.
     _checks.number("epsilon", epsilon, 1e-5, 1)
-    _checks.number("delta", _checks.positive("delta", delta), 0, 1)
+    _checks.number("delta", delta, 1e-15, 1)
     return len(Bernoulli(means).means)

@@ -1,13 +1,10 @@
 """How many members a problem needs, by simulation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from ensemble_torch import _checks
-from ensemble_torch.agents import ES
-from ensemble_torch.agents.kinds import build_agent
-from ensemble_torch.environments import Environment
-from ensemble_torch.simulation import Result, simulate
+from ensemble_torch.simulation import Result
 
 
 @dataclass(frozen=True)
@@ -35,20 +32,10 @@ class Rung:
 
 
 def climb(
-    environment: Environment,
-    ladder: Sequence[int],
-    steps: int,
-    runs: int,
-    margin: float,
-    seed: int = 0,
-    device: str | None = None,
+    play: Callable[[dict[str, object]], Result], ladder: Iterable[int], margin: float
 ) -> Iterator[Rung]:
-    """Simulates each ensemble size in `ladder`, from the smallest up."""
-    sizes = sorted({_checks.whole("members", size) for size in ladder})
-    _checks.whole("runs", runs, 2)
+    """Tries each size from the smallest up. `play` runs any agent on one set of problems."""
     _checks.number("margin", margin, 0)
-    exact = build_agent({"kind": "ts"}, environment.task)
-    thompson = simulate(environment, exact, steps, runs, seed, device=device)
-    for members in sizes:
-        ensemble = simulate(environment, ES(members), steps, runs, seed, device=device)
-        yield Rung(members, ensemble, thompson, margin)
+    thompson = play({"kind": "ts"})
+    for members in sorted(set(ladder)):
+        yield Rung(members, play({"kind": "es", "members": members}), thompson, margin)
