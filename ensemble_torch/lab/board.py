@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,24 +21,26 @@ from ensemble_torch.lab.curves import Curves
 from ensemble_torch.lab.experiment import flatten
 from ensemble_torch.lab.sweep import as_text
 
-EVENT_FILES = "events.out.tfevents.*"
+_EVENT_FILES = "events.out.tfevents.*"
 
 
 class Board:
     """Opens the folder's next event file, and has TensorBoard drop points from `first_step` on.
 
     `SummaryWriter` orders files by the second and the process id, which is wrong when one process
-    takes over from another. It also spends an event and a thread switch on every scalar.
+    takes over from another. It also queues points, which a kill then loses.
     """
 
-    def __init__(self, folder: Path, first_step: int = 1) -> None:
+    def __init__(self, folder: Path, problem: str = "", first_step: int = 1) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        number = len(list(folder.glob(EVENT_FILES)))
-        path = folder / EVENT_FILES.replace("*", f"{number:06}")
+        endings = [path.suffix[1:] for path in folder.glob(_EVENT_FILES)]
+        number = 1 + max((int(end) for end in endings if end.isdecimal()), default=-1)
+        path = folder / _EVENT_FILES.replace("*", f"{number:06}")
         self._records = RecordWriter(path.open("xb", buffering=0))
+        self._problem, self._first_step = problem, first_step
         self._described: set[str] = set()
-        self._write(file_version="brain.Event:2")
-        self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+        self._write(0, file_version="brain.Event:2")
+        self._write(first_step, session_log=SessionLog(status=SessionLog.START))
 
     def close(self) -> None:
         self._records.close()
@@ -48,48 +51,60 @@ class Board:
             key: value if isinstance(value, int | float) else as_text(value)[:200]
             for key, value in flatten(settings).items()
         }
-        self._write(summary=hparams_pb(values, trial_id=run).SerializeToString())
+        hparams = hparams_pb(values, trial_id=run).SerializeToString()
+        self._write(self._first_step, summary=Summary.FromString(hparams))
         # The page renders Markdown, in which indented lines are plain text.
-        lines = [f"    {key} = {json.dumps(value)}" for key, value in values.items()]
-        self._write(summary=summaries.text("settings", "\n".join(lines)))
+        lines = [f"    {k} = {json.dumps(v, ensure_ascii=False)}" for k, v in values.items()]
+        self._write(self._first_step, summary=summaries.text("settings", "\n".join(lines)))
 
     def bands(self) -> None:
         """Lays out the Custom Scalars page."""
-        self._write(summary=summaries.custom_scalars(charts.BAND_LAYOUT))
+        layout = summaries.custom_scalars(charts.band_layout(self._problem))
+        self._write(self._first_step, summary=layout)
 
     def scalars(self, step: int, figures: Mapping[str, float]) -> None:
         summary = Summary()
         for name, figure in figures.items():
             if not math.isnan(figure):
-                tag, description = charts.chart(name)
+                tag, description = charts.chart(name, self._problem)
                 value = summary.value.add(tag=tag, simple_value=figure)
                 if name not in self._described:
                     self._described.add(name)
                     value.metadata.summary_description = description
-        self._write(step=step, summary=summary)
+        self._write(step, summary=summary)
 
-    def actions(self, step: int, counts: NDArray[Any], bin_width: int = 1) -> None:
-        edges = bin_width * np.arange(len(counts) + 1) - 0.5
+    def actions(self, step: int, counts: NDArray[Any], bin_width: int) -> None:
+        """A histogram, with `bin_width` neighbouring actions to each count."""
+        edges = bin_width * np.arange(len(counts) + 1.0) - 0.5
         centres = (edges[:-1] + edges[1:]) / 2
         moments = counts.sum(), counts @ centres, counts @ centres**2
+        tag, description = charts.chart("actions", self._problem)
         histogram = summaries.histogram_raw(
-            charts.ACTIONS, edges[0], edges[-1], *moments, edges[1:].tolist(), counts.tolist()
+            tag, edges[0], edges[-1], *moments, edges[1:].tolist(), counts.tolist()
         )
-        self._write(step=step, summary=histogram)
+        histogram.value[0].metadata.summary_description = description
+        self._write(step, summary=histogram)
 
     def point(self, curves: Curves, index: int, **extra: float) -> None:
         step = int(curves.steps[index])
         figures = {name: mean[index] for name, mean in curves.mean.items()}
         for name in charts.BANDED:
-            margin = charts.BAND_ERRORS * curves.error(name)[index]
+            # One run has no band, but the chart needs both edges to draw its line.
+            margin = charts.BAND_ERRORS * curves.error(name)[index] if curves.runs > 1 else 0
             figures[f"{name}_lower"] = figures[name] - margin
             figures[f"{name}_upper"] = figures[name] + margin
         self.scalars(step, figures | extra)
         if curves.sparse[index]:
             self.actions(step, curves.actions[index], curves.bin_width)
 
-    def _write(self, summary: Any = None, **fields: Any) -> None:
-        if isinstance(summary, bytes):
-            summary = Summary.FromString(summary)
-        event = Event(wall_time=time.time(), summary=summary, **fields)
-        self._records.write(event.SerializeToString())
+    def _write(self, step: int, **fields: Any) -> None:
+        self._records.write(Event(wall_time=time.time(), step=step, **fields).SerializeToString())
+
+
+def wipe(folder: Path) -> None:
+    """Empties the event files, so that no reader finds a step twice.
+
+    They are not deleted, because a running TensorBoard would stop at the missing file.
+    """
+    for path in folder.glob(_EVENT_FILES):
+        os.truncate(path, 0)

@@ -1,11 +1,14 @@
 """Builds the environment and the agents that an experiment describes."""
 
 import json
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from ensemble_torch import _kinds
 from ensemble_torch.agents.base import Agent
+from ensemble_torch.agents.kinds import KINDS as AGENT_KINDS
 from ensemble_torch.agents.kinds import build_agent
 from ensemble_torch.environments import Environment
 from ensemble_torch.environments.kinds import KINDS
@@ -25,7 +28,19 @@ def environment(experiment: Experiment) -> Environment:
 
 
 def agent(experiment: Experiment, name: str) -> Agent:
-    return build_agent(experiment.agents[name], environment(experiment).task)
+    _require_kind(experiment.agents[name].get("kind"), AGENT_KINDS)
+    built = build_agent(experiment.agents[name], environment(experiment).task)
+    if not isinstance(built, Agent):
+        raise ValueError(f"{experiment.agents[name]['kind']} is not an Agent")
+    return built
+
+
+def settings(experiment: Experiment, name: str) -> dict[str, Any]:
+    """What one agent's result depends on, with the defaults that the file left out."""
+    spec = {"name": name} | _defaults(agent(experiment, name)) | experiment.agents[name]
+    played = _defaults(environment(experiment)) | experiment.environment
+    shared = {key: getattr(experiment, key) for key in ("steps", "runs", "seed", "delay")}
+    return {"agent": spec, "environment": played} | shared
 
 
 def table_path(experiment: Experiment) -> Path | None:
@@ -37,9 +52,20 @@ def forget() -> None:
     _environment.cache_clear()
 
 
+def _require_kind(kind: object, kinds: Iterable[str]) -> None:
+    if kind is None:
+        raise ValueError(f'add a line kind = "..."; choose from: {", ".join(kinds)}')
+
+
+def _defaults(built: object) -> dict[str, Any]:
+    defaults = {key: p.default for key, p in _kinds.parameters(type(built)).items()}
+    return {key: value for key, value in defaults.items() if isinstance(value, int | float | str)}
+
+
 @lru_cache(maxsize=1)
 def _environment(spec: str, modified: int | None) -> Environment:
     kind, settings = _kinds.split(json.loads(spec))
+    _require_kind(kind, KINDS | _TABLE_KINDS)
     make = _kinds.find("environment kind", kind, KINDS | _TABLE_KINDS)
     if isinstance(make, str):
         make = _kinds.find("environment kind", make, {})

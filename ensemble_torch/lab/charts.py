@@ -1,52 +1,63 @@
 """What each figure is called and means in TensorBoard, which sorts charts by these numbers."""
 
-ACTIONS = "actions taken"
+import re
+
 BAND_ERRORS = 1.96
 """Standard errors on each side of a 95% confidence band."""
+BANDED = {"regret": "Cumulative regret", "step_regret": "Regret per step"}
 
+_MISMATCH = "Between the agent's action law and the posterior's."
+_FLOOR = "The mismatch of as many true posterior draws as there are members."
+_BAND = "An edge of the 95% band that Custom Scalars draws."
+
+# A band's tags serve both as patterns and as plain names, so they may hold no brackets.
 _CHARTS = {
     "regret": (
-        "1 regret (lower is better)/cumulative",
+        "1 regret, lower is better/cumulative",
         "Expected reward lost so far by not always taking the best action. "
         "It flattens once the agent has learned.",
     ),
-    "step_regret": ("1 regret (lower is better)/per step", "Expected reward lost at each step."),
-    "reward": ("2 reward (higher is better)/per step", "Reward received at each step."),
-    "optimal": (
-        "2 reward (higher is better)/share of optimal actions",
-        "How often the action taken was a best one.",
-    ),
+    "step_regret": ("1 regret, lower is better/per step", "Expected reward lost at each step."),
+    "reward": ("2 reward/per step", "Reward received at each step."),
+    "optimal": ("2 reward/share of optimal actions", "How often the action taken was a best one."),
     "disagreement": (
         "3 ensemble/disagreement",
-        "The spread of the members' predictions. It is what makes the agent explore.",
+        "The share of members outside the largest vote. It is 0 when all would take one action.",
     ),
-    "data_loss": ("3 ensemble/data loss", "The members' misfit to their perturbed rewards."),
+    "data_loss": ("3 ensemble/data loss", "The members' misfit to recent perturbed rewards."),
     "anchor_loss": ("3 ensemble/anchor loss", "The members' distance from their prior draws."),
-    "speed": ("4 speed/steps per second", "Steps of all the runs that one process plays."),
-    "hellinger": ("5 mismatch/hellinger", "Between the agent's action law and the posterior's."),
-    "kl": ("5 mismatch/kl", "Between the agent's action law and the posterior's."),
-    "hellinger_floor": ("5 mismatch/hellinger floor", "What true posterior draws would have."),
-    "kl_floor": ("5 mismatch/kl floor", "What true posterior draws would have."),
-    "regret_lower": ("7 confidence bands/cumulative regret, lower", "Drawn in Custom Scalars."),
-    "regret_upper": ("7 confidence bands/cumulative regret, upper", "Drawn in Custom Scalars."),
-    "step_regret_lower": ("7 confidence bands/regret per step, lower", "Drawn in Custom Scalars."),
-    "step_regret_upper": ("7 confidence bands/regret per step, upper", "Drawn in Custom Scalars."),
+    "actions": ("4 actions/taken", "How often each action was taken since the previous point."),
+    "speed": ("5 speed/steps per second", "Steps of all the runs that one process plays."),
+    "hellinger": ("6 mismatch/hellinger", _MISMATCH),
+    "kl": ("6 mismatch/kl", _MISMATCH),
+    "hellinger_floor": ("6 mismatch/hellinger floor", _FLOOR),
+    "kl_floor": ("6 mismatch/kl floor", _FLOOR),
+    "regret_lower": ("8 band edges/cumulative, lower", _BAND),
+    "regret_upper": ("8 band edges/cumulative, upper", _BAND),
+    "step_regret_lower": ("8 band edges/per step, lower", _BAND),
+    "step_regret_upper": ("8 band edges/per step, upper", _BAND),
 }
 
 
-def chart(name: str) -> tuple[str, str]:
-    """The tag and the description of a figure."""
-    group = "6 bounds" if "_bound_" in name else "3 ensemble"
-    return _CHARTS.get(name) or (f"{group}/{name}", "")
+def chart(name: str, problem: str = "") -> tuple[str, str]:
+    """The tag and the description of a figure.
+
+    Each kind of problem has charts of its own, since their regrets cannot be compared.
+    """
+    group = "7 bounds" if "_bound_" in name else "3 ensemble"
+    tag, description = _CHARTS.get(name) or (f"{group}/{name.replace('_', ' ')}", "")
+    return f"{tag}, {_plain(problem)}" if problem else tag, description
 
 
-def _margin(name: str) -> list[object]:
-    # The first tag is a regular expression, and the other two are plain names.
-    middle = chart(name)[0].replace("(", r"\(").replace(")", r"\)")
-    return ["Margin", [middle, chart(f"{name}_lower")[0], chart(f"{name}_upper")[0]]]
+def band_layout(problem: str) -> dict[str, dict[str, list[object]]]:
+    """The Custom Scalars page."""
+    margins: dict[str, list[object]] = {
+        title: ["Margin", [chart(name + edge, problem)[0] for edge in ("", "_lower", "_upper")]]
+        for name, title in BANDED.items()
+    }
+    return {f"Regret with 95% confidence bands, {_plain(problem)}": margins}
 
 
-BANDED = {"regret": "Cumulative regret", "step_regret": "Regret per step"}
-BAND_LAYOUT = {
-    "Regret with 95% confidence bands": {title: _margin(name) for name, title in BANDED.items()}
-}
+def _plain(problem: str) -> str:
+    """A built-in kind, or the class's name in "file.py:Name"."""
+    return re.sub(r"[^\w-]", "_", problem.rsplit(":", 1)[-1])

@@ -27,10 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
-        try:
-            module = importlib.import_module(f"{__package__}.commands.{name.replace('-', '_')}")
-        except ModuleNotFoundError:  # TEMPORARY
-            continue
+        module = importlib.import_module(f"{__package__}.commands.{name.replace('-', '_')}")
         subparser = subparsers.add_parser(
             name, help=module.HELP, description=module.HELP, allow_abbrev=False
         )

@@ -1,6 +1,7 @@
 """What the command line prints around a run."""
 
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -27,11 +28,7 @@ def run(
         print(description, end="\n\n")
     with Run(plan, out, workers, scheduler, resume) as running:
         print(f"Writing to {out}", flush=True)
-        try:
-            summary = running.play()
-        except KeyboardInterrupt as interrupt:
-            interrupt.add_note(f"continue {out} with `ensemble-torch run ... --resume`")
-            raise
+        summary = running.play()
     print(f"\n{_table(summary)}\n", flush=True)
     failures = report.failures(summary)
     for failure in failures:
@@ -42,7 +39,11 @@ def run(
 
 
 def print_hint(out: Path) -> None:
-    print(f"To see the charts:\n  tensorboard --logdir {shlex.quote(str(out))} --host 127.0.0.1")
+    # `make demo` does not activate the environment that holds the program.
+    beside = Path(sys.executable).with_name("tensorboard")
+    program = "tensorboard" if shutil.which("tensorboard") or not beside.exists() else str(beside)
+    command = shlex.join([program, "--logdir", str(out), "--host", "127.0.0.1"])
+    print(f"To see the charts:\n  {command}")
 
 
 def _table(summary: dict[str, Any]) -> str:
@@ -51,6 +52,8 @@ def _table(summary: dict[str, Any]) -> str:
         for name, result in content["agents"].items():
             error = "(one run)" if result["regret_se"] is None else f"± {result['regret_se']:,.2f}"
             rows.append((cell, name, f"{result['regret']:,.2f}", error))
+    if len(rows) == 1:
+        return "No agent finished."
     shown = rows[: MAX_ROWS + 1]
     a, b, c = (max(len(row[column]) for row in shown) for column in range(3))
     lines = [f"{r[0]:<{a}}  {r[1]:<{b}}  {r[2]:>{c}} {r[3]}" for r in shown]

@@ -2,16 +2,19 @@
 
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ensemble_torch import _storage
 from ensemble_torch._state import Stateful
 
 MAX_POINTS = 200
 MAX_BINS = 100
+_FORMAT_VERSION = 1
 
 
 class Curves(Stateful):
@@ -63,6 +66,27 @@ class Curves(Stateful):
     def error(self, name: str) -> NDArray[np.float64]:
         """The standard error of a figure's mean; NaN for a single run."""
         return np.sqrt(self.variance[name] / (self.runs - 1 or np.nan))
+
+    def save(self, path: Path) -> None:
+        """Writes finished curves. Unlike a checkpoint, later releases must read this file."""
+        arrays = {"steps": self.steps, "sparse": self.sparse, "actions": self.actions}
+        for name in self.mean:
+            arrays |= {f"mean.{name}": self.mean[name], f"variance.{name}": self.variance[name]}
+        header = {"runs": self.runs, "bin_width": self.bin_width, "figures": list(self.mean)}
+        tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
+        _storage.write(path, "curves", _FORMAT_VERSION, header, tensors)
+
+    @classmethod
+    def load(cls, path: Path) -> "Curves":
+        header, tensors = _storage.read(path, "curves", _FORMAT_VERSION)
+        arrays = {key: tensor.numpy() for key, tensor in tensors.items()}
+        curves = cls(1, header["runs"], 1)
+        curves.steps, curves.sparse = arrays["steps"], arrays["sparse"]
+        curves.actions, curves.bin_width = arrays["actions"], header["bin_width"]
+        curves.mean = {name: arrays[f"mean.{name}"] for name in header["figures"]}
+        curves.variance = {name: arrays[f"variance.{name}"] for name in header["figures"]}
+        curves.filled = len(curves.steps)
+        return curves
 
 
 def round_numbers() -> Iterator[int]:

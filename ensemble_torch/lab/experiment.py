@@ -1,6 +1,7 @@
 """An experiment's settings, and the TOML files that hold them."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from ensemble_torch._storage import PathLike
 
 Spec = dict[str, Any]
 MAX_NAME_LENGTH = 60
+MAX_STEPS = 10**10
+MAX_FILE_BYTES = 10**7
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,8 @@ class Experiment:
     sweep: dict[str, list[Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        _checks.whole("steps", self.steps)
+        if _checks.whole("steps", self.steps) > MAX_STEPS:
+            raise ValueError(f"steps is {self.steps:,}, and the limit is {MAX_STEPS:,}")
         _checks.whole("runs", self.runs)
         _checks.whole("seed", self.seed, 0)
         _checks.whole("delay", self.delay, 0)
@@ -81,15 +85,20 @@ def blame(place: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, RuntimeError, OverflowError, MemoryError) as error:
-        raise ValueError(f"{place}: {error}" if place else str(error)) from error
+        reason = str(error)
+        if asked := re.search(r"tried to allocate (\d+) bytes", reason):
+            reason = f"this would need over {int(asked[1]) / 1e9:,.1f} GB of memory, too much here"
+        raise ValueError(f"{place}: {reason}" if place else reason) from error
 
 
 def _read(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is too large: the limit is {MAX_FILE_BYTES:,} bytes")
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid TOML: {error}") from error
 
 

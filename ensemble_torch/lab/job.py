@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
-from ensemble_torch import _state, _storage
+from ensemble_torch import __version__, _state, _storage
 from ensemble_torch.lab import building
-from ensemble_torch.lab.board import Board
+from ensemble_torch.lab.board import Board, wipe
 from ensemble_torch.lab.curves import Curves
 from ensemble_torch.lab.experiment import Experiment
 from ensemble_torch.lab.folder import FORMAT_VERSION, safe_name
@@ -51,22 +53,25 @@ class Job:
             return
         self.folder.mkdir(parents=True, exist_ok=True)
         recorder = self._recorder()
-        if self.checkpoint.exists():
-            _load(self.checkpoint, recorder, self.experiment.device)
-        with ExitStack() as stack:
-            # The first chunk is shown live. The report draws them all together.
-            board = None if self.chunk else stack.enter_context(closing(Board(self.folder)))
-            if board:
-                self._catch_up(board, recorder.curves)
-            self._advance(recorder, board, report)
-        _save(self.result, recorder.curves)
+        self._restore(recorder)
+        if self.chunk:  # The first chunk is shown live. The report draws them all together.
+            self._advance(recorder, None, report)
+        else:
+            with closing(self.draw(recorder.curves, {})) as board:
+                self._advance(recorder, board, report)
+        recorder.curves.save(self.result)
         self.checkpoint.unlink(missing_ok=True)
 
-    def curves(self) -> Curves:
-        """The finished result."""
-        curves = Curves(1, 1, 1)
-        _load(self.result, curves, "cpu")
-        return curves
+    def draw(self, curves: Curves, bounds: dict[str, NDArray[Any]]) -> Board:
+        """Starts the agent's TensorBoard run afresh, with the points so far."""
+        wipe(self.folder)
+        board = Board(self.folder, self.experiment.environment["kind"])
+        run = f"{self.cell_path.name}/{self.folder.name}"
+        board.settings(building.settings(self.experiment, self.agent), run)
+        board.bands()
+        for index in range(curves.filled):
+            board.point(curves, index, **{name: bound[index] for name, bound in bounds.items()})
+        return board
 
     def _recorder(self) -> Recorder:
         experiment = self.experiment
@@ -78,14 +83,17 @@ class Job:
         simulation = Simulation(environment, agent, self.runs, streams, experiment.delay)
         return Recorder(simulation, experiment.steps, streams, experiment.mismatch)
 
-    def _catch_up(self, board: Board, curves: Curves) -> None:
-        settings = asdict(self.experiment)
-        agent = {"name": self.agent} | settings["agents"][self.agent]
-        shared = {key: settings[key] for key in ("environment", "steps", "runs", "seed", "delay")}
-        board.settings({"agent": agent} | shared, f"{self.cell_path.name}/{self.folder.name}")
-        board.bands()
-        for index in range(curves.filled):
-            board.point(curves, index)
+    def _restore(self, recorder: Recorder) -> None:
+        """A checkpoint that is damaged or another release's only costs playing the chunk again."""
+        release = None
+        with suppress(ValueError, FileNotFoundError):
+            (release, tree), tensors = _storage.read(self.checkpoint, "checkpoint", FORMAT_VERSION)
+        if release == __version__:
+            _state.restore(recorder, tree, tensors, torch.device(self.experiment.device))
+
+    def _save(self, recorder: Recorder) -> None:
+        tree, tensors = _state.capture(recorder)
+        _storage.write(self.checkpoint, "checkpoint", FORMAT_VERSION, [__version__, tree], tensors)
 
     def _advance(
         self, recorder: Recorder, board: Board | None, report: Callable[[int], None]
@@ -100,14 +108,6 @@ class Job:
                 report(simulation.steps)
                 report_at = now + REPORT_SECONDS
             if now >= save_at:
-                _save(self.checkpoint, recorder)
+                self._save(recorder)
                 cost = time.monotonic() - now
                 save_at = now + max(CHECKPOINT_SECONDS, cost / CHECKPOINT_SHARE)
-
-
-def _save(path: Path, state: _state.Stateful) -> None:
-    _storage.write(path, "checkpoint", FORMAT_VERSION, *_state.capture(state))
-
-
-def _load(path: Path, state: _state.Stateful, device: str) -> None:
-    _state.restore(state, *_storage.read(path, "checkpoint", FORMAT_VERSION), torch.device(device))

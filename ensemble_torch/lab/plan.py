@@ -2,13 +2,11 @@
 
 import hashlib
 import json
-import math
-import os
 from dataclasses import dataclass, field
 
 import torch
 
-from ensemble_torch.lab import building, sweep
+from ensemble_torch.lab import building, memory, sweep
 from ensemble_torch.lab.experiment import Experiment, blame
 from ensemble_torch.simulation import Simulation
 from ensemble_torch.streams import Streams
@@ -49,7 +47,7 @@ def make_plan(experiment: Experiment, workers: int = 1) -> Plan:
         if jobs > MAX_JOBS:
             raise ValueError(f"this needs {jobs:,} chunks of runs, and the limit is {MAX_JOBS:,}")
         at_once = min(runs, sizes[problem]) * min(workers, jobs)
-        _require_memory(f"{workers} workers", per_run * at_once, cells[0].experiment.device)
+        memory.require(f"{workers} worker(s)", per_run * at_once, cells[0].experiment.device)
     plan.chunk_runs = [sizes[_problem(cell)] for cell in plan.cells]
     return plan
 
@@ -62,7 +60,7 @@ def _check(cell: sweep.Cell) -> int:
     """Starts one run of each agent, which checks every setting. Returns the most bytes a run."""
     experiment, largest = cell.experiment, 0
     where = f" with {cell.label}" if cell.values else ""
-    with blame("" if building.table_path(experiment) else f"[environment]{where}"):
+    with blame("" if "path" in experiment.environment else f"[environment]{where}"):
         environment = building.environment(experiment)
     if experiment.mismatch:
         from ensemble_torch.theory.monitor import MismatchMonitor
@@ -74,9 +72,7 @@ def _check(cell: sweep.Cell) -> int:
     for name in experiment.agents:
         with blame(f"[agents.{name}]{where}"):
             agent = building.agent(experiment, name)
-            per_run = environment.bytes_per_run() * (1 + min(experiment.delay, experiment.steps))
-            per_run += agent.bytes_per_run(environment.task, experiment.steps)
-            _require_memory("one run", per_run, experiment.device)
+            per_run = memory.bytes_per_run(experiment, environment, agent)
             Simulation(environment, agent, 1, Streams(0, torch.device(experiment.device)))
         largest = max(largest, per_run)
     return largest
@@ -95,19 +91,3 @@ def _note_table(plan: Plan, experiment: Experiment) -> None:
             plan.tables[str(path)] = hashlib.file_digest(file, "sha256").hexdigest()
     if describe := getattr(building.environment(experiment), "describe", None):
         plan.descriptions.append(describe())
-
-
-def _require_memory(what: str, needed: int, device: str) -> None:
-    if needed > (total := _total_memory(device)):
-        raise ValueError(
-            f"{what} would need about {needed / 1e9:,.1f} GB of memory, "
-            f"and this machine's {device} has {total / 1e9:,.1f} GB"
-        )
-
-
-def _total_memory(device: str) -> float:
-    if device != "cpu":
-        return torch.cuda.get_device_properties(device).total_memory
-    if hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return math.inf

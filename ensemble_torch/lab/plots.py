@@ -73,7 +73,7 @@ def sweep(path: Path, rows: list[dict[str, Any]], keys: list[str]) -> None:
 
 
 def _axes(x_label: str, y_label: str) -> Axes:
-    axes = Figure(figsize=(8, 4.5)).add_subplot()
+    axes = Figure().add_axes((0, 0, 1, 1))
     axes.set_xlabel(x_label, parse_math=False)
     axes.set_ylabel(y_label)
     axes.spines[["top", "right"]].set_visible(False)
@@ -96,10 +96,18 @@ def _curve(
 
 
 def _save(axes: Axes, path: Path) -> None:
-    if 0 < len(axes.get_legend_handles_labels()[0]) <= MAX_LEGEND:
+    """Margins are worked out in inches, since matplotlib's own layouts draw everything twice."""
+    figure, labels = axes.figure, axes.get_legend_handles_labels()[1]
+    assert isinstance(figure, Figure)
+    width, height = 7.2, 4.5
+    if 0 < len(labels) <= MAX_LEGEND:
         legend = axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
         for text in legend.get_texts():
             text.set_parse_math(False)
+        width += 0.5 + 0.09 * min(max(map(len, labels)), 100)
+        height = max(height, 0.9 + 0.22 * len(labels))
+    figure.set_size_inches(width, height)
+    axes.set_position((1 / width, 0.6 / height, 6 / width, 1 - 0.85 / height))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Data has no positive")
-        axes.figure.savefig(path, dpi=120, bbox_inches="tight")  # type: ignore[union-attr]
+        figure.savefig(path, dpi=120)

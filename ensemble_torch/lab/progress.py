@@ -6,6 +6,7 @@ left on a cluster by a killed client does not write beside the resumed one.
 """
 
 import shutil
+import sys
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -37,7 +38,10 @@ class Progress:
         self.jobs = jobs
         self.finished = 0
         total = sum(job.runs * job.experiment.steps for job in jobs)
-        self.bar = tqdm(total=total, unit="step", unit_scale=True, leave=False, miniters=1)
+        pause = 0.1 if sys.stderr.isatty() else 10  # A log file keeps every redrawing.
+        self.bar = tqdm(
+            total=total, unit="step", unit_scale=True, leave=False, miniters=1, mininterval=pause
+        )
 
     def file(self, index: int) -> Path:
         return self.folder / str(index)

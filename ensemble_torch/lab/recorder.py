@@ -11,9 +11,6 @@ from ensemble_torch.lab.curves import Curves
 from ensemble_torch.simulation import Simulation
 from ensemble_torch.streams import Streams
 
-# Diagnostics score every member on every candidate shown, which can cost as much as many steps.
-DIAGNOSED_CANDIDATES = 8
-
 
 class Recorder(Stateful):
     """A simulation with its curves so far: everything that a checkpoint holds."""
@@ -54,7 +51,7 @@ class Recorder(Stateful):
             return False
         figures = self._figures(point)
         if self.curves.sparse[point]:
-            figures = figures | self._costly_figures() | figures
+            figures |= {k: v for k, v in self._costly_figures().items() if k not in figures}
             self.curves.actions[point] = self.counts.view(-1, self.bin_width).sum(1).cpu().numpy()
             self.counts.zero_()
         self.curves.append(figures)
@@ -82,6 +79,12 @@ class Recorder(Stateful):
         simulation, x = self.simulation, self.simulation.round.x
         (then, began), self.clock = self.clock, (simulation.steps, time.perf_counter())
         speed = len(x) * (simulation.steps - then) / (self.clock[1] - began)
-        shown = x[:, :DIAGNOSED_CANDIDATES] if simulation.environment.task.candidates else x
+        figures = simulation.agent.diagnostics(x)
+        # Otherwise the agent would play its first action for ever, and look merely bad.
+        if "data_loss" in figures and not figures["data_loss"].isfinite().all():
+            raise ValueError(
+                f"training diverged by step {simulation.steps}: lower learning_rate, "
+                "or check that the likelihood suits the rewards"
+            )
         mismatch = {} if self.monitor is None else self.monitor.measure(simulation)
-        return simulation.agent.diagnostics(shown) | mismatch | {"speed": self.ones * speed}
+        return figures | mismatch | {"speed": self.ones * speed}

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ensemble_torch.lab import building, folder, plots
-from ensemble_torch.lab.board import Board
+from ensemble_torch.lab import building, folder
 from ensemble_torch.lab.curves import Curves
 from ensemble_torch.lab.experiment import Experiment
 from ensemble_torch.lab.job import Job
@@ -21,9 +19,15 @@ Columns = dict[str, NDArray[Any]]
 
 def write_cell(path: Path, jobs: list[Job], failed: dict[str, str]) -> None:
     """Writes the results of the agents that did not fail. The summary comes last."""
-    experiment = jobs[0].experiment
-    finished = [name for name in experiment.agents if name not in failed]
-    tables = {name: _finish([job for job in jobs if job.agent == name]) for name in finished}
+    from ensemble_torch.lab import plots  # Only now, so that no worker waits for matplotlib.
+
+    experiment, tables = jobs[0].experiment, {}
+    for name in experiment.agents:
+        if name not in failed:
+            try:
+                tables[name] = _finish([job for job in jobs if job.agent == name])
+            except ValueError as error:
+                failed[name] = str(error)
     if tables:
         folder.write_csv(path / "curves.csv", list(_curve_rows(tables)))
         plots.regret(path / "regret.png", tables, experiment.bounds)
@@ -32,13 +36,15 @@ def write_cell(path: Path, jobs: list[Job], failed: dict[str, str]) -> None:
     summary: dict[str, Any] = {"agents": {name: _final(table) for name, table in tables.items()}}
     folder.write_json(path / folder.SUMMARY, summary | ({"failed": failed} if failed else {}))
     if not failed:
-        for name in finished:
+        for name in tables:
             for pattern in ("chunk-*", "error.txt", ".*.partial"):
                 for leftover in (path / folder.safe_name(name)).glob(pattern):
                     leftover.unlink(missing_ok=True)
 
 
 def write_sweep(out: Path, cells: list[Cell], paths: list[Path]) -> None:
+    from ensemble_torch.lab import plots
+
     summaries, rows = {}, []
     for cell, path in zip(cells, paths, strict=True):
         summary = folder.read_json(path / folder.SUMMARY)
@@ -64,14 +70,12 @@ def failures(summary: dict[str, Any]) -> list[str]:
 
 def _finish(chunks: list[Job]) -> Columns:
     """One agent's columns of curves.csv. TensorBoard gets what the live chunk could not show."""
-    first, curves = chunks[0], chunks[0].curves()
+    first, curves = chunks[0], Curves.load(chunks[0].result)
     for job in chunks[1:]:
-        curves.merge(job.curves())
+        curves.merge(Curves.load(job.result))
     bounds = _bounds(first.experiment, first.agent, curves)
     if len(chunks) > 1 or bounds:
-        with closing(Board(first.folder)) as board:
-            for index in range(curves.filled):
-                board.point(curves, index, **{name: bound[index] for name, bound in bounds.items()})
+        first.draw(curves, bounds).close()
     columns: Columns = {"step": curves.steps}
     for name, mean in curves.mean.items():
         if name != "speed":  # Without it, equal experiments give equal files.

@@ -83,7 +83,9 @@ def _share_out(
         progress.refresh()
 
 
-def _attempt(job: Job, progress_file: Path, refresh: Callable[[], None] | None = None) -> str | None:
+def _attempt(
+    job: Job, progress_file: Path, refresh: Callable[[], None] | None = None
+) -> str | None:
     """Plays a job, and returns the reason if it failed."""
 
     def on_progress(steps: int) -> None:

@@ -40,7 +40,12 @@ def run(args: argparse.Namespace) -> int:
     overrides = {key: getattr(args, key) for key in _OVERRIDES if getattr(args, key) is not None}
     settings = experiment.load(_source(args), overrides)
     out = args.out or folder.default_path(args.file.name.split(".")[0], args.resume)
-    succeeded = console.run(settings, out, args.workers, args.scheduler, args.resume)
+    try:
+        succeeded = console.run(settings, out, args.workers, args.scheduler, args.resume)
+    except KeyboardInterrupt as interrupt:
+        if (out / folder.RECORD).exists():
+            interrupt.add_note(f"to continue {out}, repeat the command with --resume")
+        raise
     console.print_hint(out)
     return 0 if succeeded else 1
 
