@@ -2,22 +2,32 @@
 
 from ensemble_torch.agents.arms import UCB1, ConjugateTS, FollowTheLeader
 from ensemble_torch.agents.base import Agent
+from ensemble_torch.agents.bootstrap import Bootstrap
 from ensemble_torch.agents.greedy import EpsilonGreedy, Greedy, Uniform
+from ensemble_torch.agents.hypermodel import Hypermodel
+from ensemble_torch.agents.langevin import Langevin
+from ensemble_torch.agents.laplace import Laplace
 from ensemble_torch.agents.linear import LinearTS, LinUCB
 from ensemble_torch.agents.modelled import ModelAgent
+from ensemble_torch.agents.neural_linear import NeuralLinear
 from ensemble_torch.agents.sampling import ES, EnsemblePlusPlus
 
 __all__ = [
     "ES",
     "UCB1",
     "Agent",
+    "Bootstrap",
     "ConjugateTS",
     "EnsemblePlusPlus",
     "EpsilonGreedy",
     "FollowTheLeader",
     "Greedy",
+    "Hypermodel",
+    "Langevin",
+    "Laplace",
     "LinUCB",
     "LinearTS",
     "ModelAgent",
+    "NeuralLinear",
     "Uniform",
 ]

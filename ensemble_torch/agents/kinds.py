@@ -13,6 +13,11 @@ KINDS: dict[str, type[agents.Agent]] = {
     "greedy": agents.Greedy,
     "epsilon-greedy": agents.EpsilonGreedy,
     "ensemble++": agents.EnsemblePlusPlus,
+    "neural-linear": agents.NeuralLinear,
+    "laplace": agents.Laplace,
+    "langevin": agents.Langevin,
+    "bootstrap": agents.Bootstrap,
+    "hypermodel": agents.Hypermodel,
     "uniform": agents.Uniform,
 }
 

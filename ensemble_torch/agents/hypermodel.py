@@ -1,0 +1,122 @@
+"""A hypermodel: Ensemble++ on a network's last hidden layer."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ensemble_torch import _checks
+from ensemble_torch.agents.choice import sampled_law
+from ensemble_torch.agents.modelled import PointEstimate
+from ensemble_torch.agents.rival import Rival, last_hidden, noise_of, output_prior
+from ensemble_torch.ensemble import Ensemble
+from ensemble_torch.gaussian import Gaussian
+from ensemble_torch.heads import Head, Weights
+from ensemble_torch.heads.base import Backward, played
+from ensemble_torch.streams import Stream, Streams
+from ensemble_torch.task import Task
+
+
+class _Column(Head):
+    """φ(x)ᵀw, for rows that `network` has embedded. No gradient reaches the network."""
+
+    standardize = False
+    transient = ("network",)
+    network: Ensemble
+
+    def __init__(self, features: int, arms: int | None, prior: Gaussian) -> None:
+        super().__init__(features, arms)
+        self.prior = replace(prior, mean=torch.zeros_like(prior.mean))
+
+    def priors(self) -> dict[str, Gaussian]:
+        return {"column": self.prior}
+
+    def forward(self, weights: Weights, x: Tensor) -> Tensor:
+        return _outputs(weights["column"], self._phi(x))
+
+    def forward_and_backward(
+        self, weights: Weights, x: Tensor, arm: Tensor
+    ) -> tuple[Tensor, Backward]:
+        phi = self._phi(x)
+        is_played = arm.unsqueeze(1) == torch.arange(self.outputs, device=arm.device).unsqueeze(1)
+
+        def backward(slope: Tensor, gradient: Weights) -> None:
+            slopes = slope.unsqueeze(2) * is_played.unsqueeze(1).to(slope.dtype)
+            torch.bmm(slopes.flatten(1, 2), phi, out=gradient["column"].flatten(1, 2))
+
+        return played(_outputs(weights["column"], phi), arm), backward
+
+    def _phi(self, x: Tensor) -> Tensor:
+        return last_hidden(self.network, self.network.solver.weights, x)
+
+
+def _outputs(columns: Tensor, phi: Tensor) -> Tensor:
+    """(runs, members, rows, outputs) from (runs, members, outputs, width) columns."""
+    return torch.bmm(columns.flatten(1, 2), phi.mT).unflatten(1, columns.shape[1:3]).mT
+
+
+class _Factor(Ensemble):
+    """Member m is √M times column m of F, and is fitted to σ √M zₘ, with z on the unit sphere."""
+
+    def draw_noise(self, rows: int) -> Tensor:
+        z = super().draw_noise(rows)
+        return z * z.square().mean(2, keepdim=True).rsqrt()
+
+
+class Hypermodel(Rival):
+    """Neural Ensemble++ (Li, Xu, Wang and Luo, 2024): plays f(x) + scale · φ(x)ᵀFζ, ζ ~ N(0, I).
+
+    f is one unperturbed network and φ its last hidden layer. F has `members` columns, which start
+    as prior draws and are trained by the same kind of solver as f.
+    """
+
+    model_class = PointEstimate
+
+    def __init__(self, members: int = 10, scale: float = 1.0, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.columns = _checks.whole("members", members)
+        self.scale = _checks.number("scale", scale, 0)
+
+    def setup(self) -> None:
+        super().setup()
+        self.factor = self._make_factor(self.model, self.streams)
+
+    def scores(self, x: Tensor) -> Tensor:
+        return self._sample(x, self.random, 1).squeeze(1)
+
+    def law(self, x: Tensor, random: Stream) -> Tensor:
+        return sampled_law(lambda draws: self._sample(x, random, draws))
+
+    def learn(self, x: Tensor, action: Tensor, reward: Tensor) -> None:
+        super().learn(x, action, reward)
+        row, arm, recorded, _ = self.model.recent[-1]
+        self.factor.learn(row, arm, torch.zeros_like(recorded))
+
+    def bytes_per_run(self, task: Task, steps: int) -> int:
+        factor = self._make_factor(self.make_model(task, 1, Streams(0)), Streams(0))
+        return super().bytes_per_run(task, steps) + factor.solver.bytes_per_run(steps)
+
+    def _sample(self, x: Tensor, random: Stream, draws: int) -> Tensor:
+        """(runs, draws, actions) scores."""
+        rows = self.model.embed(self.as_rows(x))
+        mean = self.model.head.forward(self.model.solver.weights, rows).flatten(2)
+        columns = self.factor.outputs(rows).flatten(2)
+        zeta = random.normal(self.runs, draws, self.columns).to(mean.dtype)
+        return mean + self.scale / math.sqrt(self.columns) * (zeta @ columns)
+
+    def _make_factor(self, network: Ensemble, streams: Streams) -> Ensemble:
+        factor = _Factor(
+            _Column(network.head.features, network.head.arms, output_prior(network)),
+            network.runs,
+            streams.branch("factor"),
+            self.columns,
+            noise_of(network).std,
+            self.solver,
+            network.dtype,
+            forgetting=self.forgetting,
+        )
+        assert isinstance(factor.head, _Column)
+        factor.head.network = network  # Only now, because an ensemble copies its head.
+        return factor
