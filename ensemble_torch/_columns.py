@@ -2,6 +2,8 @@
 
 import math
 import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -61,12 +63,13 @@ class Column:
             value = repr(text[:60]) if text else "an empty or missing value"
             raise ValueError(f"column {self.name!r}{row}: {value} {problem}")
 
-    def numbers(self) -> NDArray[np.float64]:
+    def numbers(
+        self, advice: str = "correct it, or leave the column out with --ignore"
+    ) -> NDArray[np.float64]:
         """(rows,), with NaN for missing values. Stray text and infinities are refused."""
         values = self.each(map(to_number, self.texts))
         stray = np.isnan(values) & self.each(map(bool, self.texts))
         if stray.any():
-            advice = "correct it, or leave the column out with --ignore"
             if re.fullmatch(r"[-+]?\d*,\d+", self.texts[self.codes[stray.argmax()]]):
                 advice = "for decimal commas pass --decimal ','; remove thousands separators"
             self.refuse(stray, f"is not a number; {advice}")
@@ -116,6 +119,20 @@ def to_number(text: str) -> float:
         return _TRUTH.get(text.lower(), math.nan)
 
 
+def plain_name(text: str) -> str:
+    """The same for "Cat", "cat." and "c at", and for "5" and "5.00"."""
+    letters = unicodedata.normalize("NFKC", text).casefold()
+    return re.sub(r"\.$|(?<=\d)\.0+$", "", "".join(letters.split()))
+
+
+def lookalikes(texts: Iterable[str]) -> list[list[str]]:
+    """The groups of texts that have one plain name."""
+    groups = defaultdict(list)
+    for text in texts:
+        groups[plain_name(text)].append(text)
+    return [group for group in groups.values() if len(group) > 1]
+
+
 def find_column(name: Any, columns: Iterable[Any], advice: str = "") -> Any:
     """The column called `name`, in any letter case if none has exactly that name."""
     columns = list(columns)
@@ -127,6 +144,17 @@ def find_column(name: Any, columns: Iterable[Any], advice: str = "") -> Any:
     return matches[0]
 
 
+def column_names(given: Any) -> list[Any]:
+    """A list of names, from one name or several."""
+    return list(given) if pd.api.types.is_list_like(given) else [given]
+
+
+def check_unique(what: str, names: Iterable[Any]) -> None:
+    texts = pd.Index([str(name) for name in names])
+    if texts.has_duplicates:
+        raise ValueError(f"the {what} name {texts[texts.duplicated()][0]!r} appears twice")
+
+
 def listing(names: Sequence[Any], most: int = 30) -> str:
     """Names for a message, quoted so that odd characters show."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
@@ -136,5 +164,7 @@ def listing(names: Sequence[Any], most: int = 30) -> str:
 def _text(value: Any) -> str:
     if not isinstance(value, str) and pd.isna(value) is True:
         return ""
-    text = str(value).removesuffix(".0") if isinstance(value, float) else str(value).strip()
+    text = unicodedata.normalize("NFC", str(value).strip())
+    if text.endswith(".0") and text[:-2].removeprefix("-").isdecimal():
+        return text[:-2]
     return "" if text in _MISSING else text

@@ -8,7 +8,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ensemble_torch._columns import Column, find_column, listing
+from ensemble_torch._columns import (
+    Column,
+    check_unique,
+    column_names,
+    find_column,
+    listing,
+    lookalikes,
+)
 
 __all__ = ["TableEncoding"]
 
@@ -73,10 +80,10 @@ class TableEncoding:
         """
         if not isinstance(frame, pd.DataFrame) or not len(frame):
             raise ValueError("an encoding is fitted on a DataFrame with at least one row")
-        _check_unique("column", frame.columns)
+        check_unique("column", frame.columns)
         if arms is not None:
-            _check_unique("arm", arms)
-        ignore = [ignore] if isinstance(ignore, str) else ignore
+            check_unique("arm", arms)
+        ignore = column_names(ignore)
         coders: list[_Numbers | _Categories] = []
         left_out = {}
         for name in frame.columns.drop([find_column(name, frame.columns) for name in ignore]):
@@ -99,7 +106,7 @@ class TableEncoding:
         Columns are found by name, and other columns are passed over.
         """
         if isinstance(rows, pd.DataFrame):
-            _check_unique("column", rows.columns)
+            check_unique("column", rows.columns)
         elif not isinstance(rows, Mapping | pd.Series):
             raise ValueError(f"expected a DataFrame or a dict, not {type(rows).__name__}")
         batched = isinstance(rows, pd.DataFrame)
@@ -124,6 +131,12 @@ class TableEncoding:
         }
         lines = [f"{k} ({len(names)}): {listing(names)}" for k, names in groups.items() if names]
         lines += [f"left out: {name!r} ({reason})" for name, reason in self._left_out.items()]
+        lines += [
+            f"warning: in column {coder.name!r}, {listing(group)} are separate categories, "
+            "though they differ only in case, spaces or a final period"
+            for coder in text
+            for group in lookalikes(coder.categories)[:1]
+        ]
         return "\n".join(lines)
 
     def to_dict(self) -> dict[str, Any]:
@@ -151,9 +164,3 @@ def _one_value(name: str, value: Any) -> Column:
     if not pd.api.types.is_scalar(value):
         raise ValueError(f"column {name!r} must hold one value; pass a DataFrame for many rows")
     return Column(name, np.array([value], dtype=object))
-
-
-def _check_unique(what: str, names: Iterable[Any]) -> None:
-    texts = pd.Index([str(name) for name in names])
-    if texts.has_duplicates:
-        raise ValueError(f"the {what} name {texts[texts.duplicated()][0]!r} appears twice")

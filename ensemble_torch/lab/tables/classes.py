@@ -1,7 +1,6 @@
 """Reads a column of classes or actions as arms."""
 
 import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ensemble_torch._columns import FEW, Column, listing, to_number
+from ensemble_torch._columns import FEW, Column, listing, lookalikes, plain_name, to_number
 from ensemble_torch.lab.tables import limits
 
 
@@ -48,20 +47,12 @@ def read_classes(frame: pd.DataFrame, name: str) -> Classes:
     numeric = not any(math.isnan(to_number(key)) for key in spellings)
     keys = sorted(spellings, key=lambda key: (to_number(key) if numeric else 0, key))
     places = {key: place for place, key in enumerate(keys)}
-    # Column has trimmed the ends of each text, so the file's own spellings are looked up here.
-    written = defaultdict(list)
-    for value in frame[name].unique():
-        written[plain_name(str(value))].append(str(value))
     return Classes(
         names=[spellings[key][0] for key in keys],
         arms=column.each(places[plain_name(text)] for text in column.texts),
-        merged=[group for group in written.values() if len(group) > 1],
+        # Column has trimmed the ends of each text, so the file's own spellings are looked up.
+        merged=lookalikes(map(str, frame[name].unique())),
     )
-
-
-def plain_name(text: str) -> str:
-    """The same for "Cat", "cat." and "c at", and for "5" and "5.0"."""
-    return re.sub(r"\.$|(?<=\d)\.0+$", "", "".join(text.casefold().split()))
 
 
 def _check_discrete(column: Column) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ensemble_torch._columns import find_column, listing, to_number
+from ensemble_torch._columns import column_names, find_column, listing, plain_name, to_number
 from ensemble_torch.encoding import TableEncoding
 from ensemble_torch.environments import Classification, RiskyMushroom
 from ensemble_torch.lab.read_options import ReadOptions
 from ensemble_torch.lab.tables import limits
-from ensemble_torch.lab.tables.classes import Classes, plain_name, read_classes
+from ensemble_torch.lab.tables.classes import Classes, read_classes
 from ensemble_torch.lab.tables.reading import read_table
 
 _MOST_SCATTERED_CLASSES = 100
@@ -36,9 +36,7 @@ class TableEnvironment(Classification):
         skip_rows: int = ReadOptions.skip_rows,
         no_header: bool = ReadOptions.no_header,
     ) -> None:
-        if not isinstance(path, str | Path):
-            raise ValueError(f"path must be the name of a file, not {path!r}")
-        ignore = ignore if isinstance(ignore, list | tuple) else [ignore]  # type: ignore[list-item]
+        ignore = column_names(ignore)
         options = ReadOptions(separator, decimal, encoding, skip_rows, no_header)
         frame = read_table(path, options, [label], ignore)
         label = find_column(label, frame.columns)

@@ -13,14 +13,21 @@ from pathlib import Path
 import pandas as pd
 
 from ensemble_torch import _checks
-from ensemble_torch._columns import Column, find_column, listing, to_number
+from ensemble_torch._columns import (
+    Column,
+    check_unique,
+    column_names,
+    find_column,
+    listing,
+    to_number,
+)
 from ensemble_torch.lab.read_options import ReadOptions
 from ensemble_torch.lab.tables import limits
 
 _SEPARATORS = {"tab": "\t", r"\t": "\t", "space": r"\s+", " ": r"\s+"}
 _LAYOUT_ADVICE = (
-    "If there is a title above the header, pass --skip-rows N; if there is no header, "
-    "--no-header; if the columns are split wrongly, --separator (a character, tab or space)"
+    "If there is a title or an empty line above the header, pass --skip-rows N; if there is no "
+    "header, --no-header; if the columns are split wrongly, --separator (a character, tab or space)"
 )
 _DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 
@@ -33,16 +40,33 @@ def read_table(
     The `needed` columns are known to exist. Cells of a text file stay text.
     """
     _check_options(options)
+    if not isinstance(path, str | Path):
+        raise ValueError(f"path must be the name of a file, not a {type(path).__name__}")
     path = Path(path).expanduser()
     if not path.is_file():
         raise ValueError(f"there is no file {str(path)!r}")
     if path.suffix.lower() == ".parquet":
-        return _select(_read_parquet(path), needed, ignore)
+        return select_columns(_read_parquet(path), needed, ignore)
     cells = _read_cells(path, options)
     frame = _name_columns(cells, options.no_header)
     advice = "" if options.no_header else f". {_LAYOUT_ADVICE}"
-    frame = _select(frame, needed, ignore, advice)
+    frame = select_columns(frame, needed, ignore, advice)
     return _with_decimal_points(frame) if options.decimal == "," else frame
+
+
+def select_columns(
+    frame: pd.DataFrame, needed: Iterable[str], ignore: Iterable[str], advice: str = ""
+) -> pd.DataFrame:
+    """`frame` less the columns in `ignore`. `advice` ends the message if a needed one is absent."""
+    _check_size(frame)
+    check_unique("column", frame.columns)
+    if not len(frame):
+        raise ValueError("the table has no rows of data")
+    kept = [find_column(name, frame.columns, advice) for name in needed]
+    dropped = [find_column(name, frame.columns) for name in column_names(ignore)]
+    if both := [name for name in kept if name in dropped]:
+        raise ValueError(f"column {both[0]!r} is needed, so it cannot be ignored")
+    return frame.drop(columns=dropped)
 
 
 def _check_options(options: ReadOptions) -> None:
@@ -63,7 +87,6 @@ def _read_parquet(path: Path) -> pd.DataFrame:
         raise ValueError("reading Parquet needs pyarrow: pip install pyarrow") from error
     except (ValueError, OSError) as error:
         raise ValueError(f"cannot read {str(path)!r}: {error}") from error
-    _check_size(frame)
     return frame.set_axis(range(1, len(frame) + 1))
 
 
@@ -91,7 +114,12 @@ def _read_cells(path: Path, options: ReadOptions) -> pd.DataFrame:
             "--encoding cp1252 or --encoding utf-16, or save it as UTF-8 CSV"
         ) from error
     except (ValueError, csv.Error, pd.errors.ParserWarning) as error:
-        raise ValueError(f"cannot read {str(path)!r}: {error}. {_LAYOUT_ADVICE}") from error
+        cause = str(error).strip().removeprefix("Skipping ").split(" from bad_lines")[0]
+        if cause.endswith(("expected after '\"'", "unexpected end of data")):
+            cause = 'a quoted value is not closed properly; inside quotes, write " as ""'
+        else:
+            cause += f". {_LAYOUT_ADVICE}"
+        raise ValueError(f"cannot read {str(path)!r}: {cause}") from error
     except _DAMAGED as error:
         raise ValueError(f"cannot read {str(path)!r}: {error}") from error
     _check_size(cells.iloc[1:])
@@ -103,7 +131,7 @@ def _read_cells(path: Path, options: ReadOptions) -> pd.DataFrame:
 def _drop_trailing_separator(row: list[str]) -> list[str]:
     if row[-1].strip():
         raise ValueError(f"the row {listing(row, 12)} has more values than the first row")
-    return row[:-1]
+    return row[:-1] if any(row) else []
 
 
 def _check_size(frame: pd.DataFrame) -> None:
@@ -113,7 +141,7 @@ def _check_size(frame: pd.DataFrame) -> None:
 
 def _name_columns(cells: pd.DataFrame, no_header: bool) -> pd.DataFrame:
     if len(cells) < 2:
-        raise ValueError("the file has no rows of data, or only one")
+        raise ValueError("the file has no rows of data")
     short = cells.isna().any(axis=1)
     if short.any():
         raise ValueError(
@@ -146,16 +174,6 @@ def _looks_like_data(header: pd.Series, body: pd.DataFrame) -> bool:
         not math.isnan(to_number(name.replace(",", "."))) or (body[place] == name).any()
         for place, name in header.items()
     )
-
-
-def _select(
-    frame: pd.DataFrame, needed: Iterable[str], ignore: Iterable[str], advice: str = ""
-) -> pd.DataFrame:
-    kept = [find_column(name, frame.columns, advice) for name in needed]
-    dropped = [find_column(name, frame.columns) for name in ignore]
-    if both := [name for name in kept if name in dropped]:
-        raise ValueError(f"column {both[0]!r} is needed, so it cannot be ignored")
-    return frame.drop(columns=dropped)
 
 
 def _with_decimal_points(frame: pd.DataFrame) -> pd.DataFrame:

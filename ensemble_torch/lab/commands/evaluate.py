@@ -1,0 +1,32 @@
+"""`ensemble-torch evaluate`"""
+
+import argparse
+from dataclasses import asdict
+from pathlib import Path
+
+from ensemble_torch.lab.read_options import add_read_flags, read_options
+
+HELP = "estimate what a policy would have earned on a log of decisions"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("log", type=Path, metavar="LOG", help="a table with one decision a row")
+    add("--action", required=True, metavar="COLUMN", help="what was done")
+    add("--reward", required=True, metavar="COLUMN", help="what it earned")
+    add("--probability", metavar="COLUMN", help="the logger's chance of that action")
+    add("--ignore", action="append", default=[], metavar="COLUMN", help="a column to leave out")
+    add("--agent", type=Path, metavar="FILE", help="a saved agent (default: fit one on other rows)")
+    add("--head", help="of the ensemble that is fitted: mlp (default) or linear")
+    add("--seed", type=int, metavar="N", help="of the split into folds and the fitting")
+    add_read_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from ensemble_torch.lab.logs import evaluate
+
+    given = {key: getattr(args, key) for key in ("head", "seed") if getattr(args, key) is not None}
+    given |= asdict(read_options(args))
+    columns = args.action, args.reward, args.probability, args.ignore
+    print(evaluate(args.log, *columns, args.agent, **given).describe())
+    return 0
