@@ -7,9 +7,9 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,8 @@ def play_in_processes(jobs: list[Job], progress: Progress, workers: int) -> Outc
 
     def new_pool() -> Executor:
         pools.append(ProcessPoolExecutor(1, _process_context(), _start_worker))
+        with _holding_back_ctrl_c():
+            pools[-1].submit(int)  # The process starts with its first task.
         return pools[-1]
 
     try:
@@ -112,6 +114,19 @@ def _process_context() -> Any:
     # Forking saves seconds of imports, but is unsafe with CUDA and outside Linux.
     can_fork = sys.platform == "linux" and not torch.cuda.device_count()
     return multiprocessing.get_context("fork" if can_fork else "spawn")
+
+
+@contextmanager
+def _holding_back_ctrl_c() -> Iterator[None]:
+    """A new worker inherits this, and so prints no traceback if interrupted while it starts."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _start_worker() -> None:

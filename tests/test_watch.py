@@ -1,0 +1,113 @@
+"""`et.watch` charts a user's own loop, and changes nothing in it."""
+
+import copy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from run_folders import hparams, shown, written
+
+import ensemble_torch as et
+from ensemble_torch.lab.board import Board
+from ensemble_torch.lab.charts import chart
+
+REWARD = chart("reward")[0]
+
+
+def make(head=et.LinearHead):
+    return et.EnsembleSampling(head(3, arms=4), members=5, seed=0)
+
+
+def loop(agent, steps):
+    random, history = np.random.default_rng(0), []
+    for x in random.normal(size=(steps, 3)):
+        decision = agent.act(x)
+        history.append((decision.action, x[decision.action % 3] + random.normal()))
+        agent.update(decision, history[-1][1])
+    return history
+
+
+@pytest.mark.parametrize("head", [et.LinearHead, et.MLPHead])
+def test_watching_changes_nothing(tmp_path, head):
+    plain, watched = make(head), make(head)
+    with et.watch(watched, tmp_path):
+        assert loop(watched, 55) == loop(plain, 55)
+    assert torch.equal(watched.weights, plain.weights)
+    assert not watched.listeners
+
+
+def test_the_charts_account_for_every_reward(tmp_path):
+    agent = make()
+    with et.watch(agent, tmp_path):
+        actions, rewards = zip(*loop(agent, 57), strict=True)
+        agent.observe(np.ones((2, 3)), [3, 3], [5.0, 6.0])
+    steps, means = zip(*shown(tmp_path, REWARD), strict=True)
+    assert steps[-1] == 59
+    assert np.diff(steps, prepend=0) @ means == pytest.approx(sum(rewards) + 11, abs=1e-4)
+    counts = np.zeros(4)
+    for _, value in written(tmp_path)[chart("actions")[0]]:
+        counts[: len(value.histo.bucket)] += value.histo.bucket
+    assert counts.tolist() == np.bincount([*actions, 3, 3]).tolist()
+    figures = agent.diagnostics()
+    for name in ("disagreement", "data_loss", "anchor_loss"):
+        assert shown(tmp_path, chart(name)[0])[-1] == (59, pytest.approx(figures[name]))
+    assert shown(tmp_path, chart("speed")[0])[-1][1] > 0
+    assert hparams(tmp_path)["agent.members"] == 5
+
+
+def test_the_last_point_is_written_even_after_a_crash(tmp_path):
+    program = (
+        "import sys, ensemble_torch as et\n"
+        "agent = et.EnsembleSampling(et.LinearHead(1, arms=2))\n"
+        "et.watch(agent, sys.argv[1])\n"
+        "for reward in (1, 2, 6): agent.update(agent.act([1]), reward)\n"
+        "raise KeyError\n"
+    )
+    ended = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True)
+    assert ended.stderr.endswith(b"KeyError\n")
+    assert shown(tmp_path, REWARD)[-1][0] == 3
+
+
+def test_a_reloaded_agent_goes_on_from_where_it_was_saved(tmp_path):
+    agent, logs = make(), tmp_path / "logs"
+    with et.watch(agent, logs):
+        loop(agent, 20)
+        agent.save(tmp_path / "agent")
+        loop(agent, 35)
+    saved = [point for point in shown(logs, REWARD) if point[0] <= 20]
+    agent = et.load(tmp_path / "agent")
+    with et.watch(agent, logs):
+        agent.observe([1, 1, 1], 0, 7.0)
+    assert saved
+    assert shown(logs, REWARD) == [*saved, (21, 7.0)]
+
+
+def test_a_copy_of_the_agent_is_not_watched(tmp_path):
+    agent = make()
+    with et.watch(agent, tmp_path):
+        loop(copy.deepcopy(agent), 30)
+        loop(agent, 1)
+    assert [step for step, _ in written(tmp_path)[REWARD]] == [1]
+
+
+def test_a_full_disk_stops_the_watching_and_not_the_agent(tmp_path, monkeypatch):
+    def fail(*arguments, **fields):
+        raise OSError("No space left on device")
+
+    agent = make()
+    et.watch(agent, tmp_path)
+    monkeypatch.setattr(Board, "_write", fail)
+    with pytest.warns(RuntimeWarning, match="No space") as caught:
+        assert loop(agent, 40) == loop(make(), 40)
+    assert len(caught) == 1
+
+
+def test_a_huge_action_index_makes_a_small_histogram(tmp_path):
+    agent = et.EnsembleSampling(et.LinearHead(2))
+    with et.watch(agent, tmp_path):
+        agent.update(et.Decision(10**12, 1.0, np.ones(2)), 1.0)
+    ((_, value),) = written(tmp_path)[chart("actions")[0]]
+    assert len(value.histo.bucket) <= 100
+    assert value.histo.max >= 10**12
