@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
+from ensemble_torch.lab import building, experiment
 from ensemble_torch.lab.cli import main
 from ensemble_torch.lab.tables import RiskyMushroomEnvironment, TableEnvironment, limits
 
@@ -251,3 +252,12 @@ def test_the_command_refuses_a_file_and_then_runs_it_with_the_flag(tmp_path, cap
     printed = capsys.readouterr().out
     assert all(text in printed for text in ["40 rows", "'$x^$ <b>'", "'=1+1'", "'../{0}'"])
     assert len(json.loads((out / "summary.json").read_text())["agents"]) == 3
+
+
+def test_an_experiment_file_takes_the_reading_settings(tmp_path):
+    TABLE.assign(leak=TABLE.label).to_csv(tmp_path / "t.csv", sep=";", decimal=",", index=False)
+    (tmp_path / "e.toml").write_text(
+        '[environment]\nkind = "table"\npath = "t.csv"\nlabel = "label"\nignore = ["leak"]\n'
+        'decimal = ","\n[agents.es]\nkind = "es"\n'
+    )
+    assert_is_the_table(building.environment(experiment.load(tmp_path / "e.toml")))

@@ -23,8 +23,6 @@ class TableEnvironment(Classification):
     The settings after `ignore` say how the file was saved, like the flags of the same names.
     """
 
-    transient = ("encoding", "_description")
-
     def __init__(
         self,
         path: str | Path,
