@@ -53,6 +53,9 @@ def array(name: str, value: Any, limit: float = 1e100) -> NDArray[np.float64]:
         result = given.astype(np.float64, order="C")
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise ValueError(f"{name} must be real numbers in a regular shape: {error}") from error
+    # For one decision's numbers, a sum of squares is the quickest test.
+    if result.size < 4096 and np.vdot(result, result) <= limit * limit:
+        return result
     within = np.abs(result) <= limit
     if np.count_nonzero(within) != result.size:
         where = np.argwhere(~within)[0].tolist()

@@ -22,6 +22,15 @@ class Stateful:
     def restored(self) -> None:
         """Called once the attributes are back."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not state.keys().isdisjoint(_transient(self)):
+            self.restored()  # Pickling turns views into copies.
+
+
+def _transient(value: Stateful) -> set[str]:
+    return {name for cls in type(value).__mro__ for name in vars(cls).get("transient", ())}
+
 
 _SEQUENCES = {"list": list, "tuple": tuple, "deque": deque}
 
@@ -49,7 +58,7 @@ def capture(root: Stateful) -> tuple[Any, dict[str, Tensor]]:
             return {type(value).__name__: items}
         if isinstance(value, Stateful) and id(value) not in seen:
             seen.add(id(value))
-            skipped = {name for c in type(value).__mro__ for name in vars(c).get("transient", ())}
+            skipped = _transient(value)
             names = [name for name in vars(value) if name not in skipped]
             return {"object": {n: visit(getattr(value, n), f"{path}.{n}") for n in names}}
         return {"setting": None}

@@ -71,8 +71,6 @@ class Ensemble(Stateful):
         self.early: list[tuple[Tensor, ...]] = []
         self.recent: deque[tuple[Tensor, ...]] = deque(maxlen=8)
 
-    transient = ("recent",)
-
     def make_likelihood(self, name: str, noise_std: float | None) -> Likelihood:
         if _checks.choice("likelihood", name, ["gaussian", "bernoulli"]) == "bernoulli":
             if noise_std is not None:
@@ -119,14 +117,13 @@ class Ensemble(Stateful):
         before, self.count = self.count, self.count + x.shape[1]
         noise = self.draw_noise(x.shape[1]) if noise is None else noise
         x, recorded = self.head.encode(x), self.likelihood.record(reward)
-        given: tuple[Tensor, ...] = (x, arm, recorded.to(self.dtype), noise.to(self.dtype))
+        given: tuple[Tensor, ...] = (x, arm, self._cast(recorded), self._cast(noise))
         if self.standardizer is not None:
             given = self._calibrate(self.standardizer, given, before)
         rows = Rows(self._embed_encoded(given[0]), *given[1:])
         self.solver.add(rows)
-        self.recent.append(
-            rows[:4] if len(given[1].T) == 1 else tuple(t[:, -1:].clone() for t in rows[:4])
-        )
+        newest = (part[:, -1:].clone() for part in rows[:4])
+        self.recent.append(rows[:4] if rows.x.shape[1] == 1 else tuple(newest))
 
     def add_arms(self, count: int) -> None:
         """Appends arms, which start at the prior."""
@@ -173,7 +170,10 @@ class Ensemble(Stateful):
     def _embed_encoded(self, x: Tensor) -> Tensor:
         if self.standardizer is not None:
             x = self.standardizer(x)
-        return self.head.embed(x.to(self.dtype))
+        return self.head.embed(self._cast(x))
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.dtype is self.dtype else tensor.type(self.dtype)
 
     def _draw_anchors(self) -> Weights:
         anchors = {}

@@ -2,9 +2,11 @@
 
 import zlib
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ensemble_torch._state import Stateful
@@ -25,20 +27,23 @@ class Stream(Stateful):
     def normal(self, *shape: int) -> Tensor:
         if self.device.type == "cuda":
             return self._on_gpu(shape, "normal_")
-        return torch.from_numpy(self.numpy.standard_normal(shape)).to(self.device)
+        return self._place(self.numpy.standard_normal(shape))
 
     def uniform(self, *shape: int) -> Tensor:
         """Draws from [0, 1)."""
         if self.device.type == "cuda":
             return self._on_gpu(shape, "uniform_")
-        return torch.from_numpy(self.numpy.random(shape)).to(self.device)
+        return self._place(self.numpy.random(shape))
 
     def integers(self, count: int, *shape: int) -> Tensor:
         """Draws from 0, ..., count - 1, as int64."""
         if self.device.type == "cuda":
             return (self.uniform(*shape) * count).long()
-        draws = (self.numpy.random(shape) * count).astype(np.int64)
-        return torch.from_numpy(draws).to(self.device)
+        return self._place((self.numpy.random(shape) * count).astype(np.int64))
+
+    def _place(self, draws: NDArray[Any]) -> Tensor:
+        tensor = torch.from_numpy(draws)
+        return tensor if self.device.type == "cpu" else tensor.to(self.device)
 
     def _on_gpu(self, shape: tuple[int, ...], fill: str) -> Tensor:
         # Seeding every draw from the host keeps the stream's state portable between devices.

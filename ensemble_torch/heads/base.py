@@ -19,6 +19,18 @@ Backward = Callable[[Tensor, Weights], None]
 """Given the loss's (runs, members, rows) slope in the played outputs, fills in its gradient."""
 
 
+class Backprop(ABC):
+    """A head's forward and backward passes, without autograd."""
+
+    @abstractmethod
+    def forward(self, x: Tensor, arm: Tensor) -> Tensor:
+        """(runs, members, rows): the played outputs."""
+
+    @abstractmethod
+    def backward(self, slope: Tensor, scale: float, keep: dict[str, float]) -> None:
+        """gradient ← keep · gradient + scale · Σ slope · ∂output/∂weight, for each weight."""
+
+
 class Head(Stateful, Described, ABC):
     """A model class for the members. A new one needs `priors` and `forward`.
 
@@ -75,10 +87,11 @@ class Head(Stateful, Described, ABC):
         """(runs, members, rows, width): what an arm's `per_arm` weights, joined, multiply."""
         raise ValueError(f"this agent needs a last hidden layer, which {type(self).__name__} lacks")
 
-    def forward_and_backward(
-        self, weights: Weights, x: Tensor, arm: Tensor
-    ) -> tuple[Tensor, Backward] | None:
-        """The played outputs and a hand-written backward pass, or None to use autograd."""
+    def backprop(self, weights: Weights, gradient: Weights, rows: int) -> Backprop | None:
+        """Hand-written passes over batches of `rows` rows, or None to use autograd.
+
+        The tensors in `weights` and `gradient` are changed in place between steps.
+        """
         return None
 
 

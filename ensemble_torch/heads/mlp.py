@@ -2,39 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ensemble_torch import _checks
 from ensemble_torch.gaussian import Gaussian
-from ensemble_torch.heads.base import Backward, Weights
+from ensemble_torch.heads.backprop import ACTIVATIONS, MLPBackprop
+from ensemble_torch.heads.base import Backprop, Weights
 from ensemble_torch.heads.linear import LinearHead
 from ensemble_torch.streams import Stream
 from ensemble_torch._tune import T
-
-
-class _Activation(NamedTuple):
-    apply: Callable[[Tensor], Tensor]
-    """Works in place."""
-    backward: Callable[[Tensor, Tensor], Tensor]
-    """The slope before it, from the slope after it and its output."""
-
-
-_aten = torch.ops.aten
-_ACTIVATIONS = {
-    "relu": _Activation(
-        torch.relu_, lambda slope, y: _aten.threshold_backward.default(slope, y, 0)
-    ),
-    "leaky-relu": _Activation(
-        functional.leaky_relu_,
-        lambda slope, y: _aten.leaky_relu_backward.default(slope, y, 0.01, True),
-    ),
-    "tanh": _Activation(torch.tanh_, _aten.tanh_backward.default),
-}
 
 
 class MLPHead(LinearHead):
@@ -59,7 +39,7 @@ class MLPHead(LinearHead):
         if isinstance(hidden, str) or not isinstance(hidden, Sequence):
             raise ValueError(f"hidden must be a list of layer widths, such as [64], not {hidden!r}")
         self.hidden = tuple(_checks.whole("a hidden width", width) for width in hidden)
-        self.activation = _checks.choice("activation", activation, _ACTIVATIONS)
+        self.activation = _checks.choice("activation", activation, ACTIVATIONS)
         self.linear = not self.hidden
         if self.hidden:
             self.per_arm = (f"weight{len(hidden)}", f"bias{len(hidden)}")
@@ -103,37 +83,17 @@ class MLPHead(LinearHead):
 
     def _layers(self, weights: Weights, x: Tensor) -> list[Tensor]:
         """Each layer's output as (runs × members, units, rows)."""
-        # Members share their rows, so all their first layers are one matrix product.
         first = torch.bmm(weights["weight0"].flatten(1, 2), x.mT)
         layers = [first.view(-1, self.hidden[0], x.shape[1])]
         for layer in range(1, len(self.hidden) + 1):
-            layers[-1] = _ACTIVATIONS[self.activation].apply(layers[-1])
+            layers[-1] = ACTIVATIONS[self.activation].apply(layers[-1])
             output = torch.bmm(weights[f"weight{layer}"].flatten(0, 1), layers[-1])
             if self.bias:
-                output += weights[f"bias{layer}"].reshape(len(output), -1, 1)
+                output += weights[f"bias{layer}"].reshape(output.shape[0], -1, 1)
             layers.append(output)
         return layers
 
-    def forward_and_backward(
-        self, weights: Weights, x: Tensor, arm: Tensor
-    ) -> tuple[Tensor, Backward] | None:
+    def backprop(self, weights: Weights, gradient: Weights, rows: int) -> Backprop | None:
         if self.linear or type(self).forward is not MLPHead.forward:
             return None
-        runs, rows, _ = x.shape
-        *hidden, last = self._layers(weights, x)
-        outputs = last.view(runs, -1, self.outputs, rows)
-        index = arm.view(runs, 1, 1, rows).expand(-1, outputs.shape[1], -1, -1)
-
-        def backward(played_slope: Tensor, gradient: Weights) -> None:
-            outputs.zero_().scatter_(2, index, played_slope.unsqueeze(2))
-            slope = last
-            for layer in range(len(hidden), 0, -1):
-                below, weight = hidden[layer - 1], weights[f"weight{layer}"].flatten(0, 1)
-                torch.bmm(slope, below.mT, out=gradient[f"weight{layer}"].flatten(0, 1))
-                if self.bias:
-                    torch.sum(slope, 2, out=gradient[f"bias{layer}"].flatten(0, 1))
-                slope = weight.mT * slope if slope.shape[1] == 1 else torch.bmm(weight.mT, slope)
-                slope = _ACTIVATIONS[self.activation].backward(slope, below)
-            torch.bmm(slope.view(runs, -1, rows), x, out=gradient["weight0"].flatten(1, 2))
-
-        return outputs.gather(2, index).squeeze(2), backward
+        return MLPBackprop(weights, gradient, rows, self.activation)

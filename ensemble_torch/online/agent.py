@@ -12,8 +12,7 @@ from ensemble_torch._state import Stateful
 from ensemble_torch.agents.sampling import disagreement
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.heads import Head
-from ensemble_torch.likelihoods import KnownNoise
-from ensemble_torch.online import inputs, saving, voting
+from ensemble_torch.online import inputs, one_run, saving, voting
 from ensemble_torch.online.decision import Decision
 from ensemble_torch.online.health import Health
 from ensemble_torch.online.voting import Array
@@ -46,7 +45,7 @@ class EnsembleSampling(Stateful):
         encoding: turns DataFrames and dicts given as x into features; it is saved with the agent.
     """
 
-    transient = ("listeners", "_settings", "_latest", "_noise")
+    transient = ("listeners", "_settings", "_latest")
 
     def __init__(
         self,
@@ -88,13 +87,14 @@ class EnsembleSampling(Stateful):
         self.listeners: list[Callable[[Array, Array], None]] = []
         """Called with the actions and rewards of each update, after it."""
         self._inputs = inputs.Inputs(self._model)
+        self._run = one_run.view(self._model)
         self._choice = streams.open("choice").numpy
         self._ties = streams.open("ties").numpy
         self._evaluation = streams.open("evaluation").numpy
         self._retired: list[int] = []
         self._health = Health()
         self._latest: Array | None = None
-        self._noise: Tensor | None = None
+        self._noise = np.empty((0, self._model.members))
 
     def act(
         self, x: Any, mask: Any = None, top_k: int | None = None, exploit: bool = False
@@ -153,16 +153,15 @@ class EnsembleSampling(Stateful):
         """
         x, actions, rewards = inputs.split_frame(x, actions, rewards, self.encoding)
         played, actions, rewards = self._observations(x, actions, rewards)
-        self._model.add(*self._tensors(played, actions, rewards))
-        self._model.solver.converge()
+        self._noise = self._draw_noise(len(played), None)
+        self._run.fit(played, actions * (self.arms is not None), rewards, self._noise)
         return self
 
     def predict(self, x: Any) -> Tensor:
         """(members, actions): every member's expected rewards, in reward units."""
         rows, batched = self._inputs.x(x, self.encoding)
-        outputs = torch.from_numpy(self._outputs(rows, exact_ties=True)).to(self._model.device)
-        rewards = self._model.to_reward(outputs[None])[0].to(self._model.dtype)
-        return rewards if batched else rewards[0]
+        rewards = self._run.to_reward(self._outputs(rows, exact_ties=True))
+        return torch.from_numpy(rewards if batched else rewards[0]).to(self._model.device)
 
     def probabilities(self, x: Any, mask: Any = None, exploit: bool = False) -> Tensor:
         """(actions,): the exact law of `act(x, mask, exploit=exploit).action`, in float64."""
@@ -224,20 +223,16 @@ class EnsembleSampling(Stateful):
     @property
     def perturbations(self) -> Tensor:
         """(rows, members): the perturbations of the latest `update` or `observe`, in reward units."""
-        if self._noise is None:
-            return self.anchors.new_empty(0, self._model.members)
-        return self._noise[0] * self._noise_std()
+        return torch.from_numpy(self._noise * self._run.noise_std()).to(self._model.device)
 
     def _outputs(self, rows: Array, mean: bool = False, exact_ties: bool = False) -> Array:
         """(batch, members, actions) in the head's units; or the mean reward, as one member."""
-        model, (batch, count, features) = self._model, rows.shape
-        outputs = model.outputs(torch.from_numpy(rows.reshape(1, -1, features)).to(model.device))
+        scores = self._run.scores(rows)
         if mean:
-            outputs = model.to_reward(outputs).mean(1, keepdim=True)
-        scores = outputs.cpu().numpy().reshape(outputs.shape[1], batch, -1).swapaxes(0, 1)
+            scores = self._run.to_reward(scores).mean(1, keepdims=True)
         if np.count_nonzero(np.isfinite(scores)) != scores.size:
             raise ValueError("training has diverged: the members' scores are not finite")
-        if exact_ties and count > 1:
+        if exact_ties and rows.shape[1] > 1:
             voting.equalise_twins(scores, rows)
         return scores
 
@@ -257,44 +252,25 @@ class EnsembleSampling(Stateful):
         played = rows[np.arange(len(rows)), 0 if self.arms else actions]
         return played, actions.reshape(-1), self._inputs.rewards(reward, shape)
 
-    def _tensors(self, x: Array, actions: Array, rewards: Array) -> tuple[Tensor, Tensor, Tensor]:
-        arms, device = actions * (self.arms is not None), self._model.device
-        x_, arms_, rewards_ = (torch.from_numpy(a[None]).to(device) for a in (x, arms, rewards))
-        return x_, arms_, rewards_
-
-    def _learn(self, x: Array, actions: Array, rewards: Array, perturbations: Any) -> None:
-        model, count = self._model, len(x)
-        noise = (
-            model.draw_noise(count) if perturbations is None else self._unit(perturbations, count)
-        )
-        for row in range(count):
-            one = slice(row, row + 1)
-            if model.count % Health.interval == Health.interval - 1:
-                self._check_health(x[one], actions[row], rewards[row])
-            own = noise if count == 1 else noise[:, one].clone()
-            model.learn(*self._tensors(x[one].copy(), actions[one], rewards[one].copy()), own)
-        self._noise = noise
-        for listener in self.listeners:
-            listener(actions, rewards)
-
-    def _unit(self, perturbations: Any, rows: int) -> Tensor:
-        given, model = _checks.array("perturbations", perturbations), self._model
+    def _draw_noise(self, rows: int, perturbations: Any) -> Array:
+        """(rows, members), in units of the noise."""
+        if perturbations is None:
+            return self._model.noise_stream.numpy.standard_normal((rows, self._model.members))
         if self._settings["noise_std"] is None:
             raise ValueError("perturbations are in your units, so they need noise_std")
-        if given.shape[-1:] != (model.members,) or given.size != rows * model.members:
-            raise ValueError(f"perturbations must be {model.members} for each of {rows} rewards")
-        return torch.from_numpy(given.reshape(1, rows, -1) / self._noise_std()).to(model.device)
+        return self._inputs.perturbations(perturbations, rows) / self._run.noise_std()
 
-    def _noise_std(self) -> float:
-        likelihood = self._model.likelihood
-        return (
-            float(likelihood.noise_in_reward_units()) if isinstance(likelihood, KnownNoise) else 1
-        )
-
-    def _check_health(self, x: Array, action: int, reward: float) -> None:
-        outputs = self._model.outputs(torch.from_numpy(x[None]).to(self._model.device))
-        predictions = self._model.to_reward(outputs)[0, :, 0, action if self.arms else 0]
-        self._health.check(predictions.cpu().numpy(), float(reward), self._noise_std())
+    def _learn(self, x: Array, actions: Array, rewards: Array, perturbations: Any) -> None:
+        self._noise, run = self._draw_noise(len(x), perturbations), self._run
+        arms = actions.tolist() if self.arms else [0] * len(x)
+        for row, reward in enumerate(rewards.tolist()):
+            if self._model.count % Health.interval == Health.interval - 1:
+                predictions = run.to_reward(run.scores(x[None, None, row]))[0, :, arms[row]]
+                self._health.check(predictions, reward, run.noise_std())
+            # Copies, so that a row that is kept does not keep its whole batch.
+            run.learn(x[row].copy(), arms[row], reward, self._noise[row].copy())
+        for listener in self.listeners:
+            listener(actions, rewards)
 
 
 def load(

@@ -20,6 +20,8 @@ class Inputs:
         # Unless the agent rescales them, the squares of inputs and rewards must stay finite.
         unscaled = model.dtype.itemsize == 4 and type(model.likelihood) is KnownNoise
         self.limit = 1e15 if unscaled else 1e30
+        self.lowest, self.highest = (0, 1) if self.clicks else (-self.limit, self.limit)
+        self.members = model.members
 
     def x(self, value: Any, encoding: Any) -> tuple[Array, bool]:
         """(batch, rows, features), and whether the batch axis was given.
@@ -40,6 +42,8 @@ class Inputs:
 
     def rewards(self, value: Any, shape: tuple[int, ...]) -> Array:
         """One reward for each of the actions of this shape, flattened."""
+        if isinstance(value, float) and not shape and self.lowest <= value <= self.highest:
+            return np.array([value])
         rewards = _checks.array("reward", value, self.limit)
         if rewards.shape != shape and (shape or rewards.shape != (1,)):
             raise ValueError(f"reward must have the action's shape, {shape}, not {rewards.shape}")
@@ -47,9 +51,18 @@ class Inputs:
             raise ValueError("with the Bernoulli likelihood, a reward must be between 0 and 1")
         return rewards.reshape(-1)
 
+    def perturbations(self, value: Any, rows: int) -> Array:
+        """(rows, members)"""
+        given = _checks.array("perturbations", value, self.limit)
+        if given.shape[-1:] != (self.members,) or given.size != rows * self.members:
+            raise ValueError(f"perturbations must be {self.members} for each of {rows} rewards")
+        return given.reshape(rows, -1)
+
 
 def indices(name: str, value: Any, count: int) -> Array:
     """Whole numbers from 0 to count − 1, as int64."""
+    if type(value) is int and 0 <= value < count:
+        return np.array(value)
     numbers = _checks.array(name, value)
     wrong = (numbers < 0) | (numbers >= count) | (numbers % 1 != 0)
     if wrong.any():

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
+from ensemble_torch.heads.base import Backprop
+from ensemble_torch.loss import Loss
 from ensemble_torch.rows import Rows
 from ensemble_torch.solvers.iterative import ReplaySolver
 from ensemble_torch._tune import T
@@ -22,7 +24,7 @@ class GradientSolver(ReplaySolver):
 
     dtype = torch.float32
     faintest = 0.01
-    transient = ("gradient", "gradients", "anchor", "curvature", "scratch")
+    transient = ("gradient", "gradients", "anchor", "curvature", "backprop", "backprop_rows")
 
     def __init__(
         self,
@@ -49,10 +51,12 @@ class GradientSolver(ReplaySolver):
 
     def restored(self) -> None:
         super().restored()
-        self.gradient, self.scratch = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
+        self.gradient = torch.zeros_like(self.flat)
         self.gradients = self.unpack(self.gradient)
         self.anchor = self.pack(self.loss.anchors)
-        self.curvature = self._anchor_curvature()
+        self.curvature = {} if self.autograd else _anchor_curvature(self.loss)
+        self.backprop: Backprop | None = None
+        self.backprop_rows = 0
 
     def train(self) -> None:
         if self.replay.count % self.interval:
@@ -78,26 +82,27 @@ class GradientSolver(ReplaySolver):
         return self.learning_rate / math.sqrt(1 + min(self.taken, memory) / T.get("t0", 100))
 
     def _descend(self, rows: Rows, rate: float) -> None:
-        loss, seen = self.loss, self.replay.seen
-        by_hand = None
-        if not self.autograd and self.curvature is not None:
-            by_hand = loss.head.forward_and_backward(self.weights, rows.x, rows.arm)
-        if by_hand is None or self.curvature is None:
+        loss, seen, size = self.loss, self.replay.seen, rows.x.shape[1]
+        if self.curvature and size != self.backprop_rows:
+            self.backprop = loss.head.backprop(self.weights, self.gradients, size)
+            self.backprop_rows = size
+        if self.backprop is None:
             self.gradient.copy_(self.pack(loss.gradient(self.weights, rows, seen)))
         else:
-            output, backward = by_hand
-            backward(loss.likelihood.slope(output, rows).div_(rows.x.shape[1]), self.gradients)
-            torch.sub(self.flat, self.anchor, out=self.scratch)
-            self.gradient.addcmul_(self.scratch, self.curvature, value=1 / seen)
+            slope = loss.likelihood.slope(self.backprop.forward(rows.x, rows.arm), rows)
+            # The backward pass's own products scale this into the anchor term's gradient.
+            torch.sub(self.flat, self.anchor, out=self.gradient)
+            self.backprop.backward(slope, 1 / size, {n: c / seen for n, c in self.curvature.items()})
         self.taken += 1
         self.step(rate)
 
-    def _anchor_curvature(self) -> Tensor | None:
-        """The anchor term's second derivative in each weight; None if it is not that simple."""
-        priors, anchors = self.loss.priors, self.loss.anchors
-        if self.loss.head.shared or any(p.correlation_root is not None for p in priors.values()):
-            return None
-        return self.pack({n: 2 * torch.ones_like(anchors[n]) / p.std**2 for n, p in priors.items()})
+
+def _anchor_curvature(loss: Loss) -> dict[str, float]:
+    """The anchor term's second derivative for each weight; empty unless each is one number."""
+    priors = loss.head.priors()
+    stds = {name: torch.as_tensor(prior.std, dtype=torch.float64) for name, prior in priors.items()}
+    simple = all(stds[n].ndim == 0 and p.correlation_root is None for n, p in priors.items())
+    return {n: 2 / float(s) ** 2 for n, s in stds.items()} if simple and not loss.head.shared else {}
 
 
 class Adam(GradientSolver):

@@ -16,17 +16,22 @@ class Replay(Stateful):
 
     Past that it is a uniform sample of all the rows seen (Vitter's reservoir) or, with
     forgetting, the latest rows. `table` is (slots, runs, columns), so that a batch is one gather.
-    Slot 0 always holds the newest row, even if the reservoir did not keep it.
+    One more slot, the first, always holds the newest row, even if the reservoir did not keep it.
     """
 
-    transient = ("run",)
+    transient = ("run", "newest", "rows")
 
     def __init__(self, loss: Loss, capacity: int, random: Stream) -> None:
         self.capacity = capacity
         self.members, self.retention, self.random = loss.members, loss.retention, random
         self.count = 0
-        self.table = torch.empty(0, loss.runs, 0, dtype=loss.dtype, device=loss.device)
+        self.table = torch.empty(1, loss.runs, 0, dtype=loss.dtype, device=loss.device)
         self.run = torch.arange(loss.runs, device=loss.device).unsqueeze(1)
+        self.restored()
+
+    def restored(self) -> None:
+        self.newest = self.table[0].unsqueeze(1)
+        self.rows = self.table.flatten(0, 1)
 
     @property
     def stored(self) -> int:
@@ -39,6 +44,10 @@ class Replay(Stateful):
 
     def add(self, rows: Rows) -> None:
         parts = [rows.x, rows.arm.unsqueeze(2), rows.reward.unsqueeze(2), rows.noise]
+        if rows.x.shape[1] == 1 and 0 < self.count < self.table.shape[0] - 1:  # The usual case.
+            self.count += 1
+            self.table[self.count] = torch.cat(parts, 2, out=self.newest).squeeze(1)
+            return
         packed = torch.cat(parts, 2).transpose(0, 1)
         count = packed.shape[0]
         fitting = min(count, self.capacity - self.stored)
@@ -60,9 +69,9 @@ class Replay(Stateful):
         runs = self.table.shape[1]
         slot = self.random.integers(self.stored, runs, size).add_(1)
         if newest:
-            slot[:, 0] = 0
+            slot.select(1, 0).zero_()
         index = slot if runs == 1 else slot * runs + self.run
-        packed = self.table.flatten(0, 1).index_select(0, index.view(-1))
+        packed = self.rows.index_select(0, index.view(-1))
         return self._unpack(packed.view(runs, size, -1), slot)
 
     def everything(self) -> Rows:
@@ -92,3 +101,4 @@ class Replay(Stateful):
             size = min(max(slots, 2 * len(old)), 1 + self.capacity)
             self.table = old.new_zeros(size, old.shape[1], columns)
             self.table[: len(old), :, : old.shape[2]] = old
+            self.restored()
