@@ -37,8 +37,8 @@ def agent(experiment: Experiment, name: str) -> Agent:
 
 def settings(experiment: Experiment, name: str) -> dict[str, Any]:
     """What one agent's result depends on, with the defaults that the file left out."""
-    spec = {"name": name} | _defaults(agent(experiment, name)) | experiment.agents[name]
-    played = _defaults(environment(experiment)) | experiment.environment
+    spec = {"name": name} | _with_defaults(experiment.agents[name], agent(experiment, name))
+    played = _with_defaults(experiment.environment, environment(experiment))
     shared = {key: getattr(experiment, key) for key in ("steps", "runs", "seed", "delay")}
     return {"agent": spec, "environment": played} | shared
 
@@ -57,9 +57,11 @@ def _require_kind(kind: object, kinds: Iterable[str]) -> None:
         raise ValueError(f'add a line kind = "..."; choose from: {", ".join(kinds)}')
 
 
-def _defaults(built: object) -> dict[str, Any]:
+def _with_defaults(spec: dict[str, Any], built: object) -> dict[str, Any]:
+    if ":" in spec["kind"]:  # A user's class may set what its base class has defaults for.
+        return spec
     defaults = {key: p.default for key, p in _kinds.parameters(type(built)).items()}
-    return {key: value for key, value in defaults.items() if isinstance(value, int | float | str)}
+    return {k: v for k, v in defaults.items() if isinstance(v, int | float | str)} | spec
 
 
 @lru_cache(maxsize=1)
