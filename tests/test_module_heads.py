@@ -88,14 +88,6 @@ def test_runs_are_independent(name):
     assert torch.equal(first_run(1.0), first_run(-5.0))
 
 
-def test_each_member_is_the_users_module_with_its_own_weights():
-    agent = et.EnsembleSampling(et.ModuleHead(network, IMAGE, 2), 3, noise_std=1.0, seed=0)
-    images, module = normal(5, *IMAGE).float(), fixed(network)
-    for member, weights in enumerate(agent.weights):
-        nn.utils.vector_to_parameters(weights, module.parameters())
-        torch.testing.assert_close(agent.predict(images)[:, member], module(images))
-
-
 def test_scores_candidates_through_a_lazy_module():
     head = et.ModuleHead(lambda: nn.Sequential(convolution(), nn.LazyLinear(1)), IMAGE)
     agent = et.EnsembleSampling(head, 3, seed=0)
@@ -135,6 +127,35 @@ def test_the_output_layer_multiplies_the_last_hidden_one(head):
     torch.testing.assert_close(hidden @ layer.mT, model.outputs(x))
 
 
+def reused():
+    layer, twin = nn.Linear(16, 16), nn.Linear(16, 16)
+    twin.weight = layer.weight
+    return nn.Sequential(nn.Flatten(), layer, nn.Tanh(), layer, twin, nn.Linear(16, 2))
+
+
+def attention():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
+    return nn.Sequential(nn.Flatten(1, 2), layer, nn.Flatten(), nn.Linear(16, 2))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("factory", [network, reused, attention])
+def test_each_member_is_the_users_module_with_its_own_weights(factory):
+    agent = et.EnsembleSampling(et.ModuleHead(factory, IMAGE, 2), 3, noise_std=1.0, seed=0)
+    play(agent, 2)
+    images, module = normal(5, *IMAGE).float(), fixed(factory)
+    for member, weights in enumerate(agent.weights):
+        nn.utils.vector_to_parameters(weights, module.parameters())
+        torch.testing.assert_close(agent.predict(images)[:, member].float(), module(images))
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_layer_that_works_in_place_leaves_the_input_alone(trained):
+    backbone = fixed(lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Linear(2, 3)).double())
+    agent = et.EnsembleSampling(et.BackboneHead(backbone, 2, 2, trained=trained), dtype="float64")
+    assert agent.act([-1.0, 2.0]).x.tolist() == [-1.0, 2.0]
+
+
 class Noisy(nn.Linear):
     def forward(self, x):
         return super().forward(x + torch.randn_like(x))
@@ -156,6 +177,7 @@ class Recurrent(nn.GRU):
         (lambda: nn.Linear(4, 3), "must give 2 outputs"),
         (lambda: fixed(lambda: nn.Linear(4, 2)), "same weights every time"),
         (fixed(lambda: nn.Linear(4, 2)), "returns a new torch.nn.Module"),
+        (nn.Linear, "function of no arguments"),
         ("missing.py:net", "cannot load the factory"),
     ],
 )
@@ -164,6 +186,13 @@ def test_refuses_a_module_that_cannot_serve(factory, message):
     with pytest.raises(ValueError, match=message):
         et.ModuleHead(factory, 4, 2)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_refuses_a_random_backbone_and_an_inner_head_of_another_shape():
+    with pytest.raises(ValueError, match="must not draw random numbers"):
+        et.BackboneHead(lambda: Noisy(4, 2), 4, 2)
+    with pytest.raises(ValueError, match="must have 16 features and arms=2"):
+        et.BackboneHead(convolution, IMAGE, 2, head={"kind": "linear", "arms": 3})
 
 
 def test_a_linear_head_on_a_frozen_backbone_gets_the_exact_update():

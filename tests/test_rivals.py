@@ -52,7 +52,7 @@ def draws(agent):
 
 
 def errors_off(scores, mean, cov, jointly=True):
-    """How many standard errors the worst mean or covariance of the scores is from θ ~ N(mean, cov)."""
+    """The scores' worst mean or covariance, in standard errors from that of θ ~ N(mean, cov)."""
     centred, wanted = scores - PROBES @ mean, PROBES @ cov @ PROBES.T
     products = centred[:, :, None] * centred[:, None] - wanted
     products = products.flatten(1) if jointly else products.diagonal(dim1=1, dim2=2)
@@ -107,30 +107,30 @@ def test_diagonal_laplace_is_exact_only_on_an_orthogonal_design():
         check(draws(agent), *posterior(x, rewards, cov), jointly=False)
 
 
-def test_laplace_uses_a_networks_own_gradient():
-    def factory():
-        return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
-
-    task = et.Task(3, 2)
-    agent = et.agents.Laplace(head=et.ModuleHead(factory, 3, 2), noise_std=1.0, dtype="float64")
-    agent.start(task, 1, et.Streams(0))
-    x, priors = normal(1, 3), agent.model.loss.priors
-    weights = {name: weight[0, 0] for name, weight in agent.model.solver.weights.items()}
-    module = agent.model.head.module
-    slopes = torch.func.jacrev(lambda w: torch.func.functional_call(module, w, x)[0])(weights)
-    variance = sum((slopes[n] * priors[n].std).flatten(1).square().sum(1) for n in weights)
-    torch.testing.assert_close(agent._marginals(x)[1][0] ** 2, variance)
+@pytest.mark.parametrize("head", ["mlp", "prior-network"])  # By hand, and by autograd.
+def test_laplace_uses_a_networks_own_gradient(head):
+    agent, x = et.agents.Laplace(head=head, dtype="float64"), normal(2, 3)
+    agent.start(et.Task(3, 2), 2, et.Streams(0))
+    model, variance = agent.model, 0
+    weights = {name: w.clone().requires_grad_() for name, w in model.solver.weights.items()}
+    output = model.head.forward(weights, model.embed(x[:, None]))[1, 0, 0, 1]
+    output.backward()
+    for name, weight in weights.items():
+        if weight.grad is not None:
+            variance += (weight.grad * model.loss.priors[name].std).square().sum()
+    mean, deviation = agent._marginals(x)
+    torch.testing.assert_close((mean[1, 1], deviation[1, 1] ** 2), (output, variance))
 
 
 def test_langevin_tends_to_the_posterior_as_its_steps_shrink():
-    def scores(learning_rate=0.02, temperature=1.0):
-        solver = {"learning_rate": learning_rate, "decay": False, "steps": 1500, "interval": 8}
+    def scores(learning_rate=0.02, temperature=1.0, steps=1200):
+        solver = {"learning_rate": learning_rate, "decay": False, "steps": steps, "interval": 8}
         return draws(shown("langevin", *data, solver=solver, temperature=temperature))
 
     data = design(8)
     assert_samples(scores(), *posterior(*data))
-    assert_rejected(scores(temperature=0.5), *posterior(*data))
-    assert_rejected(scores(learning_rate=0.5), *posterior(*data))
+    assert_rejected(scores(temperature=0.5, steps=600), *posterior(*data))
+    assert_rejected(scores(learning_rate=0.5, steps=100), *posterior(*data))
 
 
 def test_the_bootstrap_nears_the_posterior_only_if_rewards_are_as_noisy_as_assumed():
@@ -152,6 +152,20 @@ def test_the_hypermodel_has_the_posteriors_mean_and_covariance():
     data = design(8)
     assert_samples(draws(shown("hypermodel", *data, solver=solver)), *posterior(*data))
     assert_rejected(draws(shown("hypermodel", *data, solver=solver, scale=0.8)), *posterior(*data))
+
+
+@pytest.mark.parametrize("kind", ["bootstrap", "hypermodel"])
+def test_gradients_by_hand_are_autograds(kind):
+    def scores(autograd):
+        solver = {"autograd": autograd, "batch_size": 4}
+        agent = build_agent({"kind": kind, "solver": solver, "dtype": "float64"}, task)
+        agent.start(task, 2, et.Streams(0))
+        for x in normal(10, 2, 3):
+            agent.learn(x, x.argmax(1), x.sum(1))
+        return agent.scores(x)
+
+    task = et.Task(3, 3)
+    torch.testing.assert_close(scores(False), scores(True))
 
 
 @every_rival

@@ -1,7 +1,6 @@
 """A hypermodel: Ensemble++ on a network's last hidden layer."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from ensemble_torch.agents.rival import Rival, last_hidden, noise_of, output_pri
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads import Head, Weights
-from ensemble_torch.heads.base import Backward, played
+from ensemble_torch.heads.base import Backprop, played
 from ensemble_torch.streams import Stream, Streams
 from ensemble_torch.task import Task
 
@@ -28,28 +27,36 @@ class _Column(Head):
 
     def __init__(self, features: int, arms: int | None, prior: Gaussian) -> None:
         super().__init__(features, arms)
-        self.prior = replace(prior, mean=torch.zeros_like(prior.mean))
+        # The prior's shape moves into φ, because a solver is quickest with one deviation for all.
+        root = prior.root()
+        self.mixing = root / root[0, 0]
+        self.prior = Gaussian(torch.zeros_like(prior.mean), float(root[0, 0]))
 
     def priors(self) -> dict[str, Gaussian]:
         return {"column": self.prior}
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
-        return _outputs(weights["column"], self._phi(x))
+        return _outputs(weights["column"], self.phi(x))
 
-    def forward_and_backward(
-        self, weights: Weights, x: Tensor, arm: Tensor
-    ) -> tuple[Tensor, Backward]:
-        phi = self._phi(x)
-        is_played = arm.unsqueeze(1) == torch.arange(self.outputs, device=arm.device).unsqueeze(1)
+    def backprop(self, weights: Weights, gradient: Weights, rows: int) -> Backprop:
+        return _ColumnBackprop(self, weights["column"], gradient["column"])
 
-        def backward(slope: Tensor, gradient: Weights) -> None:
-            slopes = slope.unsqueeze(2) * is_played.unsqueeze(1).to(slope.dtype)
-            torch.bmm(slopes.flatten(1, 2), phi, out=gradient["column"].flatten(1, 2))
+    def phi(self, x: Tensor) -> Tensor:
+        return last_hidden(self.network, self.network.solver.weights, x) @ self.mixing
 
-        return played(_outputs(weights["column"], phi), arm), backward
 
-    def _phi(self, x: Tensor) -> Tensor:
-        return last_hidden(self.network, self.network.solver.weights, x)
+class _ColumnBackprop(Backprop):
+    def __init__(self, head: _Column, columns: Tensor, gradient: Tensor) -> None:
+        self.head, self.columns, self.gradient = head, columns, gradient.flatten(1, 2)
+
+    def forward(self, x: Tensor, arm: Tensor) -> Tensor:
+        self.phi, self.arm = self.head.phi(x), arm
+        return played(_outputs(self.columns, self.phi), arm)
+
+    def backward(self, slope: Tensor, scale: float, keep: dict[str, float]) -> None:
+        slopes = slope.new_zeros(*self.columns.shape[:3], slope.shape[2])
+        slopes.scatter_(2, self.arm.unsqueeze(1).expand_as(slope).unsqueeze(2), slope.unsqueeze(2))
+        self.gradient.baddbmm_(slopes.flatten(1, 2), self.phi, beta=keep["column"], alpha=scale)
 
 
 def _outputs(columns: Tensor, phi: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from ensemble_torch.agents.modelled import PointEstimate
 from ensemble_torch.agents.rival import Rival, noise_of
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.gaussian import Gaussian
-from ensemble_torch.heads.base import played
+from ensemble_torch.heads.base import Weights, played
 from ensemble_torch.streams import Stream, Streams
 from ensemble_torch.task import Task
 
@@ -35,6 +35,8 @@ class Laplace(Rival):
     def setup(self) -> None:
         super().setup()
         self.refuse_forgetting()
+        self.at_played = _Linearisation(self.model, 1)
+        self.at_every_action = _Linearisation(self.model, self.task.actions)
         size = _size(self.model)
         if self.diagonal:
             self.precision = torch.ones(self.runs, size, dtype=self.model.dtype, device=self.device)
@@ -56,7 +58,7 @@ class Laplace(Rival):
     def learn(self, x: Tensor, action: Tensor, reward: Tensor) -> None:
         super().learn(x, action, reward)
         row, arm = self.played_row(x, action)
-        gradient = _linearise(self.model, self.model.embed(row), arm)[1] / noise_of(self.model).std
+        gradient = self.at_played(self.model.embed(row), arm)[1] / noise_of(self.model).std
         if self.diagonal:
             self.precision += gradient[:, 0].square()
         else:  # Sherman and Morrison's update.
@@ -73,7 +75,7 @@ class Laplace(Rival):
         """The (runs, actions) means and deviations of the scores."""
         rows = self.model.embed(self.as_rows(x)).expand(-1, self.task.actions, -1)
         arm = torch.arange(self.model.head.outputs, device=self.device).expand(rows.shape[:2])
-        mean, gradient = _linearise(self.model, rows, arm)
+        mean, gradient = self.at_every_action(rows, arm)
         if self.diagonal:
             variance = (self.precision.reciprocal().unsqueeze(1) @ gradient.square_().mT)[:, 0]
         else:
@@ -85,24 +87,39 @@ def _size(model: Ensemble) -> int:
     return sum(prior.mean.numel() for prior in model.loss.priors.values())
 
 
-def _linearise(model: Ensemble, x: Tensor, arm: Tensor) -> tuple[Tensor, Tensor]:
-    """The (runs, rows) outputs of embedded rows and their arms, and (runs, rows, size) gradients.
+class _Linearisation:
+    """A model's outputs and gradients for `rows` rows of each run.
 
-    The gradients are in the coordinates in which the prior is N(0, I).
+    Each row is made a run, with its own copy of the weights, so that one pass gives every gradient.
     """
-    # Each row is made a run with its own copy of the weights, so one pass gives every gradient.
-    copies = {
-        name: weight.repeat_interleave(x.shape[1], 0).requires_grad_()
-        for name, weight in model.solver.weights.items()
-    }
-    with torch.enable_grad():
-        output = played(model.head.forward(copies, x.flatten(0, 1)[:, None]), arm.reshape(-1, 1))
-        slopes = torch.autograd.grad(output.sum(), copies, materialize_grads=True)
-    parts = [_whitened(slopes[name], prior) for name, prior in model.loss.priors.items()]
-    return output.detach().view(arm.shape), torch.cat(parts, 1).unflatten(0, arm.shape)
+
+    def __init__(self, model: Ensemble, rows: int) -> None:
+        self.model = model
+        self.copies = {n: w.repeat_interleave(rows, 0) for n, w in model.solver.weights.items()}
+        self.slopes = {name: torch.zeros_like(copy) for name, copy in self.copies.items()}
+        self.backprop = model.head.backprop(self.copies, self.slopes, 1)
+
+    def __call__(self, x: Tensor, arm: Tensor) -> tuple[Tensor, Tensor]:
+        """(runs, rows) outputs, and (runs, rows, size) gradients where the prior is N(0, I)."""
+        for name, weight in self.model.solver.weights.items():
+            self.copies[name].unflatten(0, arm.shape).copy_(weight.unsqueeze(1))
+        output, slopes = self._differentiate(x.flatten(0, 1).unsqueeze(1), arm.reshape(-1, 1))
+        parts = [_whitened(slopes[name], prior) for name, prior in self.model.loss.priors.items()]
+        return output.view(arm.shape), torch.cat(parts, 1).unflatten(0, arm.shape)
+
+    def _differentiate(self, x: Tensor, arm: Tensor) -> tuple[Tensor, Weights]:
+        if self.backprop is not None:
+            output = self.backprop.forward(x, arm)
+            self.backprop.backward(torch.ones_like(output), 1.0, dict.fromkeys(self.slopes, 0.0))
+            return output, self.slopes
+        leaves = {name: copy.detach().requires_grad_() for name, copy in self.copies.items()}
+        with torch.enable_grad():
+            output = played(self.model.head.forward(leaves, x), arm)
+            parts = torch.autograd.grad(output.sum(), [*leaves.values()], materialize_grads=True)
+        return output.detach(), dict(zip(leaves, parts, strict=True))
 
 
 def _whitened(gradient: Tensor, prior: Gaussian) -> Tensor:
     """Lᵀg, flattened after its first axis, where L Lᵀ is the prior's covariance."""
-    scaled, root = gradient.detach() * prior.std, prior.correlation_root
+    scaled, root = gradient * prior.std, prior.correlation_root
     return (scaled if root is None else scaled @ root).flatten(1)

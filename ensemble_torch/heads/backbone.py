@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ensemble_torch import _checks, _kinds
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads import stacking
-from ensemble_torch.heads.base import Weights
+from ensemble_torch.heads.base import Backprop, Weights
 from ensemble_torch.heads.module import prior_around
 from ensemble_torch.heads.wrapper import Wrapper, build_inner
 from ensemble_torch.streams import Stream
@@ -39,9 +39,11 @@ class BackboneHead(Wrapper):
                 self.module = copy.deepcopy(backbone).eval()
             else:
                 self.module = stacking.build(backbone)
-            width = stacking.try_rows(self.module, torch.zeros(2, *shape)).shape[1]
+            trial = torch.zeros(2, *shape)
+            width = stacking.try_rows(self.module, trial).shape[1]
+            stacking.require_repeatable(self.module, trial)
             if trained:
-                stacking.require_stackable(self.module, shape)
+                stacking.make_stackable(self.module, shape)
         super().__init__(build_inner(head, width, arms))
         self.features, self.input_shape = math.prod(shape), shape
         self.linear = self.inner.linear and not trained
@@ -74,6 +76,9 @@ class BackboneHead(Wrapper):
 
     def last_hidden(self, weights: Weights, x: Tensor) -> Tensor:
         return self.inner.last_hidden(*self._for_inner(weights, x))
+
+    def backprop(self, weights: Weights, gradient: Weights, rows: int) -> Backprop | None:
+        return None if self.trained else self.inner.backprop(weights, gradient, rows)
 
     def _for_inner(self, weights: Weights, x: Tensor) -> tuple[Weights, Tensor]:
         """The inner head's weights, and its (runs, rows, width) embedded rows."""

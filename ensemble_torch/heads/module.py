@@ -51,7 +51,7 @@ class ModuleHead(Head):
                         f"with arms={arms} the module must give {self.outputs} outputs for each "
                         f"row, not {width}"
                     )
-            stacking.require_stackable(self.module, shape)
+            stacking.make_stackable(self.module, shape)
         weights = [stacking.trainable(module) for module in builds]
         draws = {n: torch.stack([w[n] for w in weights]).double().cpu() for n in weights[0]}
         self.centred = tuple(name for name, draw in draws.items() if (draw == draw[0]).all())
@@ -121,8 +121,9 @@ def _for_outputs(prior: Gaussian, outputs: int) -> Gaussian:
 
 
 def _output_layer(module: nn.Module, trial: Tensor) -> tuple[str, ...]:
-    """The names of the weight and bias of the `nn.Linear` that gives the module's output, if any."""
+    """The weight's and bias's names in the `nn.Linear` that gives the module's output, if any."""
     calls: list[tuple[nn.Module, Tensor]] = []
+    names: dict[nn.Module, str]
     names = {layer: name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
     hooks = [
         layer.register_forward_hook(lambda layer, _, output: calls.append((layer, output.clone())))

@@ -35,12 +35,16 @@ def build(factory: Factory) -> nn.Module:
     """A new module, in evaluation mode. Call it under `seeded`."""
     if isinstance(factory, str) and ":" in factory:
         factory = _kinds.find("factory", factory, {})
-    module = None if isinstance(factory, nn.Module) or not callable(factory) else factory()
+    wanted = (
+        "a factory is a function of no arguments that returns a new torch.nn.Module, such as "
+        'lambda: nn.Linear(4, 2), or its name as "file.py:name"'
+    )
+    try:
+        module = None if isinstance(factory, nn.Module) or not callable(factory) else factory()
+    except TypeError as error:
+        raise ValueError(f"{wanted}; but {error}") from error
     if not isinstance(module, nn.Module):
-        raise ValueError(
-            "a factory is a function that returns a new torch.nn.Module, such as "
-            f'lambda: nn.Linear(4, 2), or its name as "file.py:name"; not {factory!r}'
-        )
+        raise ValueError(f"{wanted}; not {factory!r}")
     return module.eval()
 
 
@@ -58,7 +62,7 @@ def like_weights(module: nn.Module, x: Tensor) -> Tensor:
 def try_rows(module: nn.Module, x: Tensor) -> Tensor:
     """(rows, width): the module's output for (rows, *shape) trial inputs."""
     try:
-        output = module(like_weights(module, x))
+        output = module(like_weights(module, x).clone())
     except (RuntimeError, IndexError, TypeError, ValueError) as error:
         raise ValueError(
             f"the module does not take rows of shape {tuple(x.shape[1:])}: {error}"
@@ -68,13 +72,38 @@ def try_rows(module: nn.Module, x: Tensor) -> Tensor:
     return output.reshape(len(x), -1)
 
 
+def require_repeatable(module: nn.Module, x: Tensor) -> None:
+    """Call it under `seeded`, once lazy layers have their weights."""
+    before = torch.get_rng_state()
+    try_rows(module, x)
+    if not torch.equal(torch.get_rng_state(), before):
+        raise ValueError("the module must not draw random numbers in evaluation mode")
+
+
 def call_stacked(module: nn.Module, weights: Weights, x: Tensor, shape: tuple[int, ...]) -> Tensor:
     """(runs, members, rows, width) from (runs, members, ...) weights and (runs, rows, features)."""
 
     def one_member(own: Weights, rows: Tensor) -> Tensor:
-        return torch.func.functional_call(module, own, rows).reshape(len(rows), -1)
+        placed = {place: own[name] for place, name in places.items() if name in own}
+        output = torch.func.functional_call(module, placed, rows, tie_weights=False)
+        return output.reshape(len(rows), -1)
 
-    return torch.vmap(torch.vmap(one_member, (0, None)))(weights, x.unflatten(2, shape))
+    places = _places(module)
+    rows = x.unflatten(2, shape).clone()  # A first layer may work in place.
+    return torch.vmap(torch.vmap(one_member, (0, None)))(weights, rows)
+
+
+def _places(module: nn.Module) -> dict[str, str]:
+    """Each place that holds a weight, and that weight's name.
+
+    Torch's own `tie_weights` does this too, but fails to put back a layer that is used twice.
+    """
+    names = {weight: name for name, weight in module.named_parameters()}
+    return {
+        place: names[weight]
+        for prefix, layer in module.named_modules()
+        for place, weight in layer.named_parameters(prefix, recurse=False, remove_duplicate=False)
+    }
 
 
 def refuse_layers(module: nn.Module, reasons: dict[Any, str]) -> None:
@@ -87,9 +116,11 @@ def refuse_layers(module: nn.Module, reasons: dict[Any, str]) -> None:
                 )
 
 
-def require_stackable(module: nn.Module, shape: tuple[int, ...]) -> None:
+def make_stackable(module: nn.Module, shape: tuple[int, ...]) -> None:
     """Tries a stacked forward and backward pass now, rather than fail in the first update."""
-    refuse_layers(module, {nn.RNNBase: "torch.vmap has no rule for recurrent layers"})
+    reason = "torch.vmap has no rule for recurrent layers; they can be in a frozen BackboneHead"
+    refuse_layers(module, {nn.RNNBase: reason, nn.LSTMCell: reason})
+    _unfuse_attention(module)
     weights = {n: w.expand(2, 2, *w.shape).clone() for n, w in trainable(module).items()}
     if not weights:
         raise ValueError("the module has no weights to train")
@@ -104,3 +135,12 @@ def require_stackable(module: nn.Module, shape: tuple[int, ...]) -> None:
             "the module cannot be stacked; under torch.vmap it must not draw random numbers, "
             f"change its buffers or branch on a tensor's value: {error}"
         ) from error
+
+
+def _unfuse_attention(module: nn.Module) -> None:
+    """In evaluation mode attention takes a fused path, which has no derivative."""
+    for layer in module.modules():
+        if isinstance(layer, nn.TransformerEncoderLayer):
+            layer.training = True  # Its dropout layers have flags of their own.
+        if isinstance(layer, nn.MultiheadAttention):
+            layer.training, layer.dropout = True, 0.0

@@ -1,12 +1,13 @@
 """The base of heads that are built around another."""
 
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
 
 from ensemble_torch import _kinds
 from ensemble_torch.gaussian import Gaussian
+from ensemble_torch.heads import stacking
 from ensemble_torch.heads.base import Head
 from ensemble_torch.streams import Stream
 
@@ -44,7 +45,11 @@ class Wrapper(Head):
         return self.inner.embed(x)
 
 
-def build_inner(spec: _kinds.Spec, features: Any, arms: int | None) -> Head:
+def build_inner(spec: _kinds.Spec, features: stacking.Shape, arms: int | None) -> Head:
     from ensemble_torch.heads.kinds import build_head  # Its table lists the wrappers themselves.
 
-    return build_head(spec, features=features, arms=arms)
+    head = build_head(spec, features=features, arms=arms)
+    size = math.prod(stacking.input_shape(features))
+    if (head.features, head.arms) != (size, arms):
+        raise ValueError(f"the inner head must have {size} features and arms={arms}")
+    return head

@@ -1,0 +1,49 @@
+"""A small convolutional ensemble against its greedy twin, on scikit-learn's 8×8 digits.
+
+    python experiments/examples/digits.py [--steps N] [--runs N]
+
+Each step shows an image. The agent names a digit, and hears only whether it was right.
+"""
+
+import argparse
+from collections.abc import Sequence
+
+from sklearn.datasets import load_digits
+from torch import nn
+
+import ensemble_torch as et
+from ensemble_torch.environments import Classification
+from ensemble_torch.simulation import Result
+
+
+def network() -> nn.Module:
+    return nn.Sequential(nn.Conv2d(1, 8, 4, stride=2), nn.ReLU(), nn.Flatten(), nn.Linear(72, 10))
+
+
+def compare(steps: int, runs: int) -> dict[str, Result]:
+    """Both agents' mistakes on the same images in the same orders, and the runs' differences."""
+    digits = load_digits()
+    environment = Classification(digits.data, digits.target)
+    head = et.ModuleHead(network, features=(1, 8, 8), arms=10)
+    ensemble = et.simulate(environment, et.agents.ES(head=head), steps, runs)
+    greedy = et.simulate(environment, et.agents.Greedy(head=head), steps, runs)
+    difference = Result(greedy.regrets - ensemble.regrets)
+    return {"ensemble": ensemble, "greedy twin": greedy, "difference": difference}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--runs", type=int, default=10)
+    args = parser.parse_args(argv)
+    try:
+        results = compare(args.steps, args.runs)
+    except ValueError as error:
+        parser.error(str(error))
+    print(f"Mistakes in {args.steps:,} steps: mean ± standard error of {args.runs} runs")
+    for name, result in results.items():
+        print(f"{name:12} {result.regret:7.1f} ± {result.regret_se:.1f}")
+
+
+if __name__ == "__main__":
+    main()
