@@ -47,8 +47,7 @@ def compare(args: argparse.Namespace) -> str:
     args.out.mkdir(parents=True, exist_ok=True)
 
     def final(name: str, problem: str, settings: Settings) -> Cell:
-        runs = (args.peer_runs if name in PEERS else None) or args.runs
-        return Cell(problem, tables[problem], settings, args.steps, runs, args.seed)
+        return Cell(problem, tables[problem], settings, args.steps, _runs(name, args), args.seed)
 
     def trial(name: str, problem: str, settings: Settings) -> Cell:
         # Another seed, so that luck in the search is not carried into the figure.
@@ -81,6 +80,12 @@ def _installed(wanted: list[str] | None) -> list[str]:
         elif name in wanted:
             raise ValueError(f"{name} is not installed: pip install {name}")
     return [name for name in dict.fromkeys(wanted or AGENTS) if name not in missing]
+
+
+def _runs(name: str, args: argparse.Namespace) -> int:
+    if name in PEERS and args.peer_runs:
+        return args.peer_runs
+    return args.rival_runs if AGENTS[name].values and args.rival_runs else args.runs
 
 
 def _play(cells: list[Cell], out: Path, workers: int) -> None:
@@ -128,11 +133,14 @@ def _results(finals: dict[Place, Cell], out: Path) -> str:
 
 
 def _method(args: argparse.Namespace, agents: list[str], minutes: float) -> str:
-    peers = [name for name in agents if name in PEERS]
-    fewer = f" ({args.peer_runs} for {' and '.join(peers)})" if peers and args.peer_runs else ""
+    others: dict[int, list[str]] = {}
+    for name in agents:
+        if _runs(name, args) != args.runs:
+            others.setdefault(_runs(name, args), []).append(name)
+    fewer = "".join(f"; {runs} for {', '.join(names)}" for runs, names in others.items())
     return (
         f"Mistakes in {args.steps:,} steps; a percentage is a share of a uniform policy's regret. "
-        f"Means ± standard errors of {args.runs} runs{fewer}, with the lowest in bold. "
+        f"Means ± standard errors of {args.runs} runs{fewer}. The lowest is in bold. "
         f"All the cells took {minutes:.1f} CPU-minutes."
     )
 
@@ -177,7 +185,8 @@ def _parser() -> argparse.ArgumentParser:
     names("--agents", choices=list(AGENTS))
     count("--steps", default=10_000, help="in a run (10,000)")
     count("--runs", default=10, help="behind each figure (10)")
-    count("--peer-runs", help="the same for other libraries, which play one run at a time (--runs)")
+    count("--rival-runs", help="the same for the tuned agents (--runs)")
+    count("--peer-runs", help="the same for other libraries, which are slow (--rival-runs)")
     count("--search-steps", help="in a run of the grid search (--steps)")
     count("--search-runs", default=3, help="for each setting of the grid search (3)")
     count("--workers", default=1, help="processes, of one thread each (1)")
