@@ -12,7 +12,7 @@ from ensemble_torch._state import Stateful
 from ensemble_torch.heads import Head, MLPHead, Weights
 from ensemble_torch.likelihoods import Bernoulli, KnownNoise, LearnedScale, Likelihood
 from ensemble_torch.loss import Loss
-from ensemble_torch.rows import Rows
+from ensemble_torch.rows import Rows, join
 from ensemble_torch.solvers.kinds import build_solver
 from ensemble_torch.standardizer import Standardizer
 from ensemble_torch.streams import Streams
@@ -77,7 +77,7 @@ class Ensemble(Stateful):
                 raise ValueError("the Bernoulli likelihood has no noise_std")
             return Bernoulli(self.runs, self.dtype, self.device)
         if noise_std is None:
-            return LearnedScale(self.runs, self.dtype, self.device, self.head.arms is not None)
+            return LearnedScale(self.head, self.runs, self.dtype, self.device)
         return KnownNoise(_checks.positive("noise_std", noise_std))
 
     def draw_unit_anchors(self, *shape: int) -> Tensor:
@@ -116,7 +116,7 @@ class Ensemble(Stateful):
         """Takes in (runs, rows, features) inputs, with (runs, rows) arms and rewards."""
         before, self.count = self.count, self.count + x.shape[1]
         noise = self.draw_noise(x.shape[1]) if noise is None else noise
-        x, recorded = self.head.encode(x), self.likelihood.record(reward)
+        x, recorded = self.head.encode(x), self.likelihood.record(x, arm, reward)
         given: tuple[Tensor, ...] = (x, arm, self._cast(recorded), self._cast(noise))
         if self.standardizer is not None:
             given = self._calibrate(self.standardizer, given, before)
@@ -144,7 +144,7 @@ class Ensemble(Stateful):
             return {}
         weights = self.solver.weights
         return {
-            "data_loss": self.loss.data(weights, Rows(*_join(self.recent))).mean((1, 2)),
+            "data_loss": self.loss.data(weights, Rows(*join(self.recent))).mean((1, 2)),
             "anchor_loss": self.loss.anchor(weights).mean(1) / self.count,
         }
 
@@ -158,7 +158,7 @@ class Ensemble(Stateful):
         if before < T.get("cal", 1024):
             self.early.append(given)
             if self.count.bit_length() > before.bit_length():
-                given = _join(self.early)
+                given = join(self.early)
                 self.early = [given] if self.count < T.get("cal", 1024) else []
                 standardizer.fit(given[0])
                 self.solver.clear()
@@ -196,7 +196,3 @@ def _pick(weight: Tensor, member: Tensor) -> Tensor:
     if weight.shape[1] == 1:
         return weight
     return weight[torch.arange(len(member), device=member.device), member].unsqueeze(1)
-
-
-def _join(pieces: Any) -> tuple[Tensor, ...]:
-    return tuple(torch.cat(column, 1) for column in zip(*pieces, strict=True))

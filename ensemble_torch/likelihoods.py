@@ -7,18 +7,19 @@ import torch
 from torch import Tensor
 
 from ensemble_torch._state import Stateful
+from ensemble_torch.heads import Head
 from ensemble_torch.rows import Rows
+from ensemble_torch.scale_floor import ScaleFloor
 from ensemble_torch._tune import T
 
-_EARLIEST = 256  # How many rewards the floor on the scale is taken from.
-_REVIEW = 16  # How many rewards pass between updates of that floor.
+_NOISE_SHARE = 0.1  # The perturbations' deviation, as a share of the learned scale.
 
 
 class Likelihood(Stateful, ABC):
     """Throughout, `output` is (runs, members, rows)."""
 
     @abstractmethod
-    def record(self, reward: Tensor) -> Tensor:
+    def record(self, x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
         """Takes note of (runs, rows) float64 rewards, and returns them as they are to be stored."""
 
     @abstractmethod
@@ -40,7 +41,7 @@ class KnownNoise(Likelihood):
     def __init__(self, std: float) -> None:
         self.std = std
 
-    def record(self, reward: Tensor) -> Tensor:
+    def record(self, x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
         return reward
 
     def target(self, recorded: Tensor) -> Tensor:
@@ -74,40 +75,29 @@ class KnownNoise(Likelihood):
 class LearnedScale(KnownNoise):
     """reward = offset + scale · (output + N(0, std²)): the middle and the range of those seen.
 
-    The range so far understates what an arm can pay if its large rewards are rare, and an agent
-    that believes it stops looking. So when `doubtful`, the scale has a floor that fades with
-    experience. A highest reward that has come twice is taken for the true highest, with no floor.
-
-    All the state is (runs, 1). Rewards are recorded as differences from a run's first, so that a
-    large offset costs no precision in float32.
+    A `ScaleFloor` may hold the scale above the range. All the state is (runs, 1). Rewards are
+    recorded as differences from a run's first, so that a large offset costs no precision in float32.
     """
 
-    def __init__(self, runs: int, dtype: torch.dtype, device: torch.device, doubtful: bool) -> None:
-        super().__init__(T.get("s", 0.1))
-        self.doubtful = doubtful
-        self.count = 0
+    def __init__(self, head: Head, runs: int, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(T.get("s", _NOISE_SHARE))
         self.first = torch.zeros(runs, 1, dtype=torch.float64, device=device)
-        self.low = self.high = self.offset = self.bulk = self.floor = self.first.to(dtype)
+        self.low = self.high = self.offset = self.least_scale = self.first.to(dtype)
         self.scale = torch.ones_like(self.offset)
-        self.earliest = self.offset[:, :0]
+        self.floor = ScaleFloor(head, self.std, self.first)
 
-    def record(self, reward: Tensor) -> Tensor:
-        before, self.count = self.count, self.count + reward.shape[1]
-        if not before:
+    def record(self, x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
+        if not self.floor.count:
             self.first = reward[:, :1].clone()
         recorded = (reward - self.first).to(self.offset.dtype)
-        if self.doubtful and before < _EARLIEST:
-            self.earliest = torch.cat([self.earliest, recorded[:, : _EARLIEST - before]], 1)
-        if self.doubtful and before // _REVIEW < self.count // _REVIEW:
-            if before < _EARLIEST:
-                self.bulk = _doubtful_bulk(self.earliest)
-            self.floor = self.bulk * T.get("c", 1000) / (self.count + T.get("c0", 20)) ** T.get("ce", 1)
+        if (floor := self.floor.review(x, arm, reward)) is not None:
+            self.least_scale = floor.to(recorded.dtype)
         elif recorded.is_cpu and self._covers(recorded):
             return recorded
         self.low = torch.minimum(self.low, recorded.amin(1, keepdim=True))
         self.high = torch.maximum(self.high, recorded.amax(1, keepdim=True))
-        self.offset = (self.low + self.high) / 2
-        scale = torch.maximum(self.high - self.low, self.floor)
+        self.offset = torch.lerp(self.low, self.high, T.get("mid", 0.5))
+        scale = torch.maximum(self.high - self.low, self.least_scale)
         self.scale = torch.where(scale > 0, scale, 1)
         return recorded
 
@@ -123,13 +113,6 @@ class LearnedScale(KnownNoise):
 
     def noise_in_reward_units(self) -> Tensor | float:
         return self.std * self.scale
-
-
-def _doubtful_bulk(rewards: Tensor) -> Tensor:
-    """(runs, 1): the width of the middle 80% of (runs, rows) rewards; 0 if the top two tie."""
-    ordered, tail = rewards.sort(1).values, rewards.shape[1] // 10 + 1
-    width = ordered[:, -tail - 1] - ordered[:, tail]
-    return (width * (ordered[:, -1] > ordered[:, -2])).unsqueeze(1)
 
 
 class Bernoulli(Likelihood):
@@ -148,7 +131,7 @@ class Bernoulli(Likelihood):
         self.clicks = torch.zeros(runs, 1, 1, dtype=torch.float64, device=device)
         self.offset = self.clicks.to(dtype, copy=True)
 
-    def record(self, reward: Tensor) -> Tensor:
+    def record(self, x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
         self.count += reward.shape[1]
         self.clicks += reward.sum(1)[:, None, None]
         self.offset = torch.logit((self.clicks + 1) / (self.count + 2)).to(self.offset.dtype)

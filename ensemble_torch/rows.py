@@ -1,7 +1,9 @@
 """Observations, as the loss and the solvers see them."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 __all__ = ["Rows"]
@@ -18,3 +20,8 @@ class Rows(NamedTuple):
     """(runs, rows, members): each perturbation in units of the noise, drawn once and for good."""
     weight: Tensor | None = None
     """(runs, rows): what forgetting has left of each row, or None for all of it."""
+
+
+def join(pieces: Iterable[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+    """Tuples of (runs, rows, ...) tensors, as one tuple with all their rows."""
+    return tuple(torch.cat(column, 1) for column in zip(*pieces, strict=True))

@@ -26,7 +26,7 @@ class Standardizer(Stateful):
     def __call__(self, x: Tensor) -> Tensor:
         """Standardises (runs, rows, features)."""
         if not self.fitted:
-            return x / x.abs().amax((1, 2), keepdim=True).clamp(min=1e-100) if 0 else x.sign()
+            return x.sign()
         return (x - self.centre).mul_(self.gain).clamp_(self.negative_limit, self.limit)
 
     def fit(self, x: Tensor) -> None:

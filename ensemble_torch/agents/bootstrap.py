@@ -16,8 +16,8 @@ class _Counted(Likelihood):
     def __init__(self, inner: Likelihood) -> None:
         self.inner = inner
 
-    def record(self, reward: Tensor) -> Tensor:
-        return self.inner.record(reward)
+    def record(self, x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
+        return self.inner.record(x, arm, reward)
 
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
         return rows.noise.mT * self.inner.loss(output, _unperturbed(rows))

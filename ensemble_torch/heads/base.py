@@ -1,7 +1,6 @@
 """What a member is: its weights' priors, and a forward pass over stacked weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,9 +13,6 @@ from ensemble_torch.streams import Stream
 
 Weights = dict[str, Tensor]
 """Each weight by name, stacked as (runs, members, *shape)."""
-
-Backward = Callable[[Tensor, Weights], None]
-"""Given the loss's (runs, members, rows) slope in the played outputs, fills in its gradient."""
 
 
 class Backprop(ABC):

@@ -92,7 +92,7 @@ class GradientSolver(ReplaySolver):
             slope = loss.likelihood.slope(self.backprop.forward(rows.x, rows.arm), rows)
             # The backward pass's own products scale this into the anchor term's gradient.
             torch.sub(self.flat, self.anchor, out=self.gradient)
-            self.backprop.backward(slope, 1 / size, {n: c / seen for n, c in self.curvature.items()})
+            self.backprop.backward(slope, 1 / size, {n: T.get("aw",1) * c / seen for n, c in self.curvature.items()})
         self.taken += 1
         self.step(rate)
 
