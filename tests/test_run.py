@@ -141,3 +141,24 @@ def test_diverged_training_fails_instead_of_scoring(tmp_path):
     with pytest.raises(RuntimeError, match=r"wild failed.*diverged"):
         run_experiment(small(agents=agents), tmp_path)
     assert list(json.loads((tmp_path / "summary.json").read_text())["agents"]) == ["ts"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        'head = { kind = "module", factory = "nets.py:network" }',
+        'head = { kind = "backbone", backbone = "nets.py:network" }',
+        'head = "module"\n[sweep]\n"agents.es.head.factory" = ["nets.py:network"]',
+    ],
+)
+def test_a_heads_module_is_found_beside_the_experiment_file(tmp_path, monkeypatch, lines):
+    home = tmp_path / "elsewhere"
+    home.mkdir()
+    (home / "nets.py").write_text("import torch\nnetwork = lambda: torch.nn.Linear(2, 5)\n")
+    (home / "mine.toml").write_text(
+        f'environment.kind = "wheel"\n[agents.es]\nkind = "es"\n{lines}'
+    )
+    monkeypatch.chdir(tmp_path)
+    run_experiment("elsewhere/mine.toml", "out", steps=3, runs=2)
+    (curves_file,) = tmp_path.rglob("curves.csv")
+    assert 3 in column(curves_file.parent, "es", "regret")

@@ -19,6 +19,8 @@ Spec = dict[str, Any]
 MAX_NAME_LENGTH = 60
 MAX_STEPS = 10**10
 MAX_FILE_BYTES = 10**7
+_CODE_SETTINGS = ("kind", "head", "solver", "factory", "backbone")
+"""The settings whose value may be "file.py:name"."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ def _resolve(value: Any, base: Path, key: str = "") -> Any:
         return [_resolve(item, base, key) for item in value]
     if isinstance(value, str | os.PathLike):
         text, setting = os.fspath(value), key.rsplit(".", 1)[-1]
-        names_a_class = setting in ("kind", "head", "solver") and ".py:" in text
+        names_a_class = setting in _CODE_SETTINGS and ".py:" in text
         if setting == "path" or names_a_class:
             return os.path.abspath(base / os.path.expanduser(text))
         return text
