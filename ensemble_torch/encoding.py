@@ -17,8 +17,6 @@ from ensemble_torch._columns import (
     lookalikes,
 )
 
-__all__ = ["TableEncoding"]
-
 
 @dataclass(frozen=True)
 class _Numbers:

@@ -18,8 +18,6 @@ from ensemble_torch.standardizer import Standardizer
 from ensemble_torch.streams import Streams
 from ensemble_torch._tune import T
 
-__all__ = ["Ensemble"]
-
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 

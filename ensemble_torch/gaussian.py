@@ -8,8 +8,6 @@ from torch import Tensor
 
 from ensemble_torch import _checks
 
-__all__ = ["Gaussian"]
-
 
 @dataclass(frozen=True)
 class Gaussian:

@@ -8,8 +8,6 @@ from ensemble_torch.heads.base import Head, Weights, played
 from ensemble_torch.likelihoods import Likelihood
 from ensemble_torch.rows import Rows
 
-__all__ = ["Loss"]
-
 
 class Loss(Stateful):
     """Lₘ(θ) = Σ_s (r_s + w_sm − f_θ(x_s))² / σ² + (θ − θ₀ₘ)ᵀ Σ₀⁻¹ (θ − θ₀ₘ), for each member m.

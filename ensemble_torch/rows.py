@@ -6,8 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-__all__ = ["Rows"]
-
 
 class Rows(NamedTuple):
     x: Tensor

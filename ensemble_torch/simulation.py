@@ -14,8 +14,6 @@ from ensemble_torch.agents.base import Agent
 from ensemble_torch.environments.base import Environment, Round
 from ensemble_torch.streams import Streams
 
-__all__ = ["Result", "Simulation", "simulate"]
-
 
 class Simulation(Stateful):
     """An agent playing `runs` independent runs of an environment, step by step.

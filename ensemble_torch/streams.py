@@ -11,8 +11,6 @@ from torch import Tensor
 
 from ensemble_torch._state import Stateful
 
-__all__ = ["Stream", "Streams"]
-
 
 class Stream(Stateful):
     """One sequence of random numbers, as float64 tensors on one device.

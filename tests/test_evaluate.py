@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import ensemble_torch as et
+from ensemble_torch.lab import evaluate
 from ensemble_torch.lab.cli import main
-from ensemble_torch.lab.logs import evaluate
 from ensemble_torch.lab.logs.crossfit import cross_fit, split
 from ensemble_torch.lab.logs.reading import read_log
 from ensemble_torch.lab.read_options import ReadOptions

@@ -1,17 +1,21 @@
 """Experiment files, tables, logs, TensorBoard and the command line."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ensemble_torch.lab import logs, tables
+    from ensemble_torch.lab.logs import evaluate
     from ensemble_torch.lab.runner import run_experiment
 
-__all__ = ["run_experiment"]
+__all__ = ["evaluate", "logs", "run_experiment", "tables"]
+
+# Names load on first use, so that `ensemble-torch --help` waits for neither torch nor pandas.
+_HOMES = {"evaluate": "logs", "run_experiment": "runner"}
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that `ensemble-torch --help` does not wait for torch.
-    if name == "run_experiment":
-        from ensemble_torch.lab.runner import run_experiment
-
-        return run_experiment
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
