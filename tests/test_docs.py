@@ -1,0 +1,135 @@
+"""The manual's code runs, its links resolve, and its reference matches the package."""
+
+import importlib
+import inspect
+import re
+import shlex
+import textwrap
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import ensemble_torch as et
+from ensemble_torch.lab import cli, experiment, plan
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+
+
+def blocks(page, language):
+    """Each fenced block, after enough empty lines that an error names the page's own line."""
+    text = page.read_text("utf-8")
+    return [
+        "\n" * text.count("\n", 0, match.start(2)) + textwrap.dedent(match[2])
+        for match in FENCE.finditer(text)
+        if match[1] == language
+    ]
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text("utf-8"))
+
+
+def each_page(language=None):
+    pages = [page for page in PAGES if language is None or blocks(page, language)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+def anchors(page):
+    """The headings' anchors, as GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def public_modules(name="et"):
+    module = importlib.import_module("ensemble_torch" + name.removeprefix("et"))
+    found = {name: module}
+    for child in module.__all__:
+        if inspect.ismodule(getattr(module, child)):
+            found |= public_modules(f"{name}.{child}")
+    return found
+
+
+def code_in_reference(heading):
+    """The code spans in one section of the reference."""
+    _, found, rest = prose(ROOT / "docs" / "reference.md").partition(f"\n## {heading}\n")
+    assert found, f"the reference has no section {heading}"
+    return re.findall(r"`([^`]+)`", rest.split("\n## ")[0])
+
+
+MODULES = public_modules()
+
+
+@each_page("python")
+def test_python_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for block in blocks(page, "python"):
+        exec(compile(block, page, "exec"), namespace)
+
+
+@each_page("toml")
+def test_experiment_files_are_accepted(page, tmp_path):
+    for block in blocks(page, "toml"):
+        if tomllib.loads(block).keys() >= {"environment", "agents"}:
+            (tmp_path / "mine.toml").write_text(block, "utf-8")
+            settings = experiment.load(tmp_path / "mine.toml")
+            # Planning checks the agents' settings too, but needs any files that they name.
+            if "path" not in settings.environment and ".py:" not in block:
+                plan.make_plan(settings)
+
+
+@each_page("sh")
+def test_commands_have_these_flags(page):
+    script = "".join(blocks(page, "sh")).replace("\\\n", "")
+    for arguments in re.findall(r"(?m)^(?:\S*/)?ensemble-torch (?!.*--help)(.*)", script):
+        cli._parser().parse_args(shlex.split(arguments, comments=True))
+
+
+@each_page()
+def test_links_resolve(page):
+    broken = []
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert not broken
+
+
+@each_page()
+def test_named_tests_exist(page):
+    suite = "".join(file.read_text("utf-8") for file in ROOT.glob("tests/test_*.py"))
+    assert not [n for n in re.findall(r"`(test_\w+)`", prose(page)) if f"def {n}(" not in suite]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_the_reference_lists_every_public_name(name):
+    own = {child for child in MODULES[name].__all__ if f"{name}.{child}" not in MODULES}
+    assert own <= {span.split("(")[0] for span in code_in_reference(f"`{name}`")}
+
+
+def test_the_reference_lists_the_agents_methods_and_the_commands():
+    methods = {name for name in vars(et.EnsembleSampling) if not name.startswith("_")}
+    assert methods - {"transient"} <= {span.split("(")[0] for span in code_in_reference("`et`")}
+    assert set(cli.COMMANDS) <= {span.split()[0] for span in code_in_reference("Commands")}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_the_reference_gives_the_real_signatures(name):
+    """A default that is shown as ... stands for any."""
+    owners = [MODULES[name], et.EnsembleSampling]
+    for span in code_in_reference(f"`{name}`"):
+        called, bracket, _ = span.partition("(")
+        real = next((getattr(owner, called) for owner in owners if hasattr(owner, called)), None)
+        if not bracket or real is None:
+            continue
+        namespace = {}
+        exec(f"def {span}: pass", namespace)
+        shown = inspect.signature(namespace[called]).parameters
+        actual = inspect.signature(real.__init__ if inspect.isclass(real) else real).parameters
+        actual = {k: p for k, p in actual.items() if k not in ("self", "args", "kwargs")}
+        assert list(shown) == list(actual), span
+        assert all(shown[key].default in (..., actual[key].default) for key in shown), span
