@@ -1,0 +1,69 @@
+"""The warnings of collapse and divergence."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import ensemble_torch as et
+from ensemble_torch.solvers import SGD, Adam
+
+HEADS = {"linear": et.LinearHead(4, 3), "mlp": et.MLPHead(4, 3, (16,))}
+
+
+def warnings_of(agent, pay, steps=800):
+    """The warnings of a loop in which `pay(mean, noise)` gives the reward."""
+    rng = np.random.default_rng(0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for x in rng.normal(size=(steps, 4)):
+            decision = agent.act(x)
+            agent.update(decision, pay(x[decision.action], rng.normal()))
+    return caught
+
+
+def noisy(mean, noise):
+    return mean + 3 * noise
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_far_too_little_noise_warns_of_collapse_once(head, tmp_path):
+    agent = et.EnsembleSampling(HEADS[head], 5, noise_std=0.01, seed=0)
+    (warning,) = warnings_of(agent, noisy)
+    assert warning.category is et.EnsembleWarning and "collapsed" in str(warning.message)
+    assert warning.filename == __file__
+    agent.save(tmp_path / "agent")
+    assert not warnings_of(et.load(tmp_path / "agent"), noisy, 300)
+
+
+def test_predictions_that_dwarf_the_rewards_warn_of_divergence_once():
+    solver = Adam(learning_rate=1e4, decay=False)
+    (warning,) = warnings_of(et.EnsembleSampling(HEADS["mlp"], 5, solver=solver, seed=0), noisy)
+    assert warning.category is et.EnsembleWarning and "diverged" in str(warning.message)
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_overflow_warns_once_and_then_no_action_is_chosen(head):
+    agent = et.EnsembleSampling(HEADS[head], 5, 0.5, SGD(learning_rate=1e3), seed=0)
+    x = np.random.default_rng(0).normal(size=(100, 4))
+    with pytest.warns(et.EnsembleWarning, match="diverged") as caught:
+        agent.observe(x, np.arange(100) % 3, x[:, 0])
+    assert len(caught) == 1
+    with pytest.raises(ValueError, match="diverged"):
+        agent.act(x[0])
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize(
+    ("pay", "options"),
+    [
+        (noisy, {"noise_std": 3.0}),
+        (noisy, {}),
+        (lambda mean, noise: 1e6 + 1e-3 * np.exp(2 * noise), {}),
+        (lambda mean, noise: 0.0, {}),
+        (lambda mean, noise: float(noise > 2.3), {"likelihood": "bernoulli"}),
+    ],
+    ids=["known noise", "own units", "heavy tail", "constant", "clicks"],
+)
+def test_a_healthy_run_is_silent(head, pay, options):
+    assert not warnings_of(et.EnsembleSampling(HEADS[head], 5, seed=0, **options), pay, 520)
