@@ -1,0 +1,111 @@
+"""Device placement. A "meta" tensor has no values, so any read by the host fails there."""
+
+import numpy as np
+import pytest
+import torch
+
+import ensemble_torch as et
+from ensemble_torch.agents import ES, LinearTS, Uniform
+from ensemble_torch.environments import Classification, Drifting, Linear, Network, Wheel
+from ensemble_torch.solvers import Adam
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+LINEAR = {"features": 3, "actions": 7, "noise_std": 0.5, "prior_cov": np.eye(3) + 0.5}
+TABLE = Classification(np.random.default_rng(0).normal(size=(11, 4)), np.arange(11) % 3)
+# Enough steps to fill a batch and the replay, refit the scales, and reshuffle the table.
+STEPS, SMALL = 18, Adam(batch_size=6, capacity=12)
+CASES = {
+    "linear": (Linear(**LINEAR), ES(4)),
+    "thompson": (Linear(**LINEAR), LinearTS()),
+    "drifting": (Drifting(**LINEAR), ES(4, forgetting=0.05)),
+    "wheel": (Wheel(), ES(4, head="mlp", solver=SMALL)),
+    "table": (TABLE, ES(4)),
+    "clicks": (TABLE, ES(4, head="mlp", solver=SMALL, likelihood="bernoulli", forgetting=0.05)),
+    "network": (Network(features=3, hidden=8, actions=7), ES(4, solver=SMALL)),
+}
+
+
+def start(environment, agent, device):
+    return et.Simulation(environment, agent, 5, et.Streams(0, torch.device(device)), delay=1)
+
+
+def devices(value, seen):
+    """The device types of all the non-empty tensors that can be reached from `value`."""
+    if isinstance(value, torch.Tensor):
+        return {value.device.type} if value.numel() else set()
+    if id(value) in seen:
+        return set()
+    seen.add(id(value))
+    if isinstance(value, list | tuple):
+        return set().union(*(devices(item, seen) for item in value))
+    items = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    # A head keeps its prior on the host, as a setting.
+    return set().union(*(devices(item, seen) for key, item in items.items() if key != "head"))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_simulation_reads_nothing_from_its_device(name):
+    simulation = start(*CASES[name], "meta")
+    for _ in range(STEPS):
+        simulation.step()
+    assert simulation.regret.is_meta and simulation.action.is_meta and simulation.paid.is_meta
+    assert devices(simulation.agent.model, set()) == {"meta"}
+
+
+def test_the_meta_device_rejects_a_planted_read():
+    class Peeking(Uniform):
+        def learn(self, x, action, reward):
+            self.best = float(reward.max())
+
+    simulation = start(Wheel(), Peeking(), "meta")
+    simulation.step()
+    with pytest.raises(RuntimeError, match="meta"):
+        simulation.step()
+
+
+@needs_cuda
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("name", CASES)
+def test_a_step_never_waits_for_the_gpu(name):
+    simulation, before = start(*CASES[name], "cuda"), torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(STEPS):
+            simulation.step()
+        with pytest.raises(RuntimeError, match="synchroniz"):
+            simulation.regret.sum().item()
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+    assert simulation.regret.isfinite().all()
+    assert devices(simulation.agent.model, set()) == {"cuda"}
+
+
+@needs_cuda
+def test_regret_on_the_gpu_agrees_with_the_cpu():
+    cpu, gpu = (et.simulate(*CASES["linear"], 100, 2000, device=d) for d in ("cpu", "cuda"))
+    assert abs(cpu.regret - gpu.regret) < 4 * np.hypot(cpu.regret_se, gpu.regret_se)
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ("cpu", "cpu"),
+        pytest.param("cpu", "cuda", marks=needs_cuda),
+        pytest.param("cuda", "cpu", marks=needs_cuda),
+    ],
+)
+@pytest.mark.parametrize("head", [et.LinearHead, et.RandomFeaturesHead, et.MLPHead])
+@pytest.mark.parametrize("noise_std", [None, 0.5])
+def test_a_saved_agent_moves_between_devices(source, target, head, noise_std, tmp_path):
+    # Devices draw different minibatches, so a batch here holds every row.
+    solver = Adam(batch_size=64) if head is et.MLPHead else None
+    agent = et.EnsembleSampling(head(4, 3), 5, noise_std, solver, 0, torch.float64, source)
+    x, arms = np.random.default_rng(0).normal(size=(20, 4)), np.arange(20) % 3
+    agent.observe(x, arms, x[:, 0])
+    agent.save(tmp_path / "agent")
+    moved = et.load(tmp_path / "agent", device=target)
+    for each in (agent, moved):
+        each.update(each.act(x), x[:, 1])
+    assert devices(moved._model, set()) == {target} == {moved.predict(x).device.type}
+    torch.testing.assert_close(moved.predict(x).cpu(), agent.predict(x).cpu(), rtol=0, atol=1e-4)
