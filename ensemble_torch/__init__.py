@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from ensemble_torch.online.agent import EnsembleSampling, load
     from ensemble_torch.online.decision import Decision
     from ensemble_torch.online.health import EnsembleWarning
-    from ensemble_torch.simulation import Simulation, simulate
-    from ensemble_torch.streams import Streams
+    from ensemble_torch.simulation import Result, Simulation, simulate
+    from ensemble_torch.streams import Stream, Streams
     from ensemble_torch.task import Task
 
 __version__ = "0.1.0"
@@ -42,7 +42,9 @@ __all__ = [
     "ModuleHead",
     "PriorNetworkHead",
     "RandomFeaturesHead",
+    "Result",
     "Simulation",
+    "Stream",
     "Streams",
     "TableEncoding",
     "Task",
@@ -72,7 +74,9 @@ _HOMES = {
     "ModuleHead": "heads",
     "PriorNetworkHead": "heads",
     "RandomFeaturesHead": "heads",
+    "Result": "simulation",
     "Simulation": "simulation",
+    "Stream": "streams",
     "Streams": "streams",
     "TableEncoding": "encoding",
     "Task": "task",

@@ -81,7 +81,9 @@ def restore(root: Stateful, tree: Any, tensors: dict[str, Tensor], device: torch
             old = current if isinstance(current, dict) else {}
             return {key: visit(old.get(key), item) for key, item in saved}
         if kind in _SEQUENCES:
-            olds = dict(enumerate(current)) if type(current) is _SEQUENCES[kind] else {}
+            olds: dict[int, Any] = dict(
+                enumerate(current if type(current) is _SEQUENCES[kind] else ())
+            )
             items = [visit(olds.get(index), item) for index, item in enumerate(saved)]
             if kind == "deque":
                 return deque(items, getattr(current, "maxlen", None))

@@ -16,9 +16,9 @@ from ensemble_torch.rows import Rows, join
 from ensemble_torch.solvers.kinds import build_solver
 from ensemble_torch.standardizer import Standardizer
 from ensemble_torch.streams import Streams
-from ensemble_torch._tune import T
 
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
+_CALIBRATION = 1024  # Rows after which the columns' scales are final.
 
 
 class Ensemble(Stateful):
@@ -64,7 +64,8 @@ class Ensemble(Stateful):
         self.solver.start(self.loss, streams.open("replay"))
         self.standardizer = None
         if head.standardize and not user_units:
-            self.standardizer = Standardizer(1e6 if head.linear else T.get("lim", 5.0))
+            # An outlier would throw a network's training; clipping it would bend a linear model.
+            self.standardizer = Standardizer(1e6 if head.linear else 5.0)
         self.count = 0
         self.early: list[tuple[Tensor, ...]] = []
         self.recent: deque[tuple[Tensor, ...]] = deque(maxlen=8)
@@ -153,11 +154,11 @@ class Ensemble(Stateful):
 
         That happens whenever the count of rows doubles, until the scales are final.
         """
-        if before < T.get("cal", 1024):
+        if before < _CALIBRATION:
             self.early.append(given)
             if self.count.bit_length() > before.bit_length():
                 given = join(self.early)
-                self.early = [given] if self.count < T.get("cal", 1024) else []
+                self.early = [given] if self.count < _CALIBRATION else []
                 standardizer.fit(given[0])
                 self.solver.clear()
                 self.recent.clear()

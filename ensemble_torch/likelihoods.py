@@ -10,7 +10,6 @@ from ensemble_torch._state import Stateful
 from ensemble_torch.heads import Head
 from ensemble_torch.rows import Rows
 from ensemble_torch.scale_floor import ScaleFloor
-from ensemble_torch._tune import T
 
 _NOISE_SHARE = 0.1  # The perturbations' deviation, as a share of the learned scale.
 
@@ -76,11 +75,11 @@ class LearnedScale(KnownNoise):
     """reward = offset + scale · (output + N(0, std²)): the middle and the range of those seen.
 
     A `ScaleFloor` may hold the scale above the range. All the state is (runs, 1). Rewards are
-    recorded as differences from a run's first, so that a large offset costs no precision in float32.
+    recorded as differences from a run's first, so that a large offset costs float32 no precision.
     """
 
     def __init__(self, head: Head, runs: int, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(T.get("s", _NOISE_SHARE))
+        super().__init__(_NOISE_SHARE)
         self.first = torch.zeros(runs, 1, dtype=torch.float64, device=device)
         self.low = self.high = self.offset = self.least_scale = self.first.to(dtype)
         self.scale = torch.ones_like(self.offset)
@@ -96,7 +95,7 @@ class LearnedScale(KnownNoise):
             return recorded
         self.low = torch.minimum(self.low, recorded.amin(1, keepdim=True))
         self.high = torch.maximum(self.high, recorded.amax(1, keepdim=True))
-        self.offset = torch.lerp(self.low, self.high, T.get("mid", 0.5))
+        self.offset = (self.low + self.high) / 2
         scale = torch.maximum(self.high - self.low, self.least_scale)
         self.scale = torch.where(scale > 0, scale, 1)
         return recorded

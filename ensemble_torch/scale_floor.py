@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from ensemble_torch._state import Stateful
-from ensemble_torch._tune import T
 from ensemble_torch.heads import Head
 from ensemble_torch.rows import join
 
@@ -28,7 +27,7 @@ class ScaleFloor(Stateful):
         self.head, self.noise_share = head, noise_share
         self.waiting: list[tuple[Tensor, ...]] = []
         self.count = 0
-        self.squared_noise = self.new_contexts = torch.zeros_like(like)
+        self.squared_gaps = self.new_contexts = torch.zeros_like(like)
         self.low = self.high = like[:, :0]
 
     def review(self, x: Tensor, arm: Tensor, reward: Tensor) -> Tensor | None:
@@ -40,13 +39,14 @@ class ScaleFloor(Stateful):
         x, arm, reward = join(self.waiting)
         self.waiting = [(x[:, -1:].clone(), arm[:, -1:], reward[:, -1:])]
         same_x = (x[:, 1:] == x[:, :-1]).all(2)
-        differences = reward.diff() * (same_x & (arm.diff() == 0))
-        self.squared_noise = self.squared_noise + differences.square().sum(1, keepdim=True) / 2
+        gaps = reward.diff() * (same_x & (arm.diff() == 0))
+        self.squared_gaps = self.squared_gaps + gaps.square().sum(1, keepdim=True)
         self.new_contexts = self.new_contexts + (~same_x).sum(1, keepdim=True)
         self._widen_ranges(arm, reward)
-        noise = (self.squared_noise / self.count).sqrt()
-        doubt = T.get("c", _DOUBT) * self.new_contexts / self.count / (1 + (self.count / T.get("n0", _PATIENCE)) ** 2)
-        return torch.maximum(T.get("k", 1) * noise / self.noise_share, doubt * self._shortfall())
+        # A gap's deviation is √2 times the noise's: too much noise costs less than too little.
+        noise = (self.squared_gaps / self.count).sqrt()
+        doubt = _DOUBT * self.new_contexts / self.count / (1 + (self.count / _PATIENCE) ** 2)
+        return torch.maximum(noise / self.noise_share, doubt * self._shortfall())
 
     def _widen_ranges(self, arm: Tensor, reward: Tensor) -> None:
         new_arms = (0, self.head.outputs - self.low.shape[1])

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from ensemble_torch._state import Stateful
-from ensemble_torch._tune import T
 
 # Times this, any real difference from a column's only value reaches the limit of ±1.
 _UNSCALED = 1e100
@@ -33,8 +32,9 @@ class Standardizer(Stateful):
         low, high = x.aminmax(dim=1, keepdim=True)
         self.centre = x.mean(1, keepdim=True).clamp(low, high)
         spread = (x - self.centre).square().mean(1, keepdim=True).sqrt()
+        # By its deviation, a rare category's one-hot column would drown out all the others.
         two_valued = ((x == low) | (x == high)).all(1, keepdim=True)
-        spread = torch.where(two_valued, (high - low) * T.get("oh", 0.5), spread)
+        spread = torch.where(two_valued, high - low, spread)
         self.fitted = True
         self._set_gain(torch.where(spread > 0, 1 / spread, _UNSCALED))
 

@@ -50,7 +50,9 @@ sweep = { "seed" = [0, 1, 2, 3, 4, 5, 6, 7] }
 """
 
 
-def race(*works: Work, turns: int = 5, clock: Callable[[], float] = time.process_time) -> list[float]:
+def race(
+    *works: Work, turns: int = 5, clock: Callable[[], float] = time.process_time
+) -> list[float]:
     """Each work's best seconds a step."""
 
     def timed(work: Work) -> float:
@@ -136,7 +138,12 @@ def network() -> Iterator[Row]:
 
     ours()  # Until there are 64 rows the batches are smaller.
     mine, peak = race(ours, matmul)
-    yield 'The "network" environment', "its arithmetic at the matmul rate", mine * flops, peak * flops
+    yield (
+        'The "network" environment',
+        "its arithmetic at the matmul rate",
+        mine * flops,
+        peak * flops,
+    )
 
 
 def sweep() -> Iterator[Row]:

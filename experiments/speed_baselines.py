@@ -67,7 +67,9 @@ def module_per_member(xs: np.ndarray, means: np.ndarray, members: int = 10) -> C
     """Neural ensemble sampling in plain PyTorch, with a module and an optimiser per member."""
     features, arms, steps = xs.shape[1], means.shape[1], len(xs)
     nets = [
-        torch.nn.Sequential(torch.nn.Linear(features, 64), torch.nn.ReLU(), torch.nn.Linear(64, arms))
+        torch.nn.Sequential(
+            torch.nn.Linear(features, 64), torch.nn.ReLU(), torch.nn.Linear(64, arms)
+        )
         for _ in range(members)
     ]
     optimisers = [torch.optim.Adam(net.parameters(), lr=0.01) for net in nets]

@@ -38,7 +38,7 @@ def needs(part):
     assert files, f"{part} is not in the package"
     packages = {file: ".".join(file.relative_to(ROOT).parts[:-1]) for file in files}
     found = [imported(file.read_text("utf-8"), package) for file, package in packages.items()]
-    return set().union(*found) - {part} - TEMPORARY
+    return set().union(*found) - {part}
 
 
 def loaded(*arguments):
@@ -49,7 +49,6 @@ def loaded(*arguments):
 
 
 ORDER = documented_order()
-TEMPORARY = {"_tune"}
 
 
 @pytest.mark.parametrize(
@@ -68,7 +67,7 @@ def test_every_form_of_import_is_seen(source, part):
 
 def test_every_module_has_a_layer():
     parts = {file.relative_to(PACKAGE).parts[0] for file in PACKAGE.rglob("*.py")}
-    parts = {part.removesuffix(".py") for part in parts} - {"__init__", "__main__"} - TEMPORARY
+    parts = {part.removesuffix(".py") for part in parts} - {"__init__", "__main__"}
     assert sorted(parts) == sorted(ORDER)
 
 

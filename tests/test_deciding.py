@@ -270,3 +270,11 @@ def test_fit_from_a_frame_trains_to_convergence(head_class):
     frame["paid"] = (frame["age"] - 40) * (frame["arm"] - 1) + 100
     agent = et.EnsembleSampling(head_class(1, arms=3), seed=0).fit(frame, "arm", "paid")
     assert agent.predict([50]).mean(0).tolist() == pytest.approx([90, 100, 110], abs=2)
+
+
+def test_a_named_column_of_numbers_holds_the_arms_names():
+    frame = pd.DataFrame({"age": np.arange(60.0) % 7, "arm": [1, 2] * 30})
+    encoding = et.TableEncoding.fit(frame, ignore=["arm"], arms=[1, 2, 3])
+    agent = et.EnsembleSampling(et.LinearHead(1, arms=3), seed=0, encoding=encoding)
+    agent.fit(frame, "arm", 10.0 * frame["arm"])
+    assert agent.predict({"age": 3}).mean(0)[:2].tolist() == pytest.approx([10, 20], abs=0.5)

@@ -92,7 +92,9 @@ def test_public_agent_follows_the_reference_with_supplied_draws(solver):
         supplied = rng.normal(size=6) if step % 2 else None
         agent.update(decision, reward, supplied)
         used = agent.perturbations[0].numpy() if supplied is None else supplied
-        thetas, cov = et.reference.ensemble_update(thetas, cov, x[decision.action], reward, used, 0.6)
+        thetas, cov = et.reference.ensemble_update(
+            thetas, cov, x[decision.action], reward, used, 0.6
+        )
         assert np.abs(agent.weights.numpy() - thetas).max() < 1e-10
 
 
@@ -121,6 +123,19 @@ def test_adam_approaches_the_reference():
     gaps = [et.verify(solver=Adam(steps=n), steps=15).final_weights for n in (2, 20, 200)]
     assert gaps[0] > gaps[1] > gaps[2]
     assert gaps[2] < 0.02
+
+
+def test_the_fused_step_is_torchs_adam():
+    """We call a private kernel, so a torch release could change it."""
+    model = et.Ensemble(et.MLPHead(3, 2), 1, et.Streams(0), 4, dtype="float64")
+    solver, random = model.solver, et.Streams(1).open("gradients")
+    weights = solver.flat.clone()
+    optimiser = torch.optim.Adam([weights], lr=0.03, betas=(0.9, 0.99))
+    for _ in range(5):
+        weights.grad = solver.gradient.copy_(random.normal(len(weights)))
+        optimiser.step()
+        solver.step(0.03)
+    torch.testing.assert_close(solver.flat, weights, rtol=0, atol=1e-12)
 
 
 def test_minibatches_past_the_replay_bound_aim_at_the_whole_loss():

@@ -50,7 +50,11 @@ def trained(name, steps=40):
 
 def behaviour(agent):
     before = agent.weights.flatten().tolist()
-    return {"before": before, "actions": play(agent, 30, 1), "after": agent.weights.flatten().tolist()}
+    return {
+        "before": before,
+        "actions": play(agent, 30, 1),
+        "after": agent.weights.flatten().tolist(),
+    }
 
 
 @pytest.mark.parametrize("steps", [0, 40])

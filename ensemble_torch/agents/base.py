@@ -27,7 +27,7 @@ class Agent(Stateful, ABC):
         self.ties = streams.open("ties")
         self.setup()
 
-    def setup(self) -> None:  # noqa: B027
+    def setup(self) -> None:
         """Builds the state. Raises ValueError if the agent cannot play `self.task`."""
 
     @abstractmethod

@@ -28,5 +28,5 @@ def vote_share(scores: Tensor) -> Tensor:
 
 
 def sampled_law(sample: Callable[[int], Tensor]) -> Tensor:
-    """(runs, actions): the vote of 2,000 draws, where `sample(n)` gives (runs, n, actions) scores."""
+    """(runs, actions): the vote of 2,000 draws. `sample(n)` gives (runs, n, actions) scores."""
     return torch.stack([vote_share(sample(50)) for _ in range(40)]).mean(0)

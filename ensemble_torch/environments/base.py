@@ -43,7 +43,7 @@ class Environment(Stateful, ABC):
         self.random = streams.open("environment")
         self.setup()
 
-    def setup(self) -> None:  # noqa: B027
+    def setup(self) -> None:
         """Draws whatever stays fixed through a run."""
 
     @abstractmethod

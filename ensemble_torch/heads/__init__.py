@@ -1,7 +1,7 @@
 """What a member is."""
 
 from ensemble_torch.heads.backbone import BackboneHead
-from ensemble_torch.heads.base import Head, Weights
+from ensemble_torch.heads.base import Head, Weights, played
 from ensemble_torch.heads.linear import LinearHead, RandomFeaturesHead
 from ensemble_torch.heads.mlp import MLPHead
 from ensemble_torch.heads.module import ModuleHead
@@ -16,4 +16,5 @@ __all__ = [
     "PriorNetworkHead",
     "RandomFeaturesHead",
     "Weights",
+    "played",
 ]

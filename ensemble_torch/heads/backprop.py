@@ -108,7 +108,8 @@ class MLPBackprop(Backprop):
         self.first = _First(weights["weight0"], gradient["weight0"], rows)
         self.later: list[_Later] = []
         for index in range(1, sum(name.startswith("weight") for name in weights)):
-            self.later.append(_Later(index, weights, gradient, (self.later or [self.first])[-1]))
+            below = self.later[-1] if self.later else self.first
+            self.later.append(_Later(index, weights, gradient, below))
         runs, members = weights["weight0"].shape[:2]
         self.outputs = self.later[-1].output.view(runs, members, -1, rows)
         self.slopes = self.later[-1].slope.view(self.outputs.shape)

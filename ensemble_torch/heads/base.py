@@ -14,6 +14,9 @@ from ensemble_torch.streams import Stream
 Weights = dict[str, Tensor]
 """Each weight by name, stacked as (runs, members, *shape)."""
 
+OUTPUT_STD = 0.3
+"""A default prior's deviation of the output, as a share of the rewards' learned scale."""
+
 
 class Backprop(ABC):
     """A head's forward and backward passes, without autograd."""
@@ -58,7 +61,7 @@ class Head(Stateful, Described, ABC):
     def outputs(self) -> int:
         return self.arms or 1
 
-    def setup(  # noqa: B027
+    def setup(
         self, runs: int, members: int, random: Stream, dtype: torch.dtype, user_units: bool
     ) -> None:
         """Draws whatever stays fixed. Without `user_units`, inputs and outputs are of order 1."""

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from ensemble_torch import _checks
 from ensemble_torch.gaussian import Gaussian
-from ensemble_torch.heads.base import Head, Weights
+from ensemble_torch.heads.base import OUTPUT_STD, Head, Weights
 from ensemble_torch.streams import Stream
-from ensemble_torch._tune import T
 
 
 class LinearHead(Head):
@@ -106,9 +105,8 @@ class RandomFeaturesHead(LinearHead):
         return super().embed(torch.baddbmm(self.phase, x, self.frequency).cos_().mul_(math.sqrt(2)))
 
 
-def unit_prior(width: int, std: float | None = None) -> Gaussian:
+def unit_prior(width: int, std: float = OUTPUT_STD) -> Gaussian:
     """Slopes that together move the output by `std` on standardised inputs, then an intercept."""
-    std = std or T.get("lp", 0.3)
     stds = torch.full((width + 1,), std / math.sqrt(width), dtype=torch.float64)
     stds[-1] = std
     return Gaussian(torch.zeros_like(stds), stds)

@@ -11,10 +11,13 @@ from torch import Tensor
 from ensemble_torch import _checks
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads.backprop import ACTIVATIONS, MLPBackprop
-from ensemble_torch.heads.base import Backprop, Weights
+from ensemble_torch.heads.base import OUTPUT_STD, Backprop, Weights
 from ensemble_torch.heads.linear import LinearHead
 from ensemble_torch.streams import Stream
-from ensemble_torch._tune import T
+
+# The hidden units' size under the prior. Below the usual 1, the first layer starts smooth and
+# Adam's steps can reshape it quickly.
+_HIDDEN_SIZE = 0.35
 
 
 class MLPHead(LinearHead):
@@ -50,7 +53,7 @@ class MLPHead(LinearHead):
         self, runs: int, members: int, random: Stream, dtype: torch.dtype, user_units: bool
     ) -> None:
         super().setup(runs, members, random, dtype, user_units)
-        self.output_std = 1.0 if user_units else T.get("p", 0.3)
+        self.output_std = 1.0 if user_units else OUTPUT_STD
 
     def priors(self) -> dict[str, Gaussian]:
         if self.linear:
@@ -62,12 +65,15 @@ class MLPHead(LinearHead):
 
         # The first layer's bias is the weight of the constant that `embed` appends.
         widths = [self.features + self.bias, *self.hidden, self.outputs]
+        # Each layer's output deviation, and its input's size. A ReLU halves the mean square.
+        stds = [math.sqrt(2) * _HIDDEN_SIZE] * len(self.hidden) + [self.output_std]
+        sizes = [1.0] + [_HIDDEN_SIZE] * len(self.hidden)
         priors = {}
         for layer, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
-            gain = self.output_std if layer == len(self.hidden) else T.get("g", math.sqrt(2))
+            gain = stds[layer] / sizes[layer]
             priors[f"weight{layer}"] = prior(gain / math.sqrt(inputs), outputs, inputs)
             if layer and self.bias:
-                priors[f"bias{layer}"] = prior(T.get("pb", 0.5) * gain, outputs)
+                priors[f"bias{layer}"] = prior(stds[layer] / 2, outputs)
         return priors
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:

@@ -8,12 +8,11 @@ from torch import Tensor, nn
 from ensemble_torch import _checks
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads import stacking
-from ensemble_torch.heads.base import Head, Weights
+from ensemble_torch.heads.base import OUTPUT_STD, Head, Weights
 from ensemble_torch.streams import Stream
 
 _BUILDS = 8
 _TRIAL_ROWS = 16
-_OUTPUT_STD = 0.3
 
 _UNSTACKABLE = {
     nn.modules.batchnorm._BatchNorm: "it mixes the rows of a batch; use GroupNorm or LayerNorm",
@@ -79,7 +78,7 @@ class ModuleHead(Head):
         # Default initialisations shrink the output at every layer, and members would agree.
         for name in self.per_arm:
             zeros = torch.zeros_like(self.prior[name].mean)
-            self.prior[name] = Gaussian(zeros, _OUTPUT_STD / (self.hidden_norm or 1.0))
+            self.prior[name] = Gaussian(zeros, OUTPUT_STD / (self.hidden_norm or 1.0))
         self.centred = tuple(name for name in self.centred if name not in self.per_arm)
 
     def priors(self) -> dict[str, Gaussian]:

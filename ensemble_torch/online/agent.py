@@ -222,7 +222,7 @@ class EnsembleSampling(Stateful):
 
     @property
     def perturbations(self) -> Tensor:
-        """(rows, members): the perturbations of the latest `update` or `observe`, in reward units."""
+        """(rows, members): those of the latest `update` or `observe`, in reward units."""
         return torch.from_numpy(self._noise * self._run.noise_std()).to(self._model.device)
 
     def _outputs(self, rows: Array, mean: bool = False, exact_ties: bool = False) -> Array:

@@ -44,8 +44,8 @@ class Health(Stateful):
             )
         elif np.median(self.surprises) > 6:
             self.warn(
-                "the ensemble has collapsed: members agree, yet errors stay far beyond their spread",
-                "raise noise_std or leave it out, widen the prior, or set forgetting if rewards drift",
+                "the ensemble has collapsed: members agree, yet errors are far beyond their spread",
+                "raise noise_std or leave it out, widen the prior, or set forgetting for drift",
             )
         self.surprises = []
 

@@ -20,7 +20,8 @@ class Inputs:
         # Unless the agent rescales them, the squares of inputs and rewards must stay finite.
         unscaled = model.dtype.itemsize == 4 and type(model.likelihood) is KnownNoise
         self.limit = 1e15 if unscaled else 1e30
-        self.lowest, self.highest = (0, 1) if self.clicks else (-self.limit, self.limit)
+        self.lowest: float = 0 if self.clicks else -self.limit
+        self.highest: float = 1 if self.clicks else self.limit
         self.members = model.members
 
     def x(self, value: Any, encoding: Any) -> tuple[Array, bool]:
@@ -91,15 +92,16 @@ def allowed_actions(mask: Any, retired: list[int], shape: tuple[int, int], least
 def split_frame(x: Any, actions: Any, rewards: Any, encoding: Any) -> tuple[Any, Any, Any]:
     """Takes the columns that `actions` and `rewards` name out of a DataFrame.
 
-    If the encoding knows the arms' names, it turns actions given as text into indices.
+    If the encoding knows the arms' names, a named column holds those, and so does any text.
     """
+    is_named = isinstance(actions, str)
     named = [column for column in (actions, rewards) if isinstance(column, str)]
     for column in named:
         _checks.choice("column", column, [str(name) for name in getattr(x, "columns", [])])
     if named:
         actions, rewards = (x[c] if isinstance(c, str) else c for c in (actions, rewards))
         x = x.drop(columns=named)
-    if getattr(encoding, "arms", None) and np.asarray(actions).dtype.kind in "OUT":
-        index = {str(name): arm for arm, name in enumerate(encoding.arms)}
+    if getattr(encoding, "arms", None) and (is_named or np.asarray(actions).dtype.kind in "OUT"):
+        index = {name: arm for arm, name in enumerate(encoding.arms)}
         actions = [index[_checks.choice("action", str(name), index)] for name in actions]
     return x, actions, rewards

@@ -62,7 +62,9 @@ class OneLinearRun(OneRun):
     def suits(model: Ensemble) -> bool:
         parts = type(model.head), type(model.likelihood), type(model.solver)
         plain = model.loss.retention == 1 and model.dtype == torch.float64
-        return parts == (LinearHead, KnownNoise, ClosedForm) and plain and model.device.type == "cpu"
+        return (
+            parts == (LinearHead, KnownNoise, ClosedForm) and plain and model.device.type == "cpu"
+        )
 
     def scores(self, rows: Array) -> Array:
         state, a = self._state(), self._embed(rows)

@@ -46,6 +46,8 @@ def read(
     for name, given in [("head", head), ("solver", solver)]:
         if header[name] is None and given is None:
             raise ValueError(f"{path} was saved with your own {name}: pass load a {name}= like it")
+        if header[name] is not None and given is not None:
+            raise ValueError(f"{path} has a built-in {name}, which load builds: leave {name}= out")
     if header["head"] is not None:
         if _names_code(header["head"]):
             raise ValueError(f"{path} names code as its head, which a saved agent never does")
@@ -71,10 +73,13 @@ def read(
 def _describe(part: _kinds.Described, kinds: Mapping[str, type]) -> dict[str, Any] | None:
     """The kind and settings of a built-in head or solver; None if it takes the user's code."""
     kind = next((name for name, cls in kinds.items() if type(part) is cls), None)
+    # Defaults are written out, so that a later release may change them.
+    defaults = {name: setting.default for name, setting in _kinds.parameters(type(part)).items()}
     try:
-        settings = json.loads(json.dumps(part.arguments(), default=lambda value: value.tolist()))
+        text = json.dumps(defaults | part.arguments(), default=lambda value: value.tolist())
     except AttributeError:
         return None
+    settings = json.loads(text)
     return None if kind is None or _names_code(settings) else {"kind": kind, **settings}
 
 

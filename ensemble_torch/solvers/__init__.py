@@ -1,9 +1,21 @@
 """How members reach the loss's minimum."""
 
+from ensemble_torch.likelihoods import KnownNoise
+from ensemble_torch.rows import Rows
 from ensemble_torch.solvers.base import Solver
 from ensemble_torch.solvers.closed_form import ClosedForm
 from ensemble_torch.solvers.gradient import SGD, Adam, GradientSolver
 from ensemble_torch.solvers.iterative import ReplaySolver
 from ensemble_torch.solvers.newton import Newton
 
-__all__ = ["SGD", "Adam", "ClosedForm", "GradientSolver", "Newton", "ReplaySolver", "Solver"]
+__all__ = [
+    "SGD",
+    "Adam",
+    "ClosedForm",
+    "GradientSolver",
+    "KnownNoise",
+    "Newton",
+    "ReplaySolver",
+    "Rows",
+    "Solver",
+]

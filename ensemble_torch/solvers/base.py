@@ -44,7 +44,7 @@ class Solver(Stateful, Described, ABC):
     def clear(self) -> None:
         """Drops all rows, which are about to be added again with their inputs rescaled."""
 
-    def train(self) -> None:  # noqa: B027
+    def train(self) -> None:
         """One round's work, after a row was added."""
 
     def converge(self) -> None:

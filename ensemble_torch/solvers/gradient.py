@@ -5,14 +5,14 @@ from abc import abstractmethod
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ensemble_torch import _checks
 from ensemble_torch.heads.base import Backprop
 from ensemble_torch.loss import Loss
 from ensemble_torch.rows import Rows
 from ensemble_torch.solvers.iterative import ReplaySolver
-from ensemble_torch._tune import T
+
+_PLATEAU = 300  # Steps before the rate has fallen by √2.
 
 
 class GradientSolver(ReplaySolver):
@@ -79,7 +79,7 @@ class GradientSolver(ReplaySolver):
             return self.learning_rate
         # With forgetting the minimum keeps moving, so the rate must not fall for ever.
         memory = math.inf if self.loss.retention == 1 else self.steps / (1 - self.loss.retention)
-        return self.learning_rate / math.sqrt(1 + min(self.taken, memory) / T.get("t0", 100))
+        return self.learning_rate / math.sqrt(1 + min(self.taken, memory) / _PLATEAU)
 
     def _descend(self, rows: Rows, rate: float) -> None:
         loss, seen, size = self.loss, self.replay.seen, rows.x.shape[1]
@@ -92,7 +92,8 @@ class GradientSolver(ReplaySolver):
             slope = loss.likelihood.slope(self.backprop.forward(rows.x, rows.arm), rows)
             # The backward pass's own products scale this into the anchor term's gradient.
             torch.sub(self.flat, self.anchor, out=self.gradient)
-            self.backprop.backward(slope, 1 / size, {n: T.get("aw",1) * c / seen for n, c in self.curvature.items()})
+            keep = {name: curvature / seen for name, curvature in self.curvature.items()}
+            self.backprop.backward(slope, 1 / size, keep)
         self.taken += 1
         self.step(rate)
 
@@ -102,7 +103,9 @@ def _anchor_curvature(loss: Loss) -> dict[str, float]:
     priors = loss.head.priors()
     stds = {name: torch.as_tensor(prior.std, dtype=torch.float64) for name, prior in priors.items()}
     simple = all(stds[n].ndim == 0 and p.correlation_root is None for n, p in priors.items())
-    return {n: 2 / float(s) ** 2 for n, s in stds.items()} if simple and not loss.head.shared else {}
+    return (
+        {n: 2 / float(s) ** 2 for n, s in stds.items()} if simple and not loss.head.shared else {}
+    )
 
 
 class Adam(GradientSolver):
@@ -123,10 +126,10 @@ class Adam(GradientSolver):
             [],
             [self.clock.add_(1)],
             lr=rate,
-            beta1=T.get("b1", 0.9),
-            beta2=T.get("b2", 0.999),
+            beta1=0.9,
+            beta2=0.99,  # With the usual 0.999, large early gradients slow the steps for too long.
             weight_decay=0.0,
-            eps=T.get("eps", 1e-8),
+            eps=1e-8,
             amsgrad=False,
             maximize=False,
         )

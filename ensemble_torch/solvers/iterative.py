@@ -1,6 +1,7 @@
 """The base of solvers that work on stored rows."""
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ class ReplaySolver(Solver):
     `weights` are views of the one contiguous vector `flat`; change either in place.
     """
 
-    transient = ("views",)
+    transient: ClassVar[tuple[str, ...]] = ("views",)
     faintest = 1e-16
     """With forgetting, rows are dropped when their weight falls below this."""
 

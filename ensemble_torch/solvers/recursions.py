@@ -62,42 +62,37 @@ class Potter(Stateful):
 class Discounted(Stateful):
     """The minimum of the loss in which each row's weight is multiplied by γ for each later row.
 
-    The precision follows Λ' = γΛ + (1 − γ)Λ₀ + aaᵀ/σ², kept as a triangular R with RᵀR = Λ. The
-    sum over rewards fades by γ but that over perturbations by √γ, which keeps the members'
-    covariance at Λ⁻¹. `state` is [R | reward sum | perturbation sum]. A step costs width³.
+    The precision follows Λ' = γΛ + (1 − γ)Λ₀ + aaᵀ/σ², kept as a triangular R with RᵀR = Λ, and
+    θ solves Rθ = b + p. The rewards' part b fades like R, but the perturbations' part p does not,
+    which keeps the members' covariance at Λ⁻¹. `state` is [R | b | p], so that one QR
+    factorisation updates all three without squaring the condition number. A step costs width³.
     """
 
-    transient = ("prior", "pull", "solutions")
+    transient = ("renewal", "solutions")
 
     def __init__(self, prior_root: Tensor, start: Tensor, std: float, retention: float) -> None:
         self.std, self.retention = std, retention
+        self.width, self.columns = start.shape[2:]
         prior = torch.linalg.qr(torch.linalg.inv(prior_root), mode="r").R
-        self.prior = prior.expand(*start.shape[:2], -1, -1)
-        self.pull = prior.T @ prior @ start
-        self.state = torch.cat([self.prior, torch.zeros_like(start), torch.zeros_like(start)], 3)
+        prior = prior.expand(*start.shape[:2], -1, -1)
+        self.state = torch.cat([prior, prior @ start, torch.zeros_like(start)], 3)
+        self.renewal = math.sqrt(1 - retention) * self.state
         self.restored()
 
     def restored(self) -> None:
-        factor, rewards, perturbations = self._parts()
-        total = self.pull + rewards + perturbations
-        half = torch.linalg.solve_triangular(factor.mT, total, upper=False)
-        self.solutions = torch.linalg.solve_triangular(factor, half, upper=True).permute(0, 3, 1, 2)
+        factor, rewards, noise = self.state.split([self.width, self.columns, self.columns], 3)
+        solutions = torch.linalg.solve_triangular(factor, rewards + noise, upper=True)
+        self.solutions = solutions.permute(0, 3, 1, 2)
 
     @property
     def root(self) -> Tensor:
-        return torch.linalg.inv_ex(self._parts()[0]).inverse
+        return torch.linalg.inv_ex(self.state[..., : self.width]).inverse
 
     def update(self, a: Tensor, arm: Tensor, reward: Tensor, noise: Tensor) -> None:
-        factor, rewards, perturbations = self._parts()
-        is_played = arm == torch.arange(factor.shape[1], device=arm.device)
-        row = is_played[..., None, None] * a.unsqueeze(1) / self.std
-        kept, renewed = math.sqrt(self.retention), math.sqrt(1 - self.retention)
-        stacked = torch.cat([kept * factor, renewed * self.prior, row], 2)
-        factor.copy_(torch.linalg.qr(stacked, mode="r").R)
-        rewards.mul_(self.retention).addcmul_(row.mT, reward.unsqueeze(1), value=1 / self.std)
-        perturbations.mul_(kept).addcmul_(row.mT, noise.unsqueeze(1))
+        is_played = arm == torch.arange(self.state.shape[1], device=arm.device)
+        row = torch.cat([a / self.std, reward.expand_as(noise) / self.std, noise], 2)
+        self.state[..., : -self.columns] *= math.sqrt(self.retention)
+        stacked = [self.state, self.renewal, is_played[..., None, None] * row.unsqueeze(1)]
+        triangle = torch.linalg.qr(torch.cat(stacked, 2), mode="r").R
+        self.state.copy_(triangle[:, :, : self.width])
         self.restored()
-
-    def _parts(self) -> tuple[Tensor, ...]:
-        width, columns = self.pull.shape[2:]
-        return self.state.split([width, columns, columns], 3)

@@ -5,7 +5,6 @@ from torch import Tensor
 
 import ensemble_torch as et
 from ensemble_torch.heads import Head, Weights
-from ensemble_torch.streams import Stream
 
 
 class DemandHead(Head):
@@ -25,7 +24,7 @@ class DemandHead(Head):
         self.typical = typical
 
     def setup(
-        self, runs: int, members: int, random: Stream, dtype: torch.dtype, user_units: bool
+        self, runs: int, members: int, random: et.Stream, dtype: torch.dtype, user_units: bool
     ) -> None:
         if not user_units:
             raise ValueError("a demand curve is in units of money, so the agent needs noise_std")

@@ -13,21 +13,20 @@ from torch import nn
 
 import ensemble_torch as et
 from ensemble_torch.environments import Classification
-from ensemble_torch.simulation import Result
 
 
 def network() -> nn.Module:
     return nn.Sequential(nn.Conv2d(1, 8, 4, stride=2), nn.ReLU(), nn.Flatten(), nn.Linear(72, 10))
 
 
-def compare(steps: int, runs: int) -> dict[str, Result]:
+def compare(steps: int, runs: int) -> dict[str, et.Result]:
     """Both agents' mistakes on the same images in the same orders, and the runs' differences."""
     digits = load_digits()
     environment = Classification(digits.data, digits.target)
     head = et.ModuleHead(network, features=(1, 8, 8), arms=10)
     ensemble = et.simulate(environment, et.agents.ES(head=head), steps, runs)
     greedy = et.simulate(environment, et.agents.Greedy(head=head), steps, runs)
-    difference = Result(greedy.regrets - ensemble.regrets)
+    difference = et.Result(greedy.regrets - ensemble.regrets)
     return {"ensemble": ensemble, "greedy twin": greedy, "difference": difference}
 
 

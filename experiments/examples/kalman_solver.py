@@ -2,11 +2,8 @@
 
 import torch
 
-from ensemble_torch.heads import Weights
-from ensemble_torch.heads.base import played
-from ensemble_torch.likelihoods import KnownNoise
-from ensemble_torch.rows import Rows
-from ensemble_torch.solvers import Solver
+from ensemble_torch.heads import Weights, played
+from ensemble_torch.solvers import KnownNoise, Rows, Solver
 
 
 class Kalman(Solver):
