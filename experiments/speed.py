@@ -158,7 +158,7 @@ def sweep() -> Iterator[Row]:
 
         return work
 
-    two, one = race(on(2), on(1), turns=2, clock=time.perf_counter)
+    two, one = race(on(2), on(1), turns=3, clock=time.perf_counter)
     yield "A sweep on 2 workers", "1 worker", two, one
 
 

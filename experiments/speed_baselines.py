@@ -12,7 +12,7 @@ def linear_problem(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     return actions / np.linalg.norm(actions, axis=1, keepdims=True), rng.normal(size=10)
 
 
-def numpy_loop(runs: int = 20, steps: int = 1000, members: int = 30) -> int:
+def numpy_loop(runs: int = 100, steps: int = 1000, members: int = 30) -> int:
     """Ensemble sampling one run at a time, with a rank-one update and no logging."""
     rng = np.random.default_rng(0)
     for _ in range(runs):
@@ -30,7 +30,7 @@ def numpy_loop(runs: int = 20, steps: int = 1000, members: int = 30) -> int:
     return runs * steps
 
 
-def peer_regressor(steps: int = 1000) -> int:
+def peer_regressor(steps: int = 6000) -> int:
     """Thompson sampling on bayesianbandits' regressor alone."""
     from bayesianbandits import NormalRegressor
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
+from ensemble_torch._products import product
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads.base import OUTPUT_STD, Head, Weights
 from ensemble_torch.streams import Stream
@@ -64,7 +65,7 @@ class LinearHead(Head):
         weight = weights["weight"]
         runs, members, outputs, width = weight.shape
         if outputs == 1:
-            return torch.bmm(weight.squeeze(2), x.mT).unsqueeze(3)
+            return product(weight.squeeze(2), x.mT).unsqueeze(3)
         scores = torch.bmm(weight.reshape(runs, members * outputs, width), x.mT)
         return scores.view(runs, members, outputs, -1).mT
 

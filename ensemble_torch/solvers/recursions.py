@@ -13,6 +13,7 @@ import math
 import torch
 from torch import Tensor
 
+from ensemble_torch._products import product
 from ensemble_torch._state import Stateful
 
 
@@ -50,13 +51,13 @@ class Potter(Stateful):
 
     def _update(self, block: Tensor, a: Tensor, reward: Tensor, noise: Tensor) -> None:
         width = a.shape[2]
-        change = torch.bmm(a, block)
+        change = product(a, block)
         phi, error = change[..., :width], change[..., width:]
         variance = (phi * phi).sum(2, keepdim=True).add_(self.std**2)
-        gain = torch.bmm(phi, block[..., :width].mT).div_(variance)
+        gain = product(block[..., :width], phi.mT).div_(variance)
         error.sub_(reward).sub_(noise, alpha=self.std)
         phi.div_(variance.rsqrt_().mul_(self.std).add_(1))
-        block.addcmul_(gain.mT, change, value=-1)
+        block.addcmul_(gain, change, value=-1)
 
 
 class Discounted(Stateful):
