@@ -127,7 +127,7 @@ class Ensemble(Stateful):
     def add_arms(self, count: int) -> None:
         """Appends arms, which start at the prior."""
         if self.head.arms is None or not self.head.per_arm:
-            raise ValueError("only a linear, MLP or random-features head with arms can gain arms")
+            raise ValueError("to gain arms, a head needs arms and a linear last layer")
         old, self.head.arms = self.loss.anchors, self.head.arms + count
         fresh = self._draw_anchors()
         self.loss.anchors = {

@@ -17,16 +17,29 @@ import ensemble_torch as et
 from ensemble_torch.solvers import Adam
 
 FIXTURES = Path(__file__).parent / "fixtures" / "agents" / "version-1"
+PEOPLE = pd.DataFrame({"age": np.arange(40.0) % 7, "town": ["Oslo", "Rome"] * 20})
 
 AGENTS = {
     "linear": lambda: (et.LinearHead(3, None, [1, 2, 3], np.eye(3) + 0.5), {"noise_std": 0.5}),
     "linear-arms": lambda: (et.LinearHead(3, 2), {"exploration_floor": 0.1}),
     "linear-forgetting": lambda: (et.LinearHead(3, 2), {"forgetting": 0.05}),
     "linear-newton": lambda: (et.LinearHead(3), {"solver": "newton"}),
+    "encoding": lambda: (et.LinearHead(3, 2), {"encoding": et.TableEncoding.fit(PEOPLE)}),
     "random-features": lambda: (et.RandomFeaturesHead(3, 2, width=6), {}),
     "mlp": lambda: (et.MLPHead(3, 2, hidden=(5,)), {"solver": Adam(batch_size=8, capacity=20)}),
     "mlp-clicks": lambda: (et.MLPHead(3, None, (4, 3)), {"likelihood": "bernoulli"}),
+    "prior-network": lambda: (et.PriorNetworkHead(3, 2), {}),
+    "module": lambda: (et.ModuleHead(network, 3, 2), {}),
+    "backbone": lambda: (et.BackboneHead(network, 3, 2), {}),
 }
+
+
+def network():
+    return torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))
+
+
+def load(name, path):
+    return et.load(path, head=AGENTS[name]()[0] if name in ("module", "backbone") else None)
 
 
 def play(agent, steps, seed):
@@ -62,15 +75,25 @@ def behaviour(agent):
 def test_a_reloaded_agent_continues_bit_for_bit(name, steps, tmp_path):
     agent = trained(name, steps)
     agent.save(tmp_path / "agent")
-    et.load(tmp_path / "agent").save(tmp_path / "again")
-    assert behaviour(et.load(tmp_path / "again")) == behaviour(agent)
+    load(name, tmp_path / "agent").save(tmp_path / "again")
+    assert behaviour(load(name, tmp_path / "again")) == behaviour(agent)
 
 
 @pytest.mark.parametrize("name", AGENTS)
 def test_released_files_still_open_and_go_on(name):
-    found = behaviour(et.load(FIXTURES / f"{name}.safetensors"))
+    found = behaviour(load(name, FIXTURES / f"{name}.safetensors"))
     for key, expected in json.loads((FIXTURES / f"{name}.json").read_text()).items():
         assert found[key] == pytest.approx(expected, abs=1e-3)
+
+
+def test_released_encodings_and_decisions_still_open():
+    agent = et.load(FIXTURES / "encoding.safetensors")
+    assert (
+        agent.encoding.transform(PEOPLE) == et.TableEncoding.fit(PEOPLE).transform(PEOPLE)
+    ).all()
+    text = '{"format_version": 1, "action": 1, "probability": 0.25, "x": [0.5, 0.0, 1.0]}'
+    decision = et.Decision.from_json(text)
+    assert (decision.action, decision.probability, *decision.x) == (1, 0.25, 0.5, 0, 1)
 
 
 def test_a_damaged_or_newer_file_gets_a_clear_error(tmp_path):
@@ -123,11 +146,15 @@ def test_the_users_own_head_is_asked_for(tmp_path):
     assert behaviour(et.load(tmp_path / "agent", head=Own(3, 2))) == behaviour(agent)
 
 
+def test_a_solver_is_not_silently_passed_over():
+    with pytest.raises(ValueError, match="leave solver= out"):
+        et.load(FIXTURES / "mlp.safetensors", solver="newton")
+
+
 def test_an_encoding_travels_with_the_agent(tmp_path):
-    frame = pd.DataFrame({"age": np.arange(40.0) % 7, "town": ["Oslo", "Rome"] * 20})
-    encoding = et.TableEncoding.fit(frame)
+    encoding = et.TableEncoding.fit(PEOPLE)
     agent = et.EnsembleSampling(et.LinearHead(encoding.features, 2), seed=0, encoding=encoding)
-    agent.fit(frame, np.arange(40) // 20, frame["age"])
+    agent.fit(PEOPLE, np.arange(40) // 20, PEOPLE["age"])
     agent.save(tmp_path / "agent")
     row = {"age": 3, "town": "Lima"}
     assert torch.equal(et.load(tmp_path / "agent").predict(row), agent.predict(row))
@@ -139,4 +166,5 @@ if __name__ == "__main__":
         if not (FIXTURES / f"{name}.safetensors").exists():
             agent = trained(name)
             agent.save(FIXTURES / f"{name}.safetensors")
-            (FIXTURES / f"{name}.json").write_text(json.dumps(behaviour(agent)) + "\n")
+            expected = {key: np.round(v, 5).tolist() for key, v in behaviour(agent).items()}
+            (FIXTURES / f"{name}.json").write_text(json.dumps(expected) + "\n")

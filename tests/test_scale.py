@@ -1,0 +1,45 @@
+"""The floor under the learned scale, which keeps an untuned agent exploring."""
+
+import math
+
+import pytest
+import torch
+
+import ensemble_torch as et
+from ensemble_torch.agents import ES
+from ensemble_torch.environments import Bernoulli, Wheel
+from ensemble_torch.scale_floor import ScaleFloor
+
+
+def floor(x, arms, rewards):
+    rows = [torch.tensor([column]) for column in (x, arms, rewards)]
+    scale = ScaleFloor(et.LinearHead(1, arms=3), 0.1, torch.zeros(1, 1, dtype=torch.float64))
+    return float(scale.review(rows[0].double().unsqueeze(2), rows[1], rows[2].double()))
+
+
+def test_only_repeats_of_one_input_and_arm_count_as_noise():
+    rewards = [0, 2] * 8
+    assert floor([5] * 16, [1] * 16, rewards) == pytest.approx(math.sqrt(15 * 4 / 16) / 0.1)
+    assert floor([5] * 16, [0, 1] * 8, rewards) == 0
+    assert floor(list(range(16)), [1] * 16, rewards) == 0
+
+
+def test_only_an_arm_that_always_loses_raises_doubt():
+    contexts, arms = list(range(16)), [0, 1] * 8
+    doubt = 30 * (15 / 16) / (1 + (16 / 400) ** 2)
+    assert floor(contexts, arms, [7, 1, 8, 3] * 4) == pytest.approx(doubt * (7 - 3))
+    assert floor(contexts, arms, [7, 1, 2, 3] * 4) == 0
+    assert floor(contexts, arms, [1, 0, 0, 0] * 4) == 0
+
+
+@pytest.mark.parametrize(
+    ("environment", "head", "steps", "runs"),
+    [(Bernoulli([0.3, 0.5, 0.7]), "linear", 600, 200), (Wheel(0.8), "mlp", 800, 64)],
+    ids=["noise", "rare rewards"],
+)
+def test_the_floor_lowers_regret(environment, head, steps, runs, monkeypatch):
+    held = et.simulate(environment, ES(head=head), steps, runs)
+    review = ScaleFloor.review
+    monkeypatch.setattr(ScaleFloor, "review", lambda *given: (review(*given), None)[1])
+    bare = et.simulate(environment, ES(head=head), steps, runs)
+    assert bare.regret - held.regret > 3 * math.hypot(bare.regret_se, held.regret_se)
