@@ -1,4 +1,4 @@
-"""Two signs that the range of the rewards so far understates their scale."""
+"""Three signs that the range of the rewards so far understates their scale."""
 
 import torch
 from torch import Tensor
@@ -8,8 +8,9 @@ from ensemble_torch.heads import Head
 from ensemble_torch.rows import join
 
 _REVIEW = 16  # Rows between updates of the floor.
-_DOUBT = 30.0  # At first, a beaten arm may hide rewards this many times its shortfall.
-_PATIENCE = 400  # Rows until that doubt has halved.
+_RARE = 30.0  # At first, a beaten arm may hide rewards this many times its shortfall.
+_UNLUCKY = 3.0  # At first, while the input repeats, the scale is this many ranges.
+_PATIENCE = 400  # Rows until both doubts have halved.
 
 
 class ScaleFloor(Stateful):
@@ -21,6 +22,9 @@ class ScaleFloor(Stateful):
 
     Rare rewards: an arm whose every reward is below another's would never be tried again, though
     it may pay far more in contexts that it has not met. This doubt fades with experience.
+
+    Bad luck: where the input repeats, no context explains the range, and it may all be the noise
+    of an arm that lost to a steady one on its only try. This doubt fades too.
     """
 
     def __init__(self, head: Head, noise_share: float, like: Tensor) -> None:
@@ -45,8 +49,10 @@ class ScaleFloor(Stateful):
         self._widen_ranges(arm, reward)
         # A gap's deviation is √2 times the noise's: too much noise costs less than too little.
         noise = (self.squared_gaps / self.count).sqrt()
-        doubt = _DOUBT * self.new_contexts / self.count / (1 + (self.count / _PATIENCE) ** 2)
-        return torch.maximum(noise / self.noise_share, doubt * self._shortfall())
+        varied = self.new_contexts / self.count
+        span = self.high.amax(1, keepdim=True) - self.low.amin(1, keepdim=True)
+        doubt = torch.maximum(_RARE * varied * self._shortfall(), _UNLUCKY * (1 - varied) * span)
+        return torch.maximum(noise / self.noise_share, doubt / (1 + (self.count / _PATIENCE) ** 2))
 
     def _widen_ranges(self, arm: Tensor, reward: Tensor) -> None:
         new_arms = (0, self.head.outputs - self.low.shape[1])

@@ -17,19 +17,24 @@ def floor(x, arms, rewards):
     return float(scale.review(rows[0].double().unsqueeze(2), rows[1], rows[2].double()))
 
 
+FADED = 1 / (1 + (16 / 400) ** 2)
+CONTEXTS, TURNS = list(range(16)), [0, 1] * 8
+
+
 def test_only_repeats_of_one_input_and_arm_count_as_noise():
     rewards = [0, 2] * 8
     assert floor([5] * 16, [1] * 16, rewards) == pytest.approx(math.sqrt(15 * 4 / 16) / 0.1)
-    assert floor([5] * 16, [0, 1] * 8, rewards) == 0
-    assert floor(list(range(16)), [1] * 16, rewards) == 0
+    assert floor(CONTEXTS, [1] * 16, rewards) < 2  # Below the range, so it has no effect.
 
 
-def test_only_an_arm_that_always_loses_raises_doubt():
-    contexts, arms = list(range(16)), [0, 1] * 8
-    doubt = 30 * (15 / 16) / (1 + (16 / 400) ** 2)
-    assert floor(contexts, arms, [7, 1, 8, 3] * 4) == pytest.approx(doubt * (7 - 3))
-    assert floor(contexts, arms, [7, 1, 2, 3] * 4) == 0
-    assert floor(contexts, arms, [1, 0, 0, 0] * 4) == 0
+def test_a_repeated_input_raises_doubt_about_the_whole_range():
+    assert floor([5] * 16, TURNS, [0, 2] * 8) == pytest.approx(3 * 2 * FADED)
+
+
+def test_only_an_arm_that_always_loses_may_hide_rare_rewards():
+    assert floor(CONTEXTS, TURNS, [7, 1, 8, 3] * 4) == pytest.approx(30 * 15 / 16 * 4 * FADED)
+    assert floor(CONTEXTS, TURNS, [7, 1, 2, 3] * 4) < 6
+    assert floor(CONTEXTS, TURNS, [1, 0, 0, 0] * 4) < 1
 
 
 @pytest.mark.parametrize(
