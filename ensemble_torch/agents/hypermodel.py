@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
-from ensemble_torch.agents.choice import sampled_law
-from ensemble_torch.agents.modelled import PointEstimate
+from ensemble_torch.agents.modelled import PointEstimate, Sampler
 from ensemble_torch.agents.rival import Rival, last_hidden, noise_of, output_prior
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.gaussian import Gaussian
@@ -72,7 +71,7 @@ class _Factor(Ensemble):
         return z * z.square().mean(2, keepdim=True).rsqrt()
 
 
-class Hypermodel(Rival):
+class Hypermodel(Rival, Sampler):
     """Neural Ensemble++ (Li, Xu, Wang and Luo, 2024): plays f(x) + scale · φ(x)ᵀFζ, ζ ~ N(0, I).
 
     f is one unperturbed network and φ its last hidden layer. F has `members` columns, which start
@@ -90,12 +89,6 @@ class Hypermodel(Rival):
         super().setup()
         self.factor = self._make_factor(self.model, self.streams)
 
-    def scores(self, x: Tensor) -> Tensor:
-        return self._sample(x, self.random, 1).squeeze(1)
-
-    def law(self, x: Tensor, random: Stream) -> Tensor:
-        return sampled_law(lambda draws: self._sample(x, random, draws))
-
     def learn(self, x: Tensor, action: Tensor, reward: Tensor) -> None:
         super().learn(x, action, reward)
         row, arm, recorded, _ = self.model.recent[-1]
@@ -106,7 +99,6 @@ class Hypermodel(Rival):
         return super().bytes_per_run(task, steps) + factor.solver.bytes_per_run(steps)
 
     def _sample(self, x: Tensor, random: Stream, draws: int) -> Tensor:
-        """(runs, draws, actions) scores."""
         rows = self.model.embed(self.as_rows(x))
         mean = self.model.head.forward(self.model.solver.weights, rows).flatten(2)
         columns = self.factor.outputs(rows).flatten(2)

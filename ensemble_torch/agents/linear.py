@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
-from ensemble_torch.agents.choice import sampled_law, vote_share
-from ensemble_torch.agents.modelled import ModelAgent, PointEstimate
+from ensemble_torch.agents.choice import vote_share
+from ensemble_torch.agents.modelled import ModelAgent, PointEstimate, Sampler
 from ensemble_torch.solvers import ClosedForm
 from ensemble_torch.streams import Stream
 
@@ -29,17 +29,10 @@ class _ExactPosterior(ModelAgent):
         return self.model.solver.covariance_root()
 
 
-class LinearTS(_ExactPosterior):
+class LinearTS(_ExactPosterior, Sampler):
     """Thompson sampling: play the best action of a fresh draw from the posterior."""
 
-    def scores(self, x: Tensor) -> Tensor:
-        return self._sample(x, self.random, 1).squeeze(1)
-
-    def law(self, x: Tensor, random: Stream) -> Tensor:
-        return sampled_law(lambda draws: self._sample(x, random, draws))
-
     def _sample(self, x: Tensor, random: Stream, draws: int) -> Tensor:
-        """(runs, draws, actions) scores."""
         root = self.covariance_root()
         unit = random.normal(*root.shape[:2], draws, root.shape[2]).to(root.dtype)
         theta = self.model.solver.weights["weight"] + (unit @ root.mT).transpose(1, 2)

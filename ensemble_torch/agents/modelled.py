@@ -1,5 +1,6 @@
 """The base of agents that learn a head."""
 
+from abc import abstractmethod
 from typing import Any
 
 import torch
@@ -7,10 +8,11 @@ from torch import Tensor
 
 from ensemble_torch import _kinds
 from ensemble_torch.agents.base import Agent
+from ensemble_torch.agents.choice import sampled_law
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.heads import Head
 from ensemble_torch.heads.kinds import build_head
-from ensemble_torch.streams import Streams
+from ensemble_torch.streams import Stream, Streams
 from ensemble_torch.task import Task
 
 
@@ -102,6 +104,20 @@ class ModelAgent(Agent):
         kind, settings = _kinds.split({} if self.head is None else self.head)
         spec = known | settings if kind in (None, known["kind"]) else settings | {"kind": kind}
         return build_head(spec, features=task.features, arms=task.arms)
+
+
+class Sampler(ModelAgent):
+    """An agent that plays a fresh random draw of the scores, and can make many draws at once."""
+
+    @abstractmethod
+    def _sample(self, x: Tensor, random: Stream, draws: int) -> Tensor:
+        """(runs, draws, actions) scores."""
+
+    def scores(self, x: Tensor) -> Tensor:
+        return self._sample(x, self.random, 1).squeeze(1)
+
+    def law(self, x: Tensor, random: Stream) -> Tensor:
+        return sampled_law(lambda draws: self._sample(x, random, draws))
 
 
 class PointEstimate(Ensemble):

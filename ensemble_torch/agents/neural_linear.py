@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
-from ensemble_torch.agents.choice import sampled_law
-from ensemble_torch.agents.modelled import PointEstimate
+from ensemble_torch.agents.modelled import PointEstimate, Sampler
 from ensemble_torch.agents.rival import Rival, last_hidden, noise_of, output_prior
 from ensemble_torch.solvers import ReplaySolver
 from ensemble_torch.solvers.recursions import Potter
@@ -15,7 +14,7 @@ from ensemble_torch.streams import Stream, Streams
 from ensemble_torch.task import Task
 
 
-class NeuralLinear(Rival):
+class NeuralLinear(Rival, Sampler):
     """Exact Thompson sampling on one network's last hidden layer (Riquelme et al., 2018).
 
     The posterior is that of a snapshot of the network. It is computed again from the stored rows,
@@ -40,12 +39,6 @@ class NeuralLinear(Rival):
         outputs, width = self.prior.mean.shape
         self._start_from(self.prior.mean.new_zeros(self.runs, outputs, width, width + 3))
 
-    def scores(self, x: Tensor) -> Tensor:
-        return self._sample(x, self.random, 1).squeeze(1)
-
-    def law(self, x: Tensor, random: Stream) -> Tensor:
-        return sampled_law(lambda draws: self._sample(x, random, draws))
-
     def learn(self, x: Tensor, action: Tensor, reward: Tensor) -> None:
         super().learn(x, action, reward)
         solver = self.model.solver
@@ -65,7 +58,6 @@ class NeuralLinear(Rival):
         return super().bytes_per_run(task, steps) + 32 * width * (steps + (task.arms or 1) * width)
 
     def _sample(self, x: Tensor, random: Stream, draws: int) -> Tensor:
-        """(runs, draws, actions) scores."""
         phi, root = self._phi(self.model.embed(self.as_rows(x))), self.posterior.root
         spread = phi.unsqueeze(1) @ root
         if not self.task.candidates:  # Arms are independent, so each needs only one number.

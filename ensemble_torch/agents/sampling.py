@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
-from ensemble_torch.agents.choice import sampled_law, vote_share
-from ensemble_torch.agents.modelled import ModelAgent
+from ensemble_torch.agents.choice import vote_share
+from ensemble_torch.agents.modelled import ModelAgent, Sampler
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.streams import Stream
 
@@ -43,7 +43,7 @@ class _MeanAndFactor(Ensemble):
         return torch.constant_pad_nd(z * z.square().mean(2, keepdim=True).rsqrt(), (1, 0))
 
 
-class EnsemblePlusPlus(ModelAgent):
+class EnsemblePlusPlus(Sampler):
     """Ensemble++ (Li, Xu, Wang and Luo, 2024): play μ + Fζ, a random mixture of the members.
 
     F's update is that of ensemble sampling with perturbations on a sphere, less the mean's.
@@ -60,14 +60,7 @@ class EnsemblePlusPlus(ModelAgent):
         if not self.model.head.linear:
             raise ValueError('Ensemble++ needs a linear head; its neural form is "hypermodel"')
 
-    def scores(self, x: Tensor) -> Tensor:
-        return self._sample(x, self.random, 1).squeeze(1)
-
-    def law(self, x: Tensor, random: Stream) -> Tensor:
-        return sampled_law(lambda draws: self._sample(x, random, draws))
-
     def _sample(self, x: Tensor, random: Stream, draws: int) -> Tensor:
-        """(runs, draws, actions) scores."""
         weight, columns = self.model.solver.weights["weight"], self.members - 1
         zeta = random.normal(self.runs, draws, columns).to(weight.dtype) / math.sqrt(columns)
         mixture = torch.cat([1 - zeta.sum(2, keepdim=True), zeta], 2)

@@ -50,7 +50,7 @@ class Decision:
     def from_json(cls, text: str | bytes) -> "Decision":
         try:
             fields = json.loads(text)
-            if fields["format_version"] > _VERSION:
+            if _checks.whole("format_version", fields["format_version"]) > _VERSION:
                 raise ValueError("its format is newer than this release; upgrade ensemble_torch")
             action, probability, x = (
                 _checks.array(name, fields[name]) for name in ("action", "probability", "x")
