@@ -49,7 +49,7 @@ def array(name: str, value: Any, limit: float = 1e100) -> NDArray[np.float64]:
     try:
         given = np.asarray(value)
         if given.dtype.kind not in "biufO":
-            raise TypeError(f"found {given.dtype.name}")
+            raise TypeError("found text" if given.dtype.kind in "SU" else f"found {given.dtype}")
         result = given.astype(np.float64, order="C")
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise ValueError(f"{name} must be real numbers in a regular shape: {error}") from error
