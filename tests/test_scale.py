@@ -37,6 +37,23 @@ def test_only_an_arm_that_always_loses_may_hide_rare_rewards():
     assert floor(CONTEXTS, TURNS, [1, 0, 0, 0] * 4) < 1
 
 
+def test_an_arm_that_never_varies_raises_doubt_as_it_takes_the_plays():
+    arms = [0, 0] + [1] * 14
+    assert floor(CONTEXTS, arms, [-2, 1] + [0] * 14) == pytest.approx(5 * 3 * (14 / 16) ** 3)
+    assert floor(CONTEXTS, arms, [-2, 1] + [0] * 13 + [0.5]) < 3
+
+
+def test_the_floor_does_not_depend_on_how_rows_are_batched():
+    x, reward = torch.arange(48.0).view(1, 48, 1), torch.zeros(1, 48)
+    arm = torch.ones(1, 48, dtype=torch.long)
+    arm[0, :2], reward[0, :2] = 0, torch.tensor([-2, 1])
+    for size in (1, 16, 48):
+        scale = ScaleFloor(et.LinearHead(1, arms=3), 0.1, torch.zeros(1, 1))
+        for batch in zip(*(rows.split(size, 1) for rows in (x, arm, reward)), strict=True):
+            last = scale.review(*batch)
+        assert float(last) == pytest.approx(5 * 3 * (46 / 48) ** 3)
+
+
 @pytest.mark.parametrize(
     ("environment", "head", "steps", "runs"),
     [(Bernoulli([0.3, 0.5, 0.7]), "linear", 600, 200), (Wheel(0.8), "mlp", 800, 64)],
