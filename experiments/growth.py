@@ -14,6 +14,7 @@ import multiprocessing
 import resource
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr
 from typing import Any
 
@@ -48,8 +49,8 @@ def measure(kind: str, sizes: Sizes) -> tuple[float, float]:
 
 
 def cell(kind: str, sizes: Sizes) -> str:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        microseconds, megabytes = pool.apply(measure, (kind, sizes))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        microseconds, megabytes = pool.submit(measure, kind, sizes).result()
     return f"{microseconds:,.1f} | {megabytes:,.0f}"
 
 
