@@ -33,7 +33,7 @@ def compare(steps: int, runs: int) -> dict[str, et.Result]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--runs", type=int, default=100)
     args = parser.parse_args(argv)
     try:
         results = compare(args.steps, args.runs)
