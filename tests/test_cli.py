@@ -1,5 +1,6 @@
 """The `run` and `demo` commands, as a user types them."""
 
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -44,6 +45,12 @@ def test_help_loads_no_heavy_library():
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert printed.endswith("set()\n")
     assert all(command in printed for command in COMMANDS)
+
+
+def test_version_is_the_installed_one(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out.strip() == importlib.metadata.version("ensemble-torch")
 
 
 def test_run_shows_a_bar_a_table_and_the_next_command(run, tmp_path, capsys):

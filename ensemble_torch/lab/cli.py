@@ -6,6 +6,8 @@ import io
 import sys
 from collections.abc import Sequence
 
+from ensemble_torch import __version__
+
 COMMANDS = ("demo", "run", "verify", "evaluate", "members", "best-arm")
 
 
@@ -29,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "ensemble-torch", description="Ensemble sampling for linear and neural bandits."
     )
+    parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
         module = importlib.import_module(f"{__package__}.commands.{name.replace('-', '_')}")
