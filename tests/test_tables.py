@@ -192,6 +192,8 @@ REFUSED = [
     (lines(HEADER, *BODY[:3], "1.5,Oslo,cat", *BODY), {}, "row 5 has fewer values"),
     (lines(HEADER, *BODY[:3], "1,5,3,Oslo,cat", *BODY), {}, "'Oslo', 'cat' has more values"),
     (lines(HEADER, *BODY[:3], '1.5,3,"Oslo,cat', *BODY), {}, "quoted value is not closed"),
+    (lines(HEADER, '1.5,3,"Os"lo,cat', *BODY), {}, "not closed properly"),
+    (lines(HEADER, '1.5,3,"Oslo,cat', *BODY, '1,2,"Lima",dog', *BODY), {}, "inside quotes"),
     (CLEAN, {"decimal": ","}, "row 2: .* has a point"),
     (CLEAN, {"decimal": ";"}, "decimal mark must be"),
     (CLEAN, {"separator": "(a|b)*"}, "one character, tab or space"),

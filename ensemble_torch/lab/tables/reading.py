@@ -1,4 +1,4 @@
-"""Reads a table or log with one pandas call, then checks that the result is a table."""
+"""Reads a table or log with pandas, then checks that the result is a table."""
 
 import csv
 import lzma
@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -92,22 +93,24 @@ def _read_parquet(path: Path) -> pd.DataFrame:
 
 def _read_cells(path: Path, options: ReadOptions) -> pd.DataFrame:
     """Every row that is not blank, the header too. A cell that a short row lacks is NaN."""
+    layout: dict[str, Any] = {
+        "sep": _SEPARATORS.get(options.separator or "", options.separator),
+        "engine": "python",
+        "encoding": str(options.encoding),
+        "skiprows": options.skip_rows,
+        "header": None,
+        "dtype": object,
+        "na_filter": False,
+        "skipinitialspace": True,
+        "skip_blank_lines": False,  # Keeps the row numbers true.
+    }
     try:
         with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
-            cells = pd.read_csv(
-                path,
-                sep=_SEPARATORS.get(options.separator or "", options.separator),
-                engine="python",
-                encoding=str(options.encoding),
-                skiprows=options.skip_rows,
-                nrows=limits.MAX_ROWS + 2,
-                header=None,
-                dtype=object,
-                na_filter=False,
-                skipinitialspace=True,
-                skip_blank_lines=False,  # Keeps the row numbers true.
-                on_bad_lines=_drop_trailing_separator,
+            cells: pd.DataFrame = pd.read_csv(
+                path, nrows=limits.MAX_ROWS + 2, on_bad_lines=_drop_trailing_separator, **layout
             )
+            # Given a function for bad lines, pandas silently skips a misquoted second row.
+            pd.read_csv(path, nrows=2, usecols=[0], **layout)
     except (UnicodeError, LookupError) as error:
         raise ValueError(
             f"cannot read {str(path)!r} as text ({error}). Name its encoding, such as "
