@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ensemble_torch import agents, environments, heads, lab, reference, solvers, theory
-    from ensemble_torch.encoding import TableEncoding
+    from ensemble_torch.data import Task
     from ensemble_torch.ensemble import Ensemble
-    from ensemble_torch.equivalence import verify
     from ensemble_torch.gaussian import Gaussian
     from ensemble_torch.heads import (
         BackboneHead,
@@ -20,13 +19,14 @@ if TYPE_CHECKING:
         PriorNetworkHead,
         RandomFeaturesHead,
     )
-    from ensemble_torch.lab.watch import watch
+    from ensemble_torch.lab.tensorboard.watch import watch
     from ensemble_torch.online.agent import EnsembleSampling, load
     from ensemble_torch.online.decision import Decision
     from ensemble_torch.online.health import EnsembleWarning
     from ensemble_torch.simulation import Result, Simulation, simulate
     from ensemble_torch.streams import Stream, Streams
-    from ensemble_torch.task import Task
+    from ensemble_torch.tables.encoding import TableEncoding
+    from ensemble_torch.theory.equivalence import verify
 
 __version__ = "0.1.0"
 
@@ -78,12 +78,12 @@ _HOMES = {
     "Simulation": "simulation",
     "Stream": "streams",
     "Streams": "streams",
-    "TableEncoding": "encoding",
-    "Task": "task",
+    "TableEncoding": "tables.encoding",
+    "Task": "data",
     "load": "online.agent",
     "simulate": "simulation",
-    "verify": "equivalence",
-    "watch": "lab.watch",
+    "verify": "theory.equivalence",
+    "watch": "lab.tensorboard.watch",
 }
 
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks, _kinds
-from ensemble_torch._state import Stateful
+from ensemble_torch.data import Rows, join
 from ensemble_torch.heads import Head, MLPHead, Weights
-from ensemble_torch.likelihoods import Bernoulli, KnownNoise, LearnedScale, Likelihood
-from ensemble_torch.loss import Loss
-from ensemble_torch.rows import Rows, join
+from ensemble_torch.model.likelihoods import Bernoulli, KnownNoise, LearnedScale, Likelihood
+from ensemble_torch.model.loss import Loss
+from ensemble_torch.model.standardizer import Standardizer
 from ensemble_torch.solvers.kinds import build_solver
-from ensemble_torch.standardizer import Standardizer
+from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Streams
 
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}

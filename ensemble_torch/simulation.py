@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
-from ensemble_torch._state import Stateful
 from ensemble_torch.agents.base import Agent
 from ensemble_torch.environments.base import Environment, Round
+from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Streams
 
 

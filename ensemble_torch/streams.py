@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ensemble_torch._state import Stateful
+from ensemble_torch.storage.state import Stateful
 
 
 class Stream(Stateful):

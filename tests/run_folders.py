@@ -10,7 +10,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.plugins.hparams import metadata
 from tensorboard.util.tensor_util import make_ndarray
 
-from ensemble_torch.lab import job, plots
+from ensemble_torch.lab.results import plots
+from ensemble_torch.lab.running import job
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LINEAR = {"kind": "linear", "features": 3, "actions": 12, "noise_std": 0.5}

@@ -9,8 +9,9 @@ from run_folders import column, hparams, rows, shown, small, written
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar import layout_pb2
 
-from ensemble_torch.lab import plan, run_experiment
-from ensemble_torch.lab.charts import chart
+from ensemble_torch.lab import run_experiment
+from ensemble_torch.lab.experiments import plan
+from ensemble_torch.lab.tensorboard.charts import chart
 
 quick = run_folders.quick
 

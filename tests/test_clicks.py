@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import ensemble_torch as et
-from ensemble_torch import likelihoods
 from ensemble_torch.agents import ES
+from ensemble_torch.data import Rows
 from ensemble_torch.environments import Bernoulli
-from ensemble_torch.rows import Rows
+from ensemble_torch.model import likelihoods
 
 
 @pytest.mark.parametrize("head", ["linear", {"kind": "mlp", "hidden": [16]}], ids=["linear", "mlp"])

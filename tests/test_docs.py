@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import ensemble_torch as et
-from ensemble_torch.lab import cli, experiment, plan
+from ensemble_torch.lab import cli
+from ensemble_torch.lab.experiments import experiment, plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

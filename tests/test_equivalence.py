@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ensemble_torch as et
-from ensemble_torch.loss import Loss
+from ensemble_torch.model.loss import Loss
 from ensemble_torch.solvers import Adam, Newton
 
 

@@ -12,7 +12,7 @@ from ensemble_torch.lab import evaluate
 from ensemble_torch.lab.cli import main
 from ensemble_torch.lab.logs.crossfit import cross_fit, split
 from ensemble_torch.lab.logs.reading import read_log
-from ensemble_torch.lab.read_options import ReadOptions
+from ensemble_torch.tables.options import ReadOptions
 
 NAMES = np.array(["mail", "call", "wait"])  # Not alphabetical, as the log's own order is.
 SHARES = np.array([0.5, 0.3, 0.2])

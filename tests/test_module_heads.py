@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import ensemble_torch as et
-from ensemble_torch import _storage
 from ensemble_torch.environments import Classification
 from ensemble_torch.heads.stacking import seeded
+from ensemble_torch.storage import files
 
 IMAGE = (1, 4, 4)
 
@@ -259,9 +259,9 @@ def test_loading_never_runs_a_named_factory(tmp_path):
     with pytest.raises(ValueError, match="pass load a head="):
         et.load(path)
 
-    header, tensors = _storage.read(path, "agent", 1)
+    header, tensors = files.read(path, "agent", 1)
     header["head"] = {"kind": "prior-network", "features": 4, "arms": 2, "head": module}
-    _storage.write(path, "agent", 1, header, tensors)
+    files.write(path, "agent", 1, header, tensors)
     with pytest.raises(ValueError, match="names code"):
         et.load(path)
 

@@ -13,10 +13,12 @@ from run_folders import FIXTURES, LINEAR, first_steps, fused, results, shown, sm
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from ensemble_torch.agents.kinds import KINDS
-from ensemble_torch.lab import job, plan, progress, run_experiment
-from ensemble_torch.lab.charts import chart
-from ensemble_torch.lab.experiment import flatten, load
-from ensemble_torch.lab.recorder import Recorder
+from ensemble_torch.lab import run_experiment
+from ensemble_torch.lab.experiments import plan
+from ensemble_torch.lab.experiments.experiment import flatten, load
+from ensemble_torch.lab.running import job, progress
+from ensemble_torch.lab.running.recorder import Recorder
+from ensemble_torch.lab.tensorboard.charts import chart
 
 quick = run_folders.quick
 pytestmark = pytest.mark.usefixtures("quick")

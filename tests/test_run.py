@@ -9,8 +9,10 @@ import torch
 from run_folders import LINEAR, column, results, rows, small
 
 import ensemble_torch as et
-from ensemble_torch.lab import curves, memory, plan, run_experiment
-from ensemble_torch.lab.experiment import load
+from ensemble_torch.lab import run_experiment
+from ensemble_torch.lab.experiments import memory, plan
+from ensemble_torch.lab.experiments.experiment import load
+from ensemble_torch.lab.results import curves
 
 quick = run_folders.quick
 pytestmark = pytest.mark.usefixtures("quick")

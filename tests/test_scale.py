@@ -8,7 +8,7 @@ import torch
 import ensemble_torch as et
 from ensemble_torch.agents import ES
 from ensemble_torch.environments import Bernoulli, Wheel
-from ensemble_torch.scale_floor import ScaleFloor
+from ensemble_torch.model.scale_floor import ScaleFloor
 
 
 def floor(x, arms, rewards):

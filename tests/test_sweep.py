@@ -6,8 +6,9 @@ import pytest
 import run_folders
 from run_folders import first_steps, fused, hparams, results, rows, small
 
-from ensemble_torch.lab import plan, run_experiment, sweep
-from ensemble_torch.lab.experiment import load
+from ensemble_torch.lab import run_experiment
+from ensemble_torch.lab.experiments import plan, sweep
+from ensemble_torch.lab.experiments.experiment import load
 
 quick = run_folders.quick
 SEEDS = {"seed": [0, 1, 2]}

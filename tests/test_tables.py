@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 import torch
 
-from ensemble_torch.lab import building, experiment
 from ensemble_torch.lab.cli import main
-from ensemble_torch.lab.tables import RiskyMushroomEnvironment, TableEnvironment, limits
+from ensemble_torch.lab.experiments import building, experiment
+from ensemble_torch.lab.tables import RiskyMushroomEnvironment, TableEnvironment
+from ensemble_torch.tables import limits
 
 ROWS = 40
 random = np.random.default_rng(0)

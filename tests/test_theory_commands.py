@@ -15,8 +15,8 @@ from ensemble_torch import simulate, theory
 from ensemble_torch.agents import ES
 from ensemble_torch.environments import Linear
 from ensemble_torch.lab import run_experiment
-from ensemble_torch.lab.charts import chart
 from ensemble_torch.lab.cli import main
+from ensemble_torch.lab.tensorboard.charts import chart
 from ensemble_torch.simulation import Result
 from ensemble_torch.theory.best_arm import search
 from ensemble_torch.theory.ladder import Rung

@@ -10,8 +10,8 @@ import torch
 from run_folders import hparams, shown, written
 
 import ensemble_torch as et
-from ensemble_torch.lab.board import Board
-from ensemble_torch.lab.charts import chart
+from ensemble_torch.lab.tensorboard.board import Board
+from ensemble_torch.lab.tensorboard.charts import chart
 
 REWARD = chart("reward")[0]
 

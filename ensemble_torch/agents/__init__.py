@@ -8,7 +8,7 @@ from ensemble_torch.agents.hypermodel import Hypermodel
 from ensemble_torch.agents.langevin import Langevin
 from ensemble_torch.agents.laplace import Laplace
 from ensemble_torch.agents.linear import LinearTS, LinUCB
-from ensemble_torch.agents.modelled import ModelAgent
+from ensemble_torch.agents.model_agent import ModelAgent
 from ensemble_torch.agents.neural_linear import NeuralLinear
 from ensemble_torch.agents.sampling import ES, EnsemblePlusPlus
 

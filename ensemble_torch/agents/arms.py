@@ -10,8 +10,8 @@ from ensemble_torch import _checks, _kinds
 from ensemble_torch.agents.base import Agent
 from ensemble_torch.agents.choice import vote_share
 from ensemble_torch.agents.conjugate import PAIRS
+from ensemble_torch.data import Task
 from ensemble_torch.streams import Stream
-from ensemble_torch.task import Task
 
 
 class _ConjugateAgent(Agent):

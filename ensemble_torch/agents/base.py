@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from ensemble_torch._state import Stateful
 from ensemble_torch.agents.choice import best_action
+from ensemble_torch.data import Task
+from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Stream, Streams
-from ensemble_torch.task import Task
 
 
 class Agent(Stateful, ABC):

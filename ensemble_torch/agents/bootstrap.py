@@ -5,9 +5,9 @@ from torch import Tensor
 
 from ensemble_torch.agents.rival import Rival
 from ensemble_torch.agents.sampling import ES
+from ensemble_torch.data import Rows
 from ensemble_torch.ensemble import Ensemble
-from ensemble_torch.likelihoods import Likelihood
-from ensemble_torch.rows import Rows
+from ensemble_torch.model.likelihoods import Likelihood
 
 
 class _Counted(Likelihood):

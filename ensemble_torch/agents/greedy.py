@@ -8,7 +8,7 @@ from torch import Tensor
 from ensemble_torch import _checks
 from ensemble_torch.agents.base import Agent
 from ensemble_torch.agents.choice import vote_share
-from ensemble_torch.agents.modelled import ModelAgent, PointEstimate
+from ensemble_torch.agents.model_agent import ModelAgent, PointEstimate
 from ensemble_torch.streams import Stream
 
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
-from ensemble_torch.agents.modelled import PointEstimate, Sampler
+from ensemble_torch.agents.model_agent import PointEstimate, Sampler
 from ensemble_torch.agents.rival import Rival, last_hidden, noise_of, output_prior
+from ensemble_torch.data import Task
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads import Head, Weights
 from ensemble_torch.heads.base import Backprop, played
 from ensemble_torch.streams import Stream, Streams
-from ensemble_torch.task import Task
 
 
 class _Column(Head):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ensemble_torch import _kinds, agents
-from ensemble_torch.task import Task
+from ensemble_torch.data import Task
 
 KINDS: dict[str, type[agents.Agent]] = {
     "es": agents.ES,

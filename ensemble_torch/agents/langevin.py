@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks, _kinds
-from ensemble_torch.agents.modelled import PointEstimate
+from ensemble_torch.agents.model_agent import PointEstimate
 from ensemble_torch.agents.rival import Rival
 from ensemble_torch.heads import PriorNetworkHead
 from ensemble_torch.solvers import GradientSolver

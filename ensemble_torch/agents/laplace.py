@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ensemble_torch import _checks
 from ensemble_torch.agents.choice import sampled_law
-from ensemble_torch.agents.modelled import PointEstimate
+from ensemble_torch.agents.model_agent import PointEstimate
 from ensemble_torch.agents.rival import Rival, noise_of
+from ensemble_torch.data import Task
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads.base import Weights, played
 from ensemble_torch.streams import Stream, Streams
-from ensemble_torch.task import Task
 
 _MOST_WEIGHTS = 5_000
 

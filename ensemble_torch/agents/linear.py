@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ensemble_torch import _checks
 from ensemble_torch.agents.choice import vote_share
-from ensemble_torch.agents.modelled import ModelAgent, PointEstimate, Sampler
+from ensemble_torch.agents.model_agent import ModelAgent, PointEstimate, Sampler
 from ensemble_torch.solvers import ClosedForm
 from ensemble_torch.streams import Stream
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
-from ensemble_torch.agents.modelled import PointEstimate, Sampler
+from ensemble_torch.agents.model_agent import PointEstimate, Sampler
 from ensemble_torch.agents.rival import Rival, last_hidden, noise_of, output_prior
+from ensemble_torch.data import Task
 from ensemble_torch.solvers import ReplaySolver
 from ensemble_torch.solvers.recursions import Potter
 from ensemble_torch.streams import Stream, Streams
-from ensemble_torch.task import Task
 
 
 class NeuralLinear(Rival, Sampler):

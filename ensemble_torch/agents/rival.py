@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _kinds
-from ensemble_torch.agents.modelled import ModelAgent
+from ensemble_torch.agents.model_agent import ModelAgent
+from ensemble_torch.data import Task
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads import Weights
-from ensemble_torch.likelihoods import KnownNoise
+from ensemble_torch.model.likelihoods import KnownNoise
 from ensemble_torch.solvers import Solver
 from ensemble_torch.streams import Streams
-from ensemble_torch.task import Task
 
 
 class Rival(ModelAgent):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ensemble_torch import _checks
 from ensemble_torch.agents.choice import vote_share
-from ensemble_torch.agents.modelled import ModelAgent, Sampler
+from ensemble_torch.agents.model_agent import ModelAgent, Sampler
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.streams import Stream
 

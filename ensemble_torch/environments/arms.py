@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ensemble_torch import _checks
+from ensemble_torch.data import Task
 from ensemble_torch.environments.base import Environment, Round
-from ensemble_torch.task import Task
 
 
 class Arms(Environment):

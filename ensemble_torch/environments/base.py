@@ -6,9 +6,9 @@ from functools import cached_property
 
 from torch import Tensor
 
-from ensemble_torch._state import Stateful
+from ensemble_torch.data import Task
+from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Streams
-from ensemble_torch.task import Task
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
+from ensemble_torch.data import Task
 from ensemble_torch.environments.base import Environment, Round
-from ensemble_torch.task import Task
 
 
 class Wheel(Environment):

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
+from ensemble_torch.data import Task
 from ensemble_torch.environments.base import Environment, Round
 from ensemble_torch.gaussian import Gaussian
-from ensemble_torch.task import Task
 
 
 class Linear(Environment):

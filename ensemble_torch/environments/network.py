@@ -3,8 +3,8 @@
 import torch
 
 from ensemble_torch import _checks
+from ensemble_torch.data import Task
 from ensemble_torch.environments.base import Environment, Round
-from ensemble_torch.task import Task
 
 
 class Network(Environment):

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ensemble_torch import _checks
 from ensemble_torch._kinds import Described
-from ensemble_torch._state import Stateful
 from ensemble_torch.gaussian import Gaussian
+from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Stream
 
 Weights = dict[str, Tensor]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
-from ensemble_torch._products import product
+from ensemble_torch._arrays import product
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads.base import OUTPUT_STD, Head, Weights
 from ensemble_torch.streams import Stream

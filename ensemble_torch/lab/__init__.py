@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ensemble_torch.lab import logs, tables
     from ensemble_torch.lab.logs import evaluate
-    from ensemble_torch.lab.runner import run_experiment
+    from ensemble_torch.lab.running.runner import run_experiment
 
 __all__ = ["evaluate", "logs", "run_experiment", "tables"]
 
 # Names load on first use, so that `ensemble-torch --help` waits for neither torch nor pandas.
-_HOMES = {"evaluate": "logs", "run_experiment": "runner"}
+_HOMES = {"evaluate": "logs", "run_experiment": "running.runner"}
 
 
 def __getattr__(name: str) -> Any:

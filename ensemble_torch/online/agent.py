@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ensemble_torch import _checks, _kinds, _storage
-from ensemble_torch._state import Stateful
+from ensemble_torch import _checks, _kinds
 from ensemble_torch.agents.sampling import disagreement
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.heads import Head
@@ -16,10 +15,12 @@ from ensemble_torch.online import inputs, one_run, saving, voting
 from ensemble_torch.online.decision import Decision
 from ensemble_torch.online.health import Health
 from ensemble_torch.online.voting import Array
+from ensemble_torch.storage import files
+from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Streams
 
 if TYPE_CHECKING:
-    from ensemble_torch.encoding import TableEncoding
+    from ensemble_torch.tables.encoding import TableEncoding
 
 
 class EnsembleSampling(Stateful):
@@ -182,7 +183,7 @@ class EnsembleSampling(Stateful):
         retiring = inputs.indices("arm", arm, self.arms).reshape(-1).tolist()
         self._retired = sorted({*self._retired, *retiring})
 
-    def save(self, path: _storage.PathLike) -> None:
+    def save(self, path: files.PathLike) -> None:
         """Writes everything that `ensemble_torch.load` needs to go on bit for bit."""
         saving.write(path, self, self._model, self._settings, self.encoding)
 
@@ -274,7 +275,7 @@ class EnsembleSampling(Stateful):
 
 
 def load(
-    path: _storage.PathLike,
+    path: files.PathLike,
     device: torch.device | str | None = None,
     head: Head | None = None,
     solver: _kinds.Spec = None,

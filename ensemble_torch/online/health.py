@@ -5,8 +5,8 @@ import warnings
 
 import numpy as np
 
-from ensemble_torch._state import Stateful
 from ensemble_torch.online.voting import Array
+from ensemble_torch.storage.state import Stateful
 
 
 class EnsembleWarning(UserWarning):

@@ -7,7 +7,7 @@ import numpy as np
 
 from ensemble_torch import _checks
 from ensemble_torch.ensemble import Ensemble
-from ensemble_torch.likelihoods import Bernoulli, KnownNoise
+from ensemble_torch.model.likelihoods import Bernoulli, KnownNoise
 from ensemble_torch.online.voting import Array
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.heads import LinearHead
-from ensemble_torch.likelihoods import KnownNoise
+from ensemble_torch.model.likelihoods import KnownNoise
 from ensemble_torch.online.voting import Array
 from ensemble_torch.solvers import ClosedForm
 

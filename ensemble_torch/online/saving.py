@@ -6,24 +6,25 @@ from typing import Any, TypeVar
 
 import torch
 
-from ensemble_torch import _checks, _kinds, _state, _storage
+from ensemble_torch import _checks, _kinds
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.heads import Head
 from ensemble_torch.heads import kinds as head_kinds
 from ensemble_torch.solvers import kinds as solver_kinds
+from ensemble_torch.storage import files, state
 
 _VERSION = 1
-_Agent = TypeVar("_Agent", bound=_state.Stateful)
+_Agent = TypeVar("_Agent", bound=state.Stateful)
 
 
 def write(
-    path: _storage.PathLike,
-    agent: _state.Stateful,
+    path: files.PathLike,
+    agent: state.Stateful,
     model: Ensemble,
     settings: dict[str, Any],
     encoding: Any,
 ) -> None:
-    tree, tensors = _state.capture(agent)
+    tree, tensors = state.capture(agent)
     header = {
         "head": _describe(model.head, head_kinds.KINDS),
         "solver": _describe(model.solver, solver_kinds.KINDS),
@@ -32,17 +33,17 @@ def write(
         "encoding": None if encoding is None else encoding.to_dict(),
         "state": tree,
     }
-    _storage.write(path, "agent", _VERSION, header, tensors)
+    files.write(path, "agent", _VERSION, header, tensors)
 
 
 def read(
-    path: _storage.PathLike,
+    path: files.PathLike,
     make: Callable[..., _Agent],
     device: torch.device,
     head: Head | None,
     solver: _kinds.Spec,
 ) -> _Agent:
-    header, tensors = _storage.read(path, "agent", _VERSION)
+    header, tensors = files.read(path, "agent", _VERSION)
     for name, given in [("head", head), ("solver", solver)]:
         if header[name] is None and given is None:
             raise ValueError(f"{path} was saved with your own {name}: pass load a {name}= like it")
@@ -57,7 +58,7 @@ def read(
         solver = header["solver"]
     encoding = None
     if header["encoding"] is not None:
-        from ensemble_torch.encoding import TableEncoding  # It loads pandas.
+        from ensemble_torch.tables.encoding import TableEncoding  # It loads pandas.
 
         encoding = TableEncoding.from_dict(header["encoding"])
     agent: Any = make(head, solver=solver, device=device, encoding=encoding, **header["settings"])
@@ -66,7 +67,7 @@ def read(
         model.add_arms(max(0, header["shapes"]["arms"] - model.head.arms))
     if _shapes(model.head) != header["shapes"]:
         raise ValueError(f"{path} was saved with a head of another shape: {header['shapes']}")
-    _state.restore(agent, header["state"], tensors, device)
+    state.restore(agent, header["state"], tensors, device)
     return agent
 
 

@@ -1,7 +1,7 @@
 """How members reach the loss's minimum."""
 
-from ensemble_torch.likelihoods import KnownNoise
-from ensemble_torch.rows import Rows
+from ensemble_torch.data import Rows
+from ensemble_torch.model.likelihoods import KnownNoise
 from ensemble_torch.solvers.base import Solver
 from ensemble_torch.solvers.closed_form import ClosedForm
 from ensemble_torch.solvers.gradient import SGD, Adam, GradientSolver

@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 import torch
 
 from ensemble_torch._kinds import Described
-from ensemble_torch._state import Stateful
+from ensemble_torch.data import Rows
 from ensemble_torch.heads import Weights
-from ensemble_torch.loss import Loss
-from ensemble_torch.rows import Rows
+from ensemble_torch.model.loss import Loss
+from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Stream
 
 

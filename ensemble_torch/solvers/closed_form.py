@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from ensemble_torch.data import Rows
 from ensemble_torch.heads import Weights
-from ensemble_torch.likelihoods import KnownNoise, LearnedScale
-from ensemble_torch.rows import Rows
+from ensemble_torch.model.likelihoods import KnownNoise, LearnedScale
 from ensemble_torch.solvers.base import Solver
 from ensemble_torch.solvers.recursions import Discounted, Potter
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ensemble_torch import _checks
+from ensemble_torch.data import Rows
 from ensemble_torch.heads.base import Backprop
-from ensemble_torch.loss import Loss
-from ensemble_torch.rows import Rows
+from ensemble_torch.model.loss import Loss
 from ensemble_torch.solvers.iterative import ReplaySolver
 
 _PLATEAU = 300  # Steps before the rate has fallen by √2.

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
+from ensemble_torch.data import Rows
 from ensemble_torch.heads import Weights
-from ensemble_torch.rows import Rows
 from ensemble_torch.solvers.base import Solver
 from ensemble_torch.solvers.replay import Replay
 

@@ -13,8 +13,8 @@ import math
 import torch
 from torch import Tensor
 
-from ensemble_torch._products import product
-from ensemble_torch._state import Stateful
+from ensemble_torch._arrays import product
+from ensemble_torch.storage.state import Stateful
 
 
 class Potter(Stateful):

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from ensemble_torch._state import Stateful
-from ensemble_torch.loss import Loss
-from ensemble_torch.rows import Rows
+from ensemble_torch.data import Rows
+from ensemble_torch.model.loss import Loss
+from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Stream
 
 

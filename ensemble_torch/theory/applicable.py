@@ -11,7 +11,7 @@ from ensemble_torch.agents import ES, UCB1, Agent, ConjugateTS, LinearTS, ModelA
 from ensemble_torch.environments import Bernoulli, Environment, Linear
 from ensemble_torch.environments.arms import Arms
 from ensemble_torch.heads import LinearHead
-from ensemble_torch.likelihoods import KnownNoise
+from ensemble_torch.model.likelihoods import KnownNoise
 from ensemble_torch.solvers import ClosedForm, Newton
 from ensemble_torch.streams import Streams
 from ensemble_torch.theory import arm_bounds, linear_bounds

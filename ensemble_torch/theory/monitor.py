@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ensemble_torch._state import Stateful
 from ensemble_torch.agents import ES
 from ensemble_torch.environments import Environment, Linear
 from ensemble_torch.simulation import Simulation
+from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Streams
 from ensemble_torch.theory.mismatch import hellinger, kl, smoothed
 from ensemble_torch.theory.posterior import RewardLaw

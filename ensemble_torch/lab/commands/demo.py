@@ -19,14 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ensemble_torch.lab import console, experiment, folder
+    from ensemble_torch.lab.commands import console
+    from ensemble_torch.lab.experiments import experiment, folder
 
     out = args.out or folder.default_path("demo")
     folder.require_unused(out)
     succeeded = True
     for name, lesson in _EXPERIMENTS.items():
         print(lesson)
-        settings = experiment.load(Path(__file__).parents[1] / "demo" / f"{name}.toml")
+        settings = experiment.load(Path(__file__).parent / "demos" / f"{name}.toml")
         succeeded &= console.run(settings, out / name, workers=min(2, os.cpu_count() or 1))
     console.print_hint(out)
     return 0 if succeeded else 1

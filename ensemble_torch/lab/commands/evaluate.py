@@ -4,7 +4,7 @@ import argparse
 from dataclasses import asdict
 from pathlib import Path
 
-from ensemble_torch.lab.read_options import add_read_flags, read_options
+from ensemble_torch.tables.options import add_read_flags, read_options
 
 HELP = "estimate what a policy would have earned on a log of decisions"
 

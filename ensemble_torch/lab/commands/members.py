@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ensemble_torch.lab.experiment import Experiment
+    from ensemble_torch.lab.experiments.experiment import Experiment
     from ensemble_torch.simulation import Result
 
 HELP = "find how many members come within a margin of Thompson sampling's regret"
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ensemble_torch.lab.plan import make_plan
+    from ensemble_torch.lab.experiments.plan import make_plan
     from ensemble_torch.theory.ladder import Rung, climb
 
     experiment = _experiment(args)
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _experiment(args: argparse.Namespace) -> "Experiment":
     from ensemble_torch import _checks
-    from ensemble_torch.lab.experiment import load
+    from ensemble_torch.lab.experiments.experiment import load
 
     problem = _given(args, "features", "actions", "noise_std")
     if args.file and problem:
@@ -77,7 +77,7 @@ def _play(experiment: "Experiment", chunk_runs: int, spec: dict[str, Any]) -> "R
     import torch
 
     from ensemble_torch.agents.kinds import build_agent
-    from ensemble_torch.lab import building
+    from ensemble_torch.lab.experiments import building
     from ensemble_torch.simulation import Result, Simulation
     from ensemble_torch.streams import Streams
 
@@ -104,7 +104,7 @@ def _row(name: str, result: "Result") -> str:
 
 def _theorem(experiment: "Experiment") -> str:
     from ensemble_torch.environments import Linear
-    from ensemble_torch.lab import building
+    from ensemble_torch.lab.experiments import building
     from ensemble_torch.theory.applicable import problem_constants
     from ensemble_torch.theory.linear_bounds import matching_members
     from ensemble_torch.theory.monitor import MismatchMonitor

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ensemble_torch.lab.read_options import ReadOptions, add_read_flags, read_options
+from ensemble_torch.tables.options import ReadOptions, add_read_flags, read_options
 
 HELP = "run an experiment file, or compare agents on a labelled table"
 
@@ -35,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ensemble_torch.lab import console, experiment, folder
+    from ensemble_torch.lab.commands import console
+    from ensemble_torch.lab.experiments import experiment, folder
 
     overrides = {key: getattr(args, key) for key in _OVERRIDES if getattr(args, key) is not None}
     settings = experiment.load(_source(args), overrides)

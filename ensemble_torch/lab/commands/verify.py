@@ -13,8 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ensemble_torch.equivalence import verify
     from ensemble_torch.solvers import Adam
+    from ensemble_torch.theory.equivalence import verify
 
     print("Largest differences from the NumPy reference, given its anchors and perturbations\n")
     print(f"{'solver':<13}{'weights':>9}{'predictions':>13}{'gradient':>10}{'other actions':>15}")

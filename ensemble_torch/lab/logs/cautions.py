@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ensemble_torch._columns import listing
 from ensemble_torch.lab.logs.estimators import Array, effective_sample_size, standard_error
 from ensemble_torch.lab.logs.reading import Log
+from ensemble_torch.tables.columns import listing
 
 _FEWEST_ROWS = 100
 _FEWEST_EVENTS = 50  # A rate estimated from this many clicks is known to ±28%.

@@ -8,9 +8,9 @@ from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.heads import LinearHead, MLPHead
 from ensemble_torch.lab.logs.estimators import Array
 from ensemble_torch.lab.logs.reading import Log
-from ensemble_torch.lab.tables import limits
 from ensemble_torch.online import voting
 from ensemble_torch.streams import Streams
+from ensemble_torch.tables import limits
 
 HEADS = {"mlp": MLPHead, "linear": LinearHead}
 FOLDS = 5

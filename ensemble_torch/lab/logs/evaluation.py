@@ -9,15 +9,15 @@ import numpy as np
 import pandas as pd
 
 from ensemble_torch import _checks
-from ensemble_torch.encoding import TableEncoding
 from ensemble_torch.lab.logs import cautions, estimators
 from ensemble_torch.lab.logs.crossfit import HEADS, cross_fit
 from ensemble_torch.lab.logs.estimators import Estimate
 from ensemble_torch.lab.logs.policy import agent_chances
 from ensemble_torch.lab.logs.reading import read_log
-from ensemble_torch.lab.read_options import ReadOptions
-from ensemble_torch.lab.tables import limits
 from ensemble_torch.online.agent import EnsembleSampling, load
+from ensemble_torch.tables import limits
+from ensemble_torch.tables.encoding import TableEncoding
+from ensemble_torch.tables.options import ReadOptions
 
 _NO_PROBABILITIES = (
     "assumption: with no probability column, the logger is assumed to have chosen at random "

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from ensemble_torch._columns import Column, listing, plain_name, to_number
 from ensemble_torch.lab.logs.estimators import Array
 from ensemble_torch.lab.logs.reading import Log
-from ensemble_torch.lab.tables import limits
 from ensemble_torch.online.agent import EnsembleSampling
+from ensemble_torch.tables import limits
+from ensemble_torch.tables.columns import Column, listing, plain_name, to_number
 
 _BLOCK = 1024  # Rows that are scored at once, which bounds the memory.
 

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ensemble_torch._columns import Column, find_column
-from ensemble_torch.lab.read_options import ReadOptions
-from ensemble_torch.lab.tables import limits
-from ensemble_torch.lab.tables.classes import Classes, read_classes
-from ensemble_torch.lab.tables.reading import read_table, select_columns
+from ensemble_torch.tables import limits
+from ensemble_torch.tables.classes import Classes, read_classes
+from ensemble_torch.tables.columns import Column, find_column
+from ensemble_torch.tables.options import ReadOptions
+from ensemble_torch.tables.reading import read_table, select_columns
 
 # Within these, rewards fit in float32 and the squares of weighted rewards in float64.
 _LARGEST_REWARD = 1e30

@@ -1,0 +1,51 @@
+"""The plain data that passes between the layers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that an environment tells an agent: the problem's shape and, if known, its model.
+
+    With `candidates`, each step shows x of shape (runs, actions, features). Otherwise it shows
+    one context, (runs, features), and the actions are fixed arms. Independent arms show a
+    constant context of one feature.
+    """
+
+    features: int
+    actions: int
+    candidates: bool = False
+    head: dict[str, Any] | None = None
+    """The true model class and prior, as a head's "kind" and settings."""
+    noise_std: float | None = None
+    """The true noise level, where the noise is Gaussian and agents may know it."""
+    conjugate: dict[str, Any] | None = None
+    """For independent arms: the reward family's "kind" and its prior's settings."""
+
+    @property
+    def arms(self) -> int | None:
+        """The `arms` of a head for this task."""
+        return None if self.candidates else self.actions
+
+
+class Rows(NamedTuple):
+    x: Tensor
+    """(runs, rows, width): embedded inputs."""
+    arm: Tensor
+    """(runs, rows): which output was played; 0 for a head without arms."""
+    reward: Tensor
+    """(runs, rows): as the likelihood recorded it."""
+    noise: Tensor
+    """(runs, rows, members): each perturbation in units of the noise, drawn once and for good."""
+    weight: Tensor | None = None
+    """(runs, rows): what forgetting has left of each row, or None for all of it."""
+
+
+def join(pieces: Iterable[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+    """Tuples of (runs, rows, ...) tensors, as one tuple with all their rows."""
+    return tuple(torch.cat(column, 1) for column in zip(*pieces, strict=True))

@@ -1,0 +1,1 @@
+"""What an experiment is: its file, its sweep, its checks and its folder."""

@@ -1,0 +1,77 @@
+"""Builds the environment and the agents that an experiment describes."""
+
+import json
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ensemble_torch import _kinds
+from ensemble_torch.agents.base import Agent
+from ensemble_torch.agents.kinds import KINDS as AGENT_KINDS
+from ensemble_torch.agents.kinds import build_agent
+from ensemble_torch.environments import Environment
+from ensemble_torch.environments.kinds import KINDS
+from ensemble_torch.lab.experiments.experiment import Experiment
+
+# Named by module, so that pandas loads only for a table.
+_TABLE_KINDS = {
+    "table": "ensemble_torch.lab.tables:TableEnvironment",
+    "risky-mushroom": "ensemble_torch.lab.tables:RiskyMushroomEnvironment",
+}
+
+
+def environment(experiment: Experiment) -> Environment:
+    """Unstarted and shared, so that a process reads a table once for all its jobs."""
+    table = table_path(experiment)
+    return _environment(json.dumps(experiment.environment), table and table.stat().st_mtime_ns)
+
+
+def agent(experiment: Experiment, name: str) -> Agent:
+    _require_kind(experiment.agents[name].get("kind"), AGENT_KINDS)
+    built = build_agent(experiment.agents[name], environment(experiment).task)
+    if not isinstance(built, Agent):
+        raise ValueError(f"{experiment.agents[name]['kind']} is not an Agent")
+    return built
+
+
+def settings(experiment: Experiment, name: str) -> dict[str, Any]:
+    """What one agent's result depends on, with the defaults that the file left out."""
+    spec = {"name": name} | _with_defaults(experiment.agents[name], agent(experiment, name))
+    played = _with_defaults(experiment.environment, environment(experiment))
+    shared = {key: getattr(experiment, key) for key in ("steps", "runs", "seed", "delay")}
+    return {"agent": spec, "environment": played} | shared
+
+
+def table_path(experiment: Experiment) -> Path | None:
+    path = experiment.environment.get("path")
+    return Path(path) if isinstance(path, str) and Path(path).is_file() else None
+
+
+def forget() -> None:
+    _environment.cache_clear()
+
+
+def _require_kind(kind: object, kinds: Iterable[str]) -> None:
+    if kind is None:
+        raise ValueError(f'add a line kind = "..."; choose from: {", ".join(kinds)}')
+
+
+def _with_defaults(spec: dict[str, Any], built: object) -> dict[str, Any]:
+    if ":" in spec["kind"]:  # A user's class may set what its base class has defaults for.
+        return spec
+    defaults = {key: p.default for key, p in _kinds.parameters(type(built)).items()}
+    return {k: v for k, v in defaults.items() if isinstance(v, int | float | str)} | spec
+
+
+@lru_cache(maxsize=1)
+def _environment(spec: str, modified: int | None) -> Environment:
+    kind, settings = _kinds.split(json.loads(spec))
+    _require_kind(kind, KINDS | _TABLE_KINDS)
+    make = _kinds.find("environment kind", kind, KINDS | _TABLE_KINDS)
+    if isinstance(make, str):
+        make = _kinds.find("environment kind", make, {})
+    built = _kinds.create("environment", make, settings)
+    if not isinstance(built, Environment):
+        raise ValueError(f"{kind} is not an Environment")
+    return built

@@ -1,0 +1,118 @@
+"""The run folder: its names, its record of the settings, and its CSV and JSON files."""
+
+import csv
+import glob
+import io
+import json
+import math
+import re
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ensemble_torch.lab.experiments.experiment import Experiment, flatten
+from ensemble_torch.lab.experiments.plan import Plan
+from ensemble_torch.storage.files import write_atomically
+
+FORMAT_VERSION = 1
+RECORD = "experiment.json"
+SUMMARY = "summary.json"
+
+# What file systems refuse, and the dots that would make "..", a hidden file or a result's name.
+_UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|%]|^[. ]|[. ]$|\.(?=(csv|json|png)$)', re.IGNORECASE)
+
+
+def safe_name(text: str) -> str:
+    """One folder name, different for different texts."""
+    return _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", text)
+
+
+def default_path(name: str, resume: bool = False) -> Path:
+    """runs/<name>-<time>: a new one or, to resume, the latest."""
+    stem = safe_name(name or "run")
+    if resume:
+        earlier = sorted(Path("runs").glob(f"{glob.escape(stem)}-{'[0-9]' * 8}-[0-9]*"))
+        if not earlier:
+            raise ValueError(f"there is no runs/{stem}-<time> to resume; name a folder with --out")
+        return earlier[-1]
+    while (path := Path("runs", f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}")).exists():
+        time.sleep(0.2)
+    return path
+
+
+def cell_paths(out: Path, plan: Plan) -> list[Path]:
+    if not plan.experiment.sweep:
+        return [out]
+    digits = len(str(len(plan.cells)))
+    names = (f"{n:0{digits}}-{cell.label}"[:60] for n, cell in enumerate(plan.cells, 1))
+    return [out / safe_name(name) for name in names]
+
+
+def require_unused(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.glob("[!.]*"))):
+        resumable = ", or continue it with --resume" if (out / RECORD).exists() else ""
+        raise ValueError(f"{out} already exists and is not empty; choose another --out{resumable}")
+
+
+def begin(out: Path, plan: Plan, resume: bool) -> None:
+    """Records the plan in a new run folder, or checks it against the folder to be resumed."""
+    if not (resume and (out / RECORD).exists()):
+        require_unused(out)
+        write_record(out, plan.experiment, plan.chunk_runs, plan.tables)
+        return
+    record = read_json(out / RECORD)
+    before, now = flatten(record["experiment"]), flatten(asdict(plan.experiment))
+    for key in before | now:
+        if before.get(key) != now.get(key):
+            raise ValueError(
+                f"cannot resume {out} with changed settings: "
+                f"{key} was {before.get(key, 'unset')} and is now {now.get(key, 'unset')}"
+            )
+    if list(record["experiment"]["sweep"]) != list(plan.experiment.sweep):
+        raise ValueError(f"cannot resume {out}: the order of the sweep's keys has changed")
+    for path, digest in plan.tables.items():
+        if record["tables"].get(path) != digest:
+            raise ValueError(f"cannot resume {out}: {path} has changed since the run began")
+    # Another release might choose other sizes, and so draw other problems.
+    plan.chunk_runs = record["chunk_runs"]
+
+
+def write_record(
+    out: Path, experiment: Experiment, chunk_runs: list[int], tables: dict[str, str]
+) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    record = {"experiment": asdict(experiment), "chunk_runs": chunk_runs, "tables": tables}
+    write_json(out / RECORD, record)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, ensure_ascii=False)
+    write_atomically(path, f"{text}\n".encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        newer = content["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged, or is not from a run folder") from error
+    if newer:
+        raise ValueError(f"{path} is from a newer release; upgrade ensemble_torch")
+    return content
+
+
+def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+    """The columns are the rows' keys. A missing value is left empty."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    lines: list[Iterable[Any]] = [columns, *(map(row.get, columns) for row in rows)]
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_csv_field, line) for line in lines)
+    write_atomically(path, text.getvalue().encode())
+
+
+def _csv_field(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"  # A spreadsheet would run it as a formula.
+    return None if isinstance(value, float) and math.isnan(value) else value

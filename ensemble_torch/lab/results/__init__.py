@@ -1,0 +1,1 @@
+"""The curves, tables and plots of a run folder."""

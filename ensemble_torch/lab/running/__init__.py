@@ -1,0 +1,1 @@
+"""Playing an experiment as jobs, here or on workers."""

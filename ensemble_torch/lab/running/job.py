@@ -1,0 +1,114 @@
+"""The unit of work: one agent playing one chunk of runs, with checkpoints."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from ensemble_torch import __version__
+from ensemble_torch.lab.experiments import building
+from ensemble_torch.lab.experiments.experiment import Experiment
+from ensemble_torch.lab.experiments.folder import FORMAT_VERSION, safe_name
+from ensemble_torch.lab.results.curves import Curves
+from ensemble_torch.lab.running.recorder import Recorder
+from ensemble_torch.lab.tensorboard.board import Board, wipe
+from ensemble_torch.simulation import Simulation
+from ensemble_torch.storage import files, state
+from ensemble_torch.streams import Streams
+
+CHECKPOINT_SECONDS = 10.0
+CHECKPOINT_SHARE = 0.05
+"""Large states are saved less often, so that saving takes at most this share of the time."""
+REPORT_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Job:
+    experiment: Experiment
+    cell_path: Path
+    agent: str
+    chunk: int
+    runs: int
+
+    @property
+    def folder(self) -> Path:
+        return self.cell_path / safe_name(self.agent)
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / f"chunk-{self.chunk}.checkpoint"
+
+    @property
+    def result(self) -> Path:
+        return self.folder / f"chunk-{self.chunk}.curves"
+
+    def play(self, report: Callable[[int], None]) -> None:
+        """Goes on from any checkpoint and writes `result`, telling `report` the steps played."""
+        report(0)
+        if self.result.exists():
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        recorder = self._recorder()
+        self._restore(recorder)
+        if self.chunk:  # The first chunk is shown live. The report draws them all together.
+            self._advance(recorder, None, report)
+        else:
+            with closing(self.draw(recorder.curves, {})) as board:
+                self._advance(recorder, board, report)
+        recorder.curves.save(self.result)
+        self.checkpoint.unlink(missing_ok=True)
+
+    def draw(self, curves: Curves, bounds: dict[str, NDArray[Any]]) -> Board:
+        """Starts the agent's TensorBoard run afresh, with the points so far."""
+        wipe(self.folder)
+        board = Board(self.folder, self.experiment.environment["kind"])
+        run = f"{self.cell_path.name}/{self.folder.name}"
+        board.settings(building.settings(self.experiment, self.agent), run)
+        board.bands()
+        for index in range(curves.filled):
+            board.point(curves, index, **{name: bound[index] for name, bound in bounds.items()})
+        return board
+
+    def _recorder(self) -> Recorder:
+        experiment = self.experiment
+        streams = Streams(experiment.seed, torch.device(experiment.device))
+        if self.chunk:  # The first chunk is the very simulation that `simulate` plays.
+            streams = streams.branch(f"chunk {self.chunk}")
+        environment = building.environment(experiment)
+        agent = building.agent(experiment, self.agent)
+        simulation = Simulation(environment, agent, self.runs, streams, experiment.delay)
+        return Recorder(simulation, experiment.steps, streams, experiment.mismatch)
+
+    def _restore(self, recorder: Recorder) -> None:
+        """A checkpoint that is damaged or another release's only costs playing the chunk again."""
+        release = None
+        with suppress(ValueError, FileNotFoundError):
+            (release, tree), tensors = files.read(self.checkpoint, "checkpoint", FORMAT_VERSION)
+        if release == __version__:
+            state.restore(recorder, tree, tensors, torch.device(self.experiment.device))
+
+    def _save(self, recorder: Recorder) -> None:
+        tree, tensors = state.capture(recorder)
+        files.write(self.checkpoint, "checkpoint", FORMAT_VERSION, [__version__, tree], tensors)
+
+    def _advance(
+        self, recorder: Recorder, board: Board | None, report: Callable[[int], None]
+    ) -> None:
+        simulation, curves = recorder.simulation, recorder.curves
+        report_at, save_at = 0.0, time.monotonic() + CHECKPOINT_SECONDS
+        while simulation.steps < self.experiment.steps:
+            if recorder.step() and board:
+                board.point(curves, curves.filled - 1)
+            now = time.monotonic()
+            if now >= report_at:
+                report(simulation.steps)
+                report_at = now + REPORT_SECONDS
+            if now >= save_at:
+                self._save(recorder)
+                cost = time.monotonic() - now
+                save_at = now + max(CHECKPOINT_SECONDS, cost / CHECKPOINT_SHARE)

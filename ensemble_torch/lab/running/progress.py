@@ -1,0 +1,71 @@
+"""How far the jobs are, told through files so that it works for processes and clusters alike.
+
+Each job keeps its count of steps in a folder that belongs to one invocation. When the folder
+goes, because that invocation has ended or a later one has taken over, the job stops. So a job
+left on a cluster by a killed client does not write beside the resumed one.
+"""
+
+import shutil
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ensemble_torch.lab.running.job import Job
+
+
+class Dismissed(Exception):
+    """Nobody is waiting for this job any more."""
+
+
+def report(path: Path, steps: int) -> None:
+    try:
+        path.write_text(str(steps))
+    except FileNotFoundError as error:
+        raise Dismissed(f"this worker cannot see the run folder {path.parents[1]}") from error
+
+
+class Progress:
+    """The bar over all jobs, counted in steps of single runs."""
+
+    def __init__(self, out: Path, jobs: list[Job]) -> None:
+        for stale in list(out.glob(".progress-*")):
+            _remove(stale)
+        self.folder = out.absolute() / f".progress-{uuid.uuid4().hex}"
+        self.folder.mkdir()
+        self.jobs = jobs
+        self.finished = 0
+        total = sum(job.runs * job.experiment.steps for job in jobs)
+        pause = 0.1 if sys.stderr.isatty() else 10  # A log file keeps every redrawing.
+        self.bar = tqdm(
+            total=total, unit="step", unit_scale=True, leave=False, miniters=1, mininterval=pause
+        )
+
+    def file(self, index: int) -> Path:
+        return self.folder / str(index)
+
+    def refresh(self) -> None:
+        if not self.folder.exists():
+            raise ValueError(f"another process has resumed or removed {self.folder.parent}")
+        played = self.finished
+        for file in self.folder.iterdir():
+            with suppress(ValueError):  # It is empty while being written.
+                played += int(file.read_text()) * self.jobs[int(file.name)].runs
+        self.bar.update(max(0, played - self.bar.n))
+
+    def finish(self, index: int) -> None:
+        self.finished += self.jobs[index].runs * self.jobs[index].experiment.steps
+        self.file(index).unlink(missing_ok=True)
+        self.refresh()
+
+    def close(self) -> None:
+        self.bar.close()
+        _remove(self.folder)
+
+
+def _remove(folder: Path) -> None:
+    # Moved first, so that no job can put a file back while it is being emptied.
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folder.rename(f"{folder}-gone"), ignore_errors=True)

@@ -1,0 +1,90 @@
+"""Plays a simulation and measures it, without changing what happens in it."""
+
+import time
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ensemble_torch.lab.results.curves import Curves
+from ensemble_torch.simulation import Simulation
+from ensemble_torch.storage.state import Stateful
+from ensemble_torch.streams import Streams
+
+
+class Recorder(Stateful):
+    """A simulation with its curves so far: everything that a checkpoint holds."""
+
+    transient = ("clock", "ones")
+
+    def __init__(
+        self, simulation: Simulation, steps: int, streams: Streams, mismatch: bool
+    ) -> None:
+        task, runs = simulation.environment.task, len(simulation.regret)
+        self.simulation = simulation
+        self.curves = Curves(steps, runs, task.actions)
+        self.monitor = None
+        if mismatch:
+            from ensemble_torch.theory.monitor import MismatchMonitor
+
+            self.monitor = MismatchMonitor(simulation, streams)
+        self.totals = self._totals()
+        self.counts = simulation.regret.new_zeros(self.curves.actions[0].size * self.bin_width)
+        self.ones = torch.ones_like(simulation.regret)
+        self.clock = (0, time.perf_counter())
+
+    @property
+    def bin_width(self) -> int:
+        return self.curves.bin_width
+
+    def restored(self) -> None:
+        self.clock = (self.simulation.steps, time.perf_counter())
+
+    def step(self) -> bool:
+        """Plays one step, and says whether that added a point to the curves."""
+        self.simulation.step()
+        self.counts.scatter_add_(0, self.simulation.action, self.ones)
+        if self.monitor is not None:
+            self.monitor.observe(self.simulation)
+        point = self.curves.filled
+        if self.simulation.steps < self.curves.steps[point]:
+            return False
+        figures = self._figures(point)
+        if self.curves.sparse[point]:
+            figures |= {k: v for k, v in self._costly_figures().items() if k not in figures}
+            self.curves.actions[point] = self.counts.view(-1, self.bin_width).sum(1).cpu().numpy()
+            self.counts.zero_()
+        self.curves.append(figures)
+        return True
+
+    def _totals(self) -> Tensor:
+        simulation = self.simulation
+        return torch.stack([simulation.regret, simulation.reward, simulation.optimal])
+
+    def _figures(self, point: int) -> dict[str, Tensor]:
+        """Cumulative regret, and averages over the steps since the previous point."""
+        elapsed = self.simulation.steps - (int(self.curves.steps[point - 1]) if point else 0)
+        before, self.totals = self.totals, self._totals()
+        regret, reward, optimal = (self.totals - before) / elapsed
+        if not np.isfinite(float(reward.sum() + regret.sum())):
+            raise ValueError(f"a reward was not finite by step {self.simulation.steps}")
+        return {
+            "regret": self.totals[0],
+            "step_regret": regret,
+            "reward": reward,
+            "optimal": optimal,
+        }
+
+    def _costly_figures(self) -> dict[str, Tensor]:
+        simulation, x = self.simulation, self.simulation.round.x
+        (then, began), self.clock = self.clock, (simulation.steps, time.perf_counter())
+        speed = len(x) * (simulation.steps - then) / (self.clock[1] - began)
+        figures = simulation.agent.diagnostics(x)
+        # Otherwise the agent would play its first action for ever, and look merely bad.
+        if "data_loss" in figures and not figures["data_loss"].isfinite().all():
+            raise ValueError(
+                f"training diverged by step {simulation.steps}: lower learning_rate, "
+                "or check that the likelihood suits the rewards"
+            )
+        mismatch = {} if self.monitor is None else self.monitor.measure(simulation)
+        return figures | mismatch | {"speed": self.ones * speed}

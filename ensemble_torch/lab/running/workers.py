@@ -1,0 +1,142 @@
+"""Plays jobs in this process, in local worker processes or on a Dask cluster."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ensemble_torch.lab.running.job import REPORT_SECONDS, Job
+from ensemble_torch.lab.running.progress import Dismissed, Progress, report
+
+# The index of each job as it ends, with the reason if it failed.
+Outcomes = Generator[tuple[int, str | None]]
+
+CLUSTER_QUEUE = 5000
+
+
+def play_here(jobs: list[Job], progress: Progress) -> Outcomes:
+    for index, job in enumerate(jobs):
+        yield index, _attempt(job, progress.file(index), progress.refresh)
+
+
+def play_in_processes(jobs: list[Job], progress: Progress, workers: int) -> Outcomes:
+    # A pool for each worker, because a process that dies takes its whole pool with it.
+    pools: list[Executor] = []
+
+    def new_pool() -> Executor:
+        pools.append(ProcessPoolExecutor(1, _process_context(), _start_worker))
+        with _holding_back_ctrl_c():
+            pools[-1].submit(int)  # The process starts with its first task.
+        return pools[-1]
+
+    try:
+        yield from _share_out(jobs, progress, workers, new_pool)
+    finally:
+        progress.close()  # This stops the jobs that are still playing.
+        for pool in pools:
+            pool.shutdown()
+
+
+def play_on_cluster(jobs: list[Job], progress: Progress, client: Any) -> Outcomes:
+    executor = client.get_executor(pure=False)
+    yield from _share_out(jobs, progress, CLUSTER_QUEUE, lambda: executor)
+
+
+def connect(scheduler: str) -> Any:
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise ValueError("a scheduler needs Dask: pip install 'ensemble-torch[dask]'") from error
+    return Client(scheduler, set_as_default=False)
+
+
+def _share_out(
+    jobs: list[Job], progress: Progress, slots: int, new_slot: Callable[[], Executor]
+) -> Outcomes:
+    """Keeps one job in each slot. A slot whose worker has died is replaced."""
+    waiting = deque(range(len(jobs)))
+    idle: list[Executor] = []
+    running: dict[Future[str | None], tuple[int, Executor]] = {}
+    ended: list[tuple[int, str | None]] = []
+    while waiting or running or ended:
+        while waiting and len(running) < slots:
+            index, slot = waiting.popleft(), idle.pop() if idle else new_slot()
+            running[slot.submit(_attempt, jobs[index], progress.file(index))] = index, slot
+        # Only now, so that no worker waits while the caller draws a report.
+        while ended:
+            yield ended.pop()
+        for future in wait(running, REPORT_SECONDS, FIRST_COMPLETED).done:
+            index, slot = running.pop(future)
+            try:
+                ended.append((index, future.result()))
+                idle.append(slot)
+            except Exception as error:
+                ended.append((index, f"its worker was lost ({type(error).__name__}: {error})"))
+        progress.refresh()
+
+
+def _attempt(
+    job: Job, progress_file: Path, refresh: Callable[[], None] | None = None
+) -> str | None:
+    """Plays a job, and returns the reason if it failed."""
+
+    def on_progress(steps: int) -> None:
+        report(progress_file, steps)
+        if refresh:
+            refresh()
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Rounding depends on the number of threads, and results must not.
+    try:
+        job.play(on_progress)
+    except Dismissed as error:
+        return str(error)
+    except Exception as error:
+        with suppress(OSError):
+            (job.folder / "error.txt").write_text(traceback.format_exc(), encoding="utf-8")
+        return f"{type(error).__name__}: {error}"
+    finally:
+        torch.set_num_threads(threads)
+    return None
+
+
+def _process_context() -> Any:
+    # Forking saves seconds of imports, but is unsafe with CUDA and outside Linux.
+    can_fork = sys.platform == "linux" and not torch.cuda.device_count()
+    return multiprocessing.get_context("fork" if can_fork else "spawn")
+
+
+@contextmanager
+def _holding_back_ctrl_c() -> Iterator[None]:
+    """A new worker inherits this, and so prints no traceback if interrupted while it starts."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _start_worker() -> None:
+    """Leaves Ctrl-C to the parent, and ends this worker if the parent is killed."""
+
+    def follow_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=follow_parent, daemon=True).start()

@@ -1,0 +1,110 @@
+"""Writes one agent's TensorBoard run."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary as summaries
+
+from ensemble_torch.lab.experiments.experiment import flatten
+from ensemble_torch.lab.experiments.sweep import as_text
+from ensemble_torch.lab.results.curves import Curves
+from ensemble_torch.lab.tensorboard import charts
+
+_EVENT_FILES = "events.out.tfevents.*"
+
+
+class Board:
+    """Opens the folder's next event file, and has TensorBoard drop points from `first_step` on.
+
+    `SummaryWriter` orders files by the second and the process id, which is wrong when one process
+    takes over from another. It also queues points, which a kill then loses.
+    """
+
+    def __init__(self, folder: Path, problem: str = "", first_step: int = 1) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        endings = [path.suffix[1:] for path in folder.glob(_EVENT_FILES)]
+        number = 1 + max((int(end) for end in endings if end.isdecimal()), default=-1)
+        path = folder / _EVENT_FILES.replace("*", f"{number:06}")
+        self._records = RecordWriter(path.open("xb", buffering=0))
+        self._problem, self._first_step = problem, first_step
+        self._described: set[str] = set()
+        self._write(0, file_version="brain.Event:2")
+        self._write(first_step, session_log=SessionLog(status=SessionLog.START))
+
+    def close(self) -> None:
+        self._records.close()
+
+    def settings(self, settings: Mapping[str, Any], run: str) -> None:
+        """Fills the HParams and Text pages."""
+        values = {
+            key: value if isinstance(value, int | float) else as_text(value)[:200]
+            for key, value in flatten(settings).items()
+        }
+        hparams = hparams_pb(values, trial_id=run).SerializeToString()
+        self._write(self._first_step, summary=Summary.FromString(hparams))
+        # The page renders Markdown, in which indented lines are plain text.
+        lines = [f"    {k} = {json.dumps(v, ensure_ascii=False)}" for k, v in values.items()]
+        self._write(self._first_step, summary=summaries.text("settings", "\n".join(lines)))
+
+    def bands(self) -> None:
+        """Lays out the Custom Scalars page."""
+        layout = summaries.custom_scalars(charts.band_layout(self._problem))
+        self._write(self._first_step, summary=layout)
+
+    def scalars(self, step: int, figures: Mapping[str, float]) -> None:
+        summary = Summary()
+        for name, figure in figures.items():
+            if not math.isnan(figure):
+                tag, description = charts.chart(name, self._problem)
+                value = summary.value.add(tag=tag, simple_value=figure)
+                if name not in self._described:
+                    self._described.add(name)
+                    value.metadata.summary_description = description
+        self._write(step, summary=summary)
+
+    def actions(self, step: int, counts: NDArray[Any], bin_width: int) -> None:
+        """A histogram, with `bin_width` neighbouring actions to each count."""
+        edges = bin_width * np.arange(len(counts) + 1.0) - 0.5
+        centres = (edges[:-1] + edges[1:]) / 2
+        moments = counts.sum(), counts @ centres, counts @ centres**2
+        tag, description = charts.chart("actions", self._problem)
+        histogram = summaries.histogram_raw(
+            tag, edges[0], edges[-1], *moments, edges[1:].tolist(), counts.tolist()
+        )
+        histogram.value[0].metadata.summary_description = description
+        self._write(step, summary=histogram)
+
+    def point(self, curves: Curves, index: int, **extra: float) -> None:
+        step = int(curves.steps[index])
+        figures = {name: mean[index] for name, mean in curves.mean.items()}
+        for name in charts.BANDED:
+            # One run has no band, but the chart needs both edges to draw its line.
+            margin = charts.BAND_ERRORS * curves.error(name)[index] if curves.runs > 1 else 0
+            figures[f"{name}_lower"] = figures[name] - margin
+            figures[f"{name}_upper"] = figures[name] + margin
+        self.scalars(step, figures | extra)
+        if curves.sparse[index]:
+            self.actions(step, curves.actions[index], curves.bin_width)
+
+    def _write(self, step: int, **fields: Any) -> None:
+        self._records.write(Event(wall_time=time.time(), step=step, **fields).SerializeToString())
+
+
+def wipe(folder: Path) -> None:
+    """Empties the event files, so that no reader finds a step twice.
+
+    They are not deleted, because a running TensorBoard would stop at the missing file.
+    """
+    for path in folder.glob(_EVENT_FILES):
+        os.truncate(path, 0)

@@ -1,0 +1,118 @@
+"""Sends a user's own loop to TensorBoard."""
+
+import atexit
+import time
+import warnings
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from ensemble_torch.lab.results.curves import MAX_BINS
+from ensemble_torch.lab.tensorboard.board import Board
+from ensemble_torch.online.agent import EnsembleSampling
+from ensemble_torch.online.voting import Array
+from ensemble_torch.storage.files import PathLike
+
+# A point costs as much as several updates, so points thin out as a run grows.
+_FEWEST_REWARDS, _MOST_REWARDS, _GROWTH = 10, 1000, 0.02
+_LONGEST_SECONDS = 10.0
+
+
+def watch(agent: EnsembleSampling, logdir: PathLike) -> "Watcher":
+    """Charts every later update of `agent` in `logdir`, without changing what the agent does.
+
+    The last point is written when the program ends, or by the result's `close`, which a `with`
+    block calls. A step is one reward, so the charts of a reloaded agent go on where it was saved.
+    """
+    if not isinstance(agent, EnsembleSampling):
+        raise ValueError(f"watch takes an EnsembleSampling agent and a folder, not {agent!r}")
+    return Watcher(agent, Path(logdir))
+
+
+class Watcher:
+    """A listener that sums up the rewards since its previous point."""
+
+    def __init__(self, agent: EnsembleSampling, folder: Path) -> None:
+        self._agent = agent
+        self._board = Board(folder, first_step=agent._model.count + 1)
+        self._board.settings({"agent": _settings(agent)}, folder.resolve().name)
+        self._begin_point()
+        agent.listeners.append(self)
+        atexit.register(self.close)
+
+    def __call__(self, actions: Array, rewards: Array) -> None:
+        self._actions.update(actions.tolist())
+        self._reward += sum(rewards.tolist())
+        self._rewards += len(rewards)
+        self._step = self._agent._model.count
+        if self._rewards >= self._due or time.perf_counter() - self._began > _LONGEST_SECONDS:
+            self._write_point()
+
+    def close(self) -> None:
+        """Writes the last point and stops watching."""
+        if self._rewards:
+            self._write_point()
+        self._detach()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the agent must not write into the original's charts.
+        return _Deaf, ()
+
+    def _begin_point(self) -> None:
+        self._actions: Counter[int] = Counter()
+        self._reward, self._rewards = 0.0, 0
+        self._step = self._agent._model.count
+        self._due = min(max(_FEWEST_REWARDS, _GROWTH * self._step), _MOST_REWARDS)
+        self._began = time.perf_counter()
+
+    def _write_point(self) -> None:
+        figures = {
+            "reward": self._reward / self._rewards,
+            "speed": self._rewards / (time.perf_counter() - self._began),
+        }
+        with suppress(ValueError):  # Training has diverged, which the agent itself reports.
+            figures |= self._agent.diagnostics()
+        actions = np.array(list(self._actions))
+        width = int(actions.max()) // MAX_BINS + 1
+        counts = np.bincount(actions // width, list(self._actions.values()))
+        step = self._step
+        self._begin_point()
+        try:
+            self._board.scalars(step, figures)
+            self._board.actions(step, counts, width)
+        except OSError as error:
+            # The update has been learned. An error now would have the caller send it again.
+            self._detach()
+            warnings.warn(f"watching has stopped: {error}", RuntimeWarning, stacklevel=5)
+
+    def _detach(self) -> None:
+        # A new list, since the agent may be going through the old one.
+        self._agent.listeners = [other for other in self._agent.listeners if other is not self]
+        atexit.unregister(self.close)
+        self._board.close()
+
+
+class _Deaf:
+    def __call__(self, actions: Array, rewards: Array) -> None:
+        pass
+
+
+def _settings(agent: EnsembleSampling) -> dict[str, Any]:
+    model = agent._model
+    given = {key: value for key, value in agent._settings.items() if value is not None}
+    return given | {
+        "seed": str(given["seed"]),  # A fresh seed has more digits than HParams keeps.
+        "head": type(model.head).__name__,
+        "solver": type(model.solver).__name__,
+        "features": agent.features,
+        "exploration_floor": agent.exploration_floor,
+    }

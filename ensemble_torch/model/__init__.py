@@ -1,0 +1,1 @@
+"""The loss, and the parts that it is made of."""

@@ -1,0 +1,1 @@
+"""Saved state and the files that hold it."""

@@ -1,0 +1,65 @@
+"""Reads a column of classes or actions as arms."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ensemble_torch.tables import limits
+from ensemble_torch.tables.columns import FEW, Column, listing, lookalikes, plain_name, to_number
+
+
+@dataclass(frozen=True)
+class Classes:
+    names: list[str]
+    """In arm order: by value if all are numbers, and otherwise alphabetical."""
+    arms: NDArray[np.int64]
+    """(rows,): each row's place in `names`."""
+    merged: list[list[str]]
+    """The groups of spellings that were read as one class."""
+
+    def describe(self, what: str, most: int = 30) -> str:
+        counts = zip(self.names[:most], np.bincount(self.arms), strict=False)
+        shown = ", ".join(f"{name!r} ({count:,})" for name, count in counts)
+        lines = [f"{what} ({len(self.names)}): {shown}{', ...' * (len(self.names) > most)}"]
+        lines += [
+            f"warning: {listing(group)} differ only in case, spaces or a final period, "
+            "and are read as one; rename them if they are not"
+            for group in self.merged[:most]
+        ]
+        return "\n".join(lines)
+
+
+def read_classes(frame: pd.DataFrame, name: str) -> Classes:
+    """Refuses a column that has gaps, is constant, or holds measurements or identifiers."""
+    column = Column.of(frame, name)
+    column.refuse(column.each(not text for text in column.texts), "cannot name a class or action")
+    _check_discrete(column)
+    spellings = defaultdict(list)
+    for code in np.argsort(-np.bincount(column.codes), kind="stable"):
+        spellings[plain_name(column.texts[code])].append(column.texts[code])
+    if len(spellings) < 2:
+        raise ValueError(f"column {name!r} is constant: every row has {column.texts[0]!r}")
+    limits.check("classes or actions", len(spellings), limits.MAX_CLASSES, f"see column {name!r}")
+    numeric = not any(math.isnan(to_number(key)) for key in spellings)
+    keys = sorted(spellings, key=lambda key: (to_number(key) if numeric else 0, key))
+    places = {key: place for place, key in enumerate(keys)}
+    return Classes(
+        names=[spellings[key][0] for key in keys],
+        arms=column.each(places[plain_name(text)] for text in column.texts),
+        # Column has trimmed the ends of each text, so the file's own spellings are looked up.
+        merged=lookalikes(map(str, frame[name].unique())),
+    )
+
+
+def _check_discrete(column: Column) -> None:
+    fractions = any(to_number(text.replace(",", ".")) % 1 > 0 for text in column.texts)
+    if column.is_mostly_distinct() or (fractions and len(column.texts) > 2 * FEW):
+        kind = "is continuous" if column.is_numeric() else "looks like an identifier"
+        raise ValueError(
+            f"column {column.name!r} {kind}, with {len(column.texts):,} different values in "
+            f"{len(column.codes):,} rows; name a column of classes or actions"
+        )
