@@ -20,15 +20,17 @@ if TYPE_CHECKING:
         RandomFeaturesHead,
     )
     from ensemble_torch.lab.tensorboard.watch import watch
-    from ensemble_torch.online.agent import EnsembleSampling, load
+    from ensemble_torch.online.agent import OnlineAgent
     from ensemble_torch.online.decision import Decision
+    from ensemble_torch.online.ensemble_sampling import EnsembleSampling
     from ensemble_torch.online.health import EnsembleWarning
+    from ensemble_torch.online.loading import load
     from ensemble_torch.simulation import Result, Simulation, simulate
     from ensemble_torch.streams import Stream, Streams
     from ensemble_torch.tables.encoding import TableEncoding
     from ensemble_torch.theory.equivalence import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackboneHead",
@@ -40,6 +42,7 @@ __all__ = [
     "LinearHead",
     "MLPHead",
     "ModuleHead",
+    "OnlineAgent",
     "PriorNetworkHead",
     "RandomFeaturesHead",
     "Result",
@@ -66,12 +69,13 @@ _HOMES = {
     "BackboneHead": "heads",
     "Decision": "online.decision",
     "Ensemble": "ensemble",
-    "EnsembleSampling": "online.agent",
+    "EnsembleSampling": "online.ensemble_sampling",
     "EnsembleWarning": "online.health",
     "Gaussian": "gaussian",
     "LinearHead": "heads",
     "MLPHead": "heads",
     "ModuleHead": "heads",
+    "OnlineAgent": "online.agent",
     "PriorNetworkHead": "heads",
     "RandomFeaturesHead": "heads",
     "Result": "simulation",
@@ -80,7 +84,7 @@ _HOMES = {
     "Streams": "streams",
     "TableEncoding": "tables.encoding",
     "Task": "data",
-    "load": "online.agent",
+    "load": "online.loading",
     "simulate": "simulation",
     "verify": "theory.equivalence",
     "watch": "lab.tensorboard.watch",

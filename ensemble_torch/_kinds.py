@@ -8,6 +8,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+import torch
+
 from ensemble_torch import _checks
 
 # A kind's name, a mapping of "kind" and settings, or the finished object.
@@ -17,14 +20,13 @@ Spec = Any
 class Described:
     """Remembers the arguments that it was built with, so that a saved agent can build it again."""
 
-    arguments: Callable[[], dict[str, Any]]
+    _arguments: dict[str, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         instance = super().__new__(cls)
         names = list(inspect.signature(cls.__init__).parameters)[1:]
         given = dict(zip(names, args, strict=False)) | kwargs
-        plain = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in given.items()}
-        instance.arguments = plain.copy
+        instance._arguments = {name: _snapshot(value) for name, value in given.items()}
         return instance
 
 
@@ -61,6 +63,11 @@ def parameters(make: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return found
 
 
+def settings_of(part: Described) -> dict[str, Any]:
+    """The arguments that `part` was built with, and the defaults of the others."""
+    return {name: p.default for name, p in parameters(type(part)).items()} | part._arguments
+
+
 def create(what: str, make: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
     """Calls `make`, after refusing unknown and missing settings by name."""
     known = parameters(make)
@@ -70,6 +77,17 @@ def create(what: str, make: Callable[..., Any], settings: Mapping[str, Any]) -> 
         if parameter.default is parameter.empty and key not in settings:
             raise ValueError(f"this {what} needs the setting {key!r}")
     return make(**settings)
+
+
+def _snapshot(value: Any) -> Any:
+    """A copy of an argument's numbers, which the caller may go on to change."""
+    if isinstance(value, Mapping):
+        return {key: _snapshot(item) for key, item in value.items()}
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu").double().numpy().copy() if value.ndim else value.item()
+    if hasattr(value, "__array__"):
+        return np.array(value) if np.ndim(value) else value.item()
+    return [_snapshot(item) for item in value] if type(value) in (list, tuple) else value
 
 
 def _run_file(path: str) -> Any:

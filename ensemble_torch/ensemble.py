@@ -1,31 +1,56 @@
-"""An ensemble for each of many runs: the model behind simulated agents and the user's own."""
+"""An ensemble for each of many runs: a head, a loss and a solver, joined."""
 
 import copy
-from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ensemble_torch import _checks, _kinds
-from ensemble_torch.data import Rows, join
-from ensemble_torch.heads import Head, MLPHead, Weights
-from ensemble_torch.model.likelihoods import Bernoulli, KnownNoise, LearnedScale, Likelihood
+from ensemble_torch.data import Rows
+from ensemble_torch.heads import Head, played
+from ensemble_torch.model import likelihoods
+from ensemble_torch.model.draws import Draws, Randomness
 from ensemble_torch.model.loss import Loss
+from ensemble_torch.model.noise import MeasuredNoise
+from ensemble_torch.model.schedule import REFITS, Buffer, next_refit
 from ensemble_torch.model.standardizer import Standardizer
 from ensemble_torch.solvers.kinds import build_solver
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Streams
 
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
-_CALIBRATION = 1024  # Rows after which the columns' scales are final.
+CALIBRATION = 1024
+"""Rows after which the columns' scales are final."""
+_REVIEW = 128  # Rows that may wait to be reviewed.
+_Batch = tuple[Tensor, ...]
+"""Inputs, arms, rewards and unit perturbations, as they were given."""
 
 
 class Ensemble(Stateful):
     """`members` anchored models for each of `runs` runs, and all that they have learned.
 
     The settings are those of `EnsembleSampling`. Inputs and rewards are float64, in user units.
+
+    Without `noise_std`, the model is refitted on a schedule: it finds the scales of the columns
+    and the rewards, and the noise. Between refits those are fixed.
     """
+
+    _saved = {
+        "count": "count",
+        "head": "head",
+        "units": "units",
+        "noise": "noise",
+        "columns": "standardizer",
+        "randomness": "randomness",
+        "loss": "loss",
+        "solver": "solver",
+        "early_rows": "early",
+        "unreviewed_rows": "unreviewed",
+        "recent_rows": "recent",
+    }
 
     def __init__(
         self,
@@ -38,54 +63,41 @@ class Ensemble(Stateful):
         dtype: Any = None,
         likelihood: str = "gaussian",
         forgetting: float = 0.0,
-        anchors: Tensor | None = None,
+        draws: Draws = Draws(),  # noqa: B008
     ) -> None:
-        if not isinstance(head, Head):
-            raise ValueError(f"head must be a Head, such as MLPHead(features, arms), not {head!r}")
         if _checks.number("forgetting", forgetting, 0, 1) == 1:
             raise ValueError("forgetting must be below 1: it is the share that each step forgets")
-        self.runs, self.members = runs, _checks.whole("members", members)
-        exact = head.linear and likelihood == "gaussian" and not isinstance(head, MLPHead)
-        unstarted = build_solver(solver, "closed-form" if exact else "adam")
-        name = str(dtype or unstarted.dtype).removeprefix("torch.")
-        self.dtype, self.device = _DTYPES[_checks.choice("dtype", name, _DTYPES)], streams.device
-        self.head = copy.deepcopy(head)
-        self.likelihood = self.make_likelihood(likelihood, noise_std)
-        user_units = noise_std is not None
-        self.head.setup(runs, self.members, streams.open("head"), self.dtype, user_units)
-        self.anchor_stream = streams.open("anchors")
-        self.noise_stream = streams.open("perturbations")
-        self.loss = Loss(
-            self.head, self.likelihood, self._draw_anchors(), self.members, 1 - forgetting
+        self.runs, self.members, self.device = (
+            runs,
+            _checks.whole("members", members),
+            streams.device,
         )
-        if anchors is not None:
-            self._supply_anchors(anchors)
-        self.solver = unstarted
+        self.head = copy.deepcopy(head)
+        self.user_units = noise_std is not None or head._has_prior
+        gaussian = likelihood == "gaussian"
+        self.solver = build_solver(
+            solver, head._default_solver(self.user_units) if gaussian else "adam"
+        )
+        name = str(dtype or self.solver.dtype).removeprefix("torch.")
+        self.dtype = _DTYPES[_checks.choice("dtype", name, _DTYPES)]
+        self.likelihood, draws = likelihoods.build(
+            likelihood, noise_std, head, draws, runs, self.dtype, self.device
+        )
+        self.units, self.noise = self.likelihood.units, self.likelihood.noise
+        self.head.setup(runs, self.members, streams.open("head"), self.dtype, self.user_units)
+        if draws.prior_scale is None:
+            draws = replace(
+                draws, prior_scale=float(not (head.linear or self.solver._exact_readout))
+            )
+        self.randomness = Randomness(
+            draws, runs, self.members, streams, noise_std is None, self.noise.measured
+        )
+        self.loss = Loss(self.head, self.likelihood, self.randomness, self.dtype, 1 - forgetting)
         self.solver.start(self.loss, streams.open("replay"))
-        self.standardizer = None
-        if head.standardize and not user_units:
-            # An outlier would throw a network's training; clipping it would bend a linear model.
-            self.standardizer = Standardizer(1e6 if head.linear else 5.0)
+        self.standardizer = Standardizer() if head.standardize and not self.user_units else None
+        self.refits = self.solver._refreshes or (REFITS if noise_std is None else 0)
         self.count = 0
-        self.early: list[tuple[Tensor, ...]] = []
-        self.recent: deque[tuple[Tensor, ...]] = deque(maxlen=8)
-
-    def make_likelihood(self, name: str, noise_std: float | None) -> Likelihood:
-        if _checks.choice("likelihood", name, ["gaussian", "bernoulli"]) == "bernoulli":
-            if noise_std is not None:
-                raise ValueError("the Bernoulli likelihood has no noise_std")
-            return Bernoulli(self.runs, self.dtype, self.device)
-        if noise_std is None:
-            return LearnedScale(self.head, self.runs, self.dtype, self.device)
-        return KnownNoise(_checks.positive("noise_std", noise_std))
-
-    def draw_unit_anchors(self, *shape: int) -> Tensor:
-        """Standard normal draws, (runs, members, ...), that the prior turns into anchors."""
-        return self.anchor_stream.normal(*shape)
-
-    def draw_noise(self, rows: int) -> Tensor:
-        """(runs, rows, members) perturbations, in units of the noise."""
-        return self.noise_stream.normal(self.runs, rows, self.members)
+        self.early, self.unreviewed, self.recent = Buffer(), Buffer(), Buffer(limit=8)
 
     def embed(self, x: Tensor) -> Tensor:
         """(runs, rows, width) rows as the head's `forward` takes them."""
@@ -96,75 +108,127 @@ class Ensemble(Stateful):
 
         With (runs,) `member`, only that one of each run's members is evaluated.
         """
-        weights = self.solver.weights
-        if member is not None:
-            weights = {name: _pick(weight, member) for name, weight in weights.items()}
-        return self.head.forward(weights, self.embed(x))
+        return self.solver._member_outputs(self.embed(x), member)
 
     def to_reward(self, outputs: Tensor) -> Tensor:
         """Float64 expected rewards for outputs of shape (runs, ...)."""
-        flat = outputs.double().reshape(self.runs, 1, -1)
-        return self.likelihood.to_reward(flat).view(outputs.shape)
+        return self.units.to_reward(outputs.double().reshape(self.runs, 1, -1)).view(outputs.shape)
 
     def learn(self, x: Tensor, arm: Tensor, reward: Tensor, noise: Tensor | None = None) -> None:
-        """One round: `add`, and the solver's work."""
-        self.add(x, arm, reward, noise)
-        self.solver.train()
+        """Takes in (runs, rows, features) inputs with (runs, rows) arms and rewards, oldest first.
 
-    def add(self, x: Tensor, arm: Tensor, reward: Tensor, noise: Tensor | None = None) -> None:
-        """Takes in (runs, rows, features) inputs, with (runs, rows) arms and rewards."""
-        before, self.count = self.count, self.count + x.shape[1]
-        noise = self.draw_noise(x.shape[1]) if noise is None else noise
-        x, recorded = self.head.encode(x), self.likelihood.record(x, arm, reward)
-        given: tuple[Tensor, ...] = (x, arm, self._cast(recorded), self._cast(noise))
-        if self.standardizer is not None:
-            given = self._calibrate(self.standardizer, given, before)
-        rows = Rows(self._embed_encoded(given[0]), *given[1:])
-        self.solver.add(rows)
-        newest = (part[:, -1:].clone() for part in rows[:4])
-        self.recent.append(rows[:4] if rows.x.shape[1] == 1 else tuple(newest))
+        The result is that of learning them one at a time, but for rounding.
+        """
+        for rows in self._take(x, arm, reward, noise):
+            self.solver._learn_rows(rows)
+
+    def fit(self, x: Tensor, arm: Tensor, reward: Tensor, noise: Tensor | None = None) -> None:
+        """`learn`, with as much training as the rows can use."""
+        for rows in self._take(x, arm, reward, noise):
+            self.solver.add(rows)
+            if self.noise.measured:  # Later rows measure a model that has learned the earlier ones.
+                self.solver._rehearse(rows.x.shape[1], rows.x.shape[1] / x.shape[1])
+        if self.unreviewed.count:
+            self._review()
+            self._refit()
+        self.solver.converge()
 
     def add_arms(self, count: int) -> None:
         """Appends arms, which start at the prior."""
         if self.head.arms is None or not self.head.per_arm:
             raise ValueError("to gain arms, a head needs arms and a linear last layer")
-        old, self.head.arms = self.loss.anchors, self.head.arms + count
-        fresh = self._draw_anchors()
-        self.loss.anchors = {
-            name: torch.cat([anchor, fresh[name][:, :, anchor.shape[2] :]], 2)
-            for name, anchor in old.items()
-        }
-        self.loss.restored()
+        for part in (self.loss, self.units, self.noise):
+            part.add_arms(count)
         self.solver.grow()
 
-    def losses(self) -> dict[str, Tensor]:
-        """The loss's two terms per row, (runs,) each; the data term is over the latest rows."""
-        if not self.recent:
+    def noise_level(self, arm: Tensor) -> Tensor:
+        """(runs, rows): the unit of the perturbations of these arms' rows, in reward units."""
+        level = torch.ones(arm.shape, dtype=torch.float64, device=self.device).unsqueeze(1)
+        return (level * self.noise.of(arm)).squeeze(1) * self.units.scale
+
+    def noise_std(self) -> Tensor:
+        """(runs,): the rewards' noise as given or as measured, in reward units."""
+        if isinstance(self.noise, MeasuredNoise):
+            return self.noise.pooled[:, 0]
+        return torch.full((self.runs,), float(self.noise.std), dtype=torch.float64)
+
+    def forecast(self, x: Tensor, arm: Tensor) -> Tensor:
+        """(runs, members, rows): the rewards that the members expect of these rows."""
+        return self.to_reward(played(self.outputs(x), arm))
+
+    def diagnostics(self) -> dict[str, Tensor]:
+        """(runs,) figures: the loss's two terms for each row, and what the model has inferred."""
+        if not self.count:
             return {}
-        weights = self.solver.weights
-        return {
-            "data_loss": self.loss.data(weights, Rows(*join(self.recent))).mean((1, 2)),
-            "anchor_loss": self.loss.anchor(weights).mean(1) / self.count,
+        rows = Rows(*self.recent.rows)
+        outputs = played(self.solver._member_outputs(rows.x), rows.arm)
+        figures = {
+            "data_loss": self.likelihood.loss(outputs, rows).mean((1, 2)),
+            "anchor_loss": self.loss.anchor(self.solver.weights).mean(1) / self.count,
         }
+        if isinstance(self.noise, MeasuredNoise):
+            figures["noise_std"] = self.noise_std()
+            figures["rewards_clipped"] = self.noise.units.seen.clipped
+        return figures | self.solver._own_figures()
 
-    def _calibrate(
-        self, standardizer: Standardizer, given: tuple[Tensor, ...], before: int
-    ) -> tuple[Tensor, ...]:
-        """The rows to hand to the solver: all of them again, if the columns' scales were refitted.
+    def _take(self, x: Tensor, arm: Tensor, reward: Tensor, noise: Tensor | None) -> Iterator[Rows]:
+        """The rows for the solver, in pieces between which any refit that is due takes place."""
+        start, total = 0, x.shape[1]
+        noise = self.randomness.noise(total) if noise is None else noise
+        batch: _Batch = (self.head.encode(x), arm, reward, noise)
+        while start < total:
+            due = next_refit(self.count, self.refits, self.loss.retention) if self.refits else 0
+            stop = min(total, start + due - self.count) if due else total
+            piece = batch if stop - start == total else tuple(a[:, start:stop] for a in batch)
+            if self.standardizer is not None:
+                self.standardizer.notice(piece[0])
+            rows = self._rows(piece)
+            self.recent.append(rows[:4])
+            self.count, start = self.count + rows.x.shape[1], stop
+            yield rows
+            if due:
+                self.unreviewed.append(piece)
+                if self.count == due or self.unreviewed.count >= _REVIEW:
+                    self._review()
+                if self.count == due:
+                    self._refit()
 
-        That happens whenever the count of rows doubles, until the scales are final.
-        """
-        if before < _CALIBRATION:
-            self.early.append(given)
-            if self.count.bit_length() > before.bit_length():
-                given = join(self.early)
-                self.early = [given] if self.count < _CALIBRATION else []
-                standardizer.fit(given[0])
-                self.solver.clear()
-                self.recent.clear()
-                return given
-        standardizer.notice(given[0])
-        return given
+    def _review(self) -> None:
+        """Measures the model on the latest rows, which it had not learned at the last refit."""
+        batch, self.unreviewed.rows = self.unreviewed.rows, ()
+        is_whole = self.early.count + batch[1].shape[1] == self.count
+        if is_whole and not self.user_units:
+            self.early.append(batch)
+        self.units.review(batch[1], batch[2])
+        if isinstance(self.noise, MeasuredNoise):
+            errors = self.solver._unseen_errors(self._rows(batch))
+            self.noise.review(batch[1], errors, self.loss.retention)
+
+    def _refit(self) -> None:
+        fading = 0.5 ** (1 / self.refits)  # Evidence halves as the data double.
+        self.solver._weigh_priors(fading)
+        if self.early.count:
+            self._calibrate(self.early.rows)
+        self.units.refit()
+        if isinstance(self.noise, MeasuredNoise):
+            self.noise.refit(fading)
+        self.solver._follow_refit()
+
+    def _calibrate(self, batch: _Batch) -> None:
+        """Finds the scales again from all the rows so far, and gives the solver those rows anew."""
+        self.early.rows = batch if self.count < CALIBRATION else ()
+        self.units.start_over(batch[1], batch[2])
+        if self.standardizer is not None:
+            self.standardizer.fit(batch[0])
+        rows = self._rows(batch)
+        self.recent.rows = rows[:4]
+        self.solver._replace_rows(rows)
+
+    def _rows(self, batch: _Batch) -> Rows:
+        x, arm, reward, noise = batch
+        return Rows(
+            self._embed_encoded(x), arm, self._cast(self.units.record(reward)), self._cast(noise)
+        )
 
     def _embed_encoded(self, x: Tensor) -> Tensor:
         if self.standardizer is not None:
@@ -173,25 +237,3 @@ class Ensemble(Stateful):
 
     def _cast(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.dtype is self.dtype else tensor.type(self.dtype)
-
-    def _draw_anchors(self) -> Weights:
-        anchors = {}
-        for name, prior in self.head.priors().items():
-            members = 1 if name in self.head.shared else self.members
-            unit = self.draw_unit_anchors(self.runs, members, *prior.mean.shape)
-            unit *= name not in self.head.centred
-            anchors[name] = prior.to(self.device, torch.float64).draw(unit).to(self.dtype)
-        return anchors
-
-    def _supply_anchors(self, anchors: Tensor) -> None:
-        shape = self.loss.flatten(self.loss.anchors).shape
-        if anchors.shape[1:] != shape[1:]:
-            raise ValueError(f"anchors must be {tuple(shape[1:])}, not {tuple(anchors.shape[1:])}")
-        self.loss.anchors = self.loss.unflatten(anchors.to(self.device, self.dtype))
-
-
-def _pick(weight: Tensor, member: Tensor) -> Tensor:
-    """(runs, 1, ...): one member's weight for each run."""
-    if weight.shape[1] == 1:
-        return weight
-    return weight[torch.arange(len(member), device=member.device), member].unsqueeze(1)

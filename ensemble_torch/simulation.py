@@ -4,15 +4,23 @@ import copy
 import math
 from collections import deque
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
 from ensemble_torch.agents.base import Agent
+from ensemble_torch.data import Task
 from ensemble_torch.environments.base import Environment, Round
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Streams
+
+
+class Playable(Protocol):
+    """An `Agent`, or an `OnlineAgent`, which gives a fresh agent with its settings."""
+
+    def _started_copy(self, task: Task, runs: int, streams: Streams) -> Agent: ...
 
 
 class Simulation(Stateful):
@@ -26,13 +34,14 @@ class Simulation(Stateful):
     transient = ("round", "action", "paid")
 
     def __init__(
-        self, environment: Environment, agent: Agent, runs: int, streams: Streams, delay: int = 0
+        self, environment: Environment, agent: Playable, runs: int, streams: Streams, delay: int = 0
     ) -> None:
         self.delay = _checks.whole("delay", delay, 0)
         self.environment = copy.copy(environment)
         self.environment.start(_checks.whole("runs", runs), streams.branch("environment"))
-        self.agent = copy.deepcopy(agent)
-        self.agent.start(self.environment.task, runs, streams)
+        if not hasattr(agent, "_started_copy"):
+            raise ValueError(f"agent must be an agent, such as et.agents.ES(), not {agent!r}")
+        self.agent = agent._started_copy(self.environment.task, runs, streams)
         self.steps = 0
         self.regret = torch.zeros(runs, dtype=torch.float64, device=streams.device)
         self.reward = torch.zeros_like(self.regret)
@@ -78,7 +87,7 @@ class Result:
 
 def simulate(
     environment: Environment,
-    agent: Agent,
+    agent: Playable,
     steps: int,
     runs: int = 1,
     seed: int = 0,

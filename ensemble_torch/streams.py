@@ -18,6 +18,8 @@ class Stream(Stateful):
     `numpy` is the generator behind it, for the distributions that have no method here.
     """
 
+    _saved = {"generator": "numpy"}
+
     def __init__(self, seed: np.random.SeedSequence, device: torch.device) -> None:
         self.numpy = np.random.Generator(np.random.SFC64(seed))
         self.device = device
@@ -38,6 +40,14 @@ class Stream(Stateful):
         if self.device.type == "cuda":
             return (self.uniform(*shape) * count).long()
         return self._place((self.numpy.random(shape) * count).astype(np.int64))
+
+    def position(self) -> Any:
+        """Something that changes with every draw, and that `rewind` goes back to."""
+        state = self.numpy.bit_generator.state
+        return {**state} | {"state": {"state": state["state"]["state"].tolist()}}
+
+    def rewind(self, position: Any) -> None:
+        self.numpy.bit_generator.state = position
 
     def _place(self, draws: NDArray[Any]) -> Tensor:
         tensor = torch.from_numpy(draws)

@@ -9,6 +9,7 @@ from ensemble_torch.agents import ES
 from ensemble_torch.data import Rows
 from ensemble_torch.environments import Bernoulli
 from ensemble_torch.model import likelihoods
+from ensemble_torch.model.draws import Draws
 
 
 @pytest.mark.parametrize("head", ["linear", {"kind": "mlp", "hidden": [16]}], ids=["linear", "mlp"])
@@ -39,19 +40,27 @@ def test_members_are_draws_from_the_beta_posterior():
 
 
 def test_the_posterior_check_rejects_unperturbed_clicks(monkeypatch):
-    monkeypatch.setattr(likelihoods.Bernoulli, "_weight", lambda self, rows: 1.0)
+    monkeypatch.setattr(likelihoods.CrossEntropy, "_weight", lambda self, rows: 1.0)
     assert posterior_z_scores(20) > 4
 
 
+@pytest.mark.parametrize("scale", [1.0, 0.5, 2.0])
 @pytest.mark.parametrize("kept", [1.0, 0.5, 0.05])
-def test_a_partly_forgotten_click_counts_as_that_share_of_one(kept):
+def test_a_partly_forgotten_click_counts_as_that_share_of_one(kept, scale):
     """Weights of mean u and variance u are those of u rows under the Bayesian bootstrap."""
     members = 40_000
-    model = et.Ensemble(et.LinearHead(1), 1, et.Streams(0), members, likelihood="bernoulli")
+    model = et.Ensemble(
+        et.LinearHead(1),
+        1,
+        et.Streams(0),
+        members,
+        likelihood="bernoulli",
+        draws=Draws(perturbation_scale=scale),
+    )
     one, output = torch.ones(1, 1), torch.zeros(1, members, 1)
-    rows = Rows(one[None], one.long() - 1, one, model.draw_noise(1), kept * one)
+    rows = Rows(one[None], one.long() - 1, one, model.randomness.noise(1), kept * one)
     weights = model.likelihood.loss(output, rows).flatten() / (2 * np.log(2))
-    errors = torch.stack([weights - kept, (weights - kept) ** 2 - kept])
+    errors = torch.stack([weights - kept, (weights - kept) ** 2 - scale**2 * kept])
     assert (errors.mean(1).abs() < 4 * errors.std(1) / members**0.5).all()
 
 
@@ -64,3 +73,16 @@ def test_an_arm_that_is_never_clicked_keeps_a_small_positive_rate(head):
     assert rates.min() > 0 and rates.median() < 0.02 and rates.std(1).min() > 0
     with pytest.raises(ValueError, match="between 0 and 1"):
         agent.observe(x[0], 0, 2.0)
+
+
+def test_a_prior_is_on_the_log_odds_of_the_inputs_as_they_are():
+    head, members = et.LinearHead(1, prior_mean=-2.0, prior_cov=0.25), 2000
+    agent = et.EnsembleSampling(head, members, seed=0, likelihood="bernoulli")
+    unit = (agent.predict([[2.0]]).logit()[:, 0] + 4) / 1.0
+    assert abs(unit.mean()) < 4 / members**0.5 and abs(unit.std() - 1) < 4 / (2 * members) ** 0.5
+
+    # With no perturbations or anchors, a member is the posterior's mode: 4 (θ + 2) = s − n σ(θ).
+    still = {"prior_scale": 0, "perturbation_scale": 0, "solver": "newton"}
+    agent = et.EnsembleSampling(head, 1, seed=0, likelihood="bernoulli", **still)
+    theta = agent.fit(np.ones((10, 1, 1)), np.zeros(10), np.arange(10) < 7).weights[0, 0]
+    assert 4 * (theta + 2) == pytest.approx(7 - 10 * theta.sigmoid())

@@ -7,7 +7,7 @@ import torch
 import ensemble_torch as et
 from ensemble_torch.agents import ES, LinearTS, Uniform
 from ensemble_torch.environments import Classification, Drifting, Linear, Network, Wheel
-from ensemble_torch.solvers import Adam
+from ensemble_torch.solvers import Adam, LastLayer
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -20,6 +20,7 @@ CASES = {
     "thompson": (Linear(**LINEAR), LinearTS()),
     "drifting": (Drifting(**LINEAR), ES(4, forgetting=0.05)),
     "wheel": (Wheel(), ES(4, head="mlp", solver=SMALL)),
+    "last layer": (Wheel(), ES(4, head="mlp", solver=LastLayer(batch_size=6, capacity=12))),
     "table": (TABLE, ES(4)),
     "clicks": (TABLE, ES(4, head="mlp", solver=SMALL, likelihood="bernoulli", forgetting=0.05)),
     "network": (Network(features=3, hidden=8, actions=7), ES(4, solver=SMALL)),

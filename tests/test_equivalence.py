@@ -1,5 +1,7 @@
 """Linear members are the paper's, and the checks that say so can fail."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 
 import ensemble_torch as et
 from ensemble_torch.model.loss import Loss
-from ensemble_torch.solvers import Adam, Newton
+from ensemble_torch.solvers import Adam, Newton, recursions
 
 
 def random_prior(rng, features):
@@ -31,8 +33,8 @@ class Redrawn(Newton):
 class ZeroAnchor(Newton):
     def setup(self):
         super().setup()
-        anchors = {name: 0 * anchor for name, anchor in self.loss.anchors.items()}
-        self.loss = Loss(self.loss.head, self.loss.likelihood, anchors, self.loss.members, 1.0)
+        self.loss = copy.copy(self.loss)
+        self.loss.anchors = {name: 0 * anchor for name, anchor in self.loss.anchors.items()}
 
 
 class WrongCount(Newton):
@@ -44,8 +46,8 @@ class WrongCount(Newton):
                 return super().__call__(weights, rows, 1)
 
         super().setup()
-        loss = self.loss
-        self.loss = Undivided(loss.head, loss.likelihood, loss.anchors, loss.members, 1.0)
+        self.loss = copy.copy(self.loss)
+        self.loss.__class__ = Undivided
 
 
 FAULTS = [Unperturbed, Redrawn, ZeroAnchor, WrongCount]
@@ -78,6 +80,18 @@ def test_verify_rejects_planted_faults(fault):
     assert et.verify(solver=fault(), steps=10).weights > 0.01
 
 
+@pytest.mark.parametrize("name", ["potter_update", "Potter._update_by_factorising"])
+def test_verify_runs_the_updates_that_an_agent_runs(name, monkeypatch):
+    owner, name = (recursions.Potter, name.split(".")[1]) if "." in name else (recursions, name)
+    real = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: real(*given[:-1], 1.01 * given[-1]))
+    assert et.verify(solver="closed-form", steps=10).weights > 1e-4
+
+
+def test_verify_reports_a_solver_that_diverges():
+    assert not et.verify(solver=et.solvers.SGD(learning_rate=1e6, steps=20), steps=30).within(1)
+
+
 @pytest.mark.parametrize("solver", ["closed-form", "newton"])
 def test_public_agent_follows_the_reference_with_supplied_draws(solver):
     rng = np.random.default_rng(0)
@@ -98,11 +112,10 @@ def test_public_agent_follows_the_reference_with_supplied_draws(solver):
         assert np.abs(agent.weights.numpy() - thetas).max() < 1e-10
 
 
-@pytest.mark.parametrize("noise_std", [0.7, None])
 @pytest.mark.parametrize("forgetting", [0.0, 0.1])
 @pytest.mark.parametrize("arms", [None, 3])
-def test_one_seed_gives_one_trajectory_under_both_solvers_and_heads(noise_std, forgetting, arms):
-    shared = {"members": 5, "noise_std": noise_std, "seed": 3, "forgetting": forgetting}
+def test_one_seed_gives_one_trajectory_under_both_solvers_and_heads(forgetting, arms):
+    shared = {"members": 5, "noise_std": 0.7, "seed": 3, "forgetting": forgetting}
     agents = [
         et.EnsembleSampling(et.LinearHead(4, arms, bias=True), **shared),
         et.EnsembleSampling(et.LinearHead(4, arms, bias=True), solver="newton", **shared),
@@ -127,7 +140,7 @@ def test_adam_approaches_the_reference():
 
 def test_the_fused_step_is_torchs_adam():
     """We call a private kernel, so a torch release could change it."""
-    model = et.Ensemble(et.MLPHead(3, 2), 1, et.Streams(0), 4, dtype="float64")
+    model = et.Ensemble(et.MLPHead(3, 2), 1, et.Streams(0), 4, solver="adam", dtype="float64")
     solver, random = model.solver, et.Streams(1).open("gradients")
     weights = solver.flat.clone()
     optimiser = torch.optim.Adam([weights], lr=0.03, betas=(0.9, 0.99))
@@ -178,8 +191,7 @@ def test_posterior_check_rejects_planted_faults(fault):
 def test_newton_reaches_a_stationary_point_of_a_network():
     streams, head = et.Streams(0), et.MLPHead(2, hidden=(3,), activation="tanh")
     model, random = et.Ensemble(head, 2, streams, 3, 0.5, "newton"), streams.open("data")
-    model.add(random.normal(2, 15, 2), torch.zeros(2, 15).long(), random.normal(2, 15))
-    model.solver.converge()
+    model.fit(random.normal(2, 15, 2), torch.zeros(2, 15).long(), random.normal(2, 15))
     gradient = model.loss.gradient(model.solver.weights, model.solver.replay.everything(), 15)
     assert model.loss.flatten(gradient).abs().max() < 1e-7
 

@@ -8,7 +8,7 @@ import ensemble_torch as et
 from ensemble_torch.agents import ES
 from ensemble_torch.environments import Drifting
 from ensemble_torch.simulation import Result
-from ensemble_torch.solvers import Adam
+from ensemble_torch.solvers import Adam, Rows
 
 
 def test_an_unplayed_arm_stays_at_its_prior_through_100_000_steps():
@@ -69,9 +69,11 @@ def numbered_replay(runs, rows, chunk, **options):
     solver = Adam(capacity=12)
     model = et.Ensemble(et.LinearHead(1), runs, et.Streams(0), 3, 0.5, solver, **options)
     numbers = torch.arange(rows, dtype=torch.float64).expand(runs, -1)
-    noise = model.draw_noise(rows)
+    noise = model.randomness.noise(rows)
     for part, own in zip(numbers.split(chunk, 1), noise.split(chunk, 1), strict=True):
-        model.add(part[..., None], torch.zeros_like(part).long(), part, own)
+        model.solver.add(
+            Rows(part[..., None].float(), torch.zeros_like(part).long(), part.float(), own.float())
+        )
     return model.solver.replay, noise
 
 

@@ -120,7 +120,7 @@ def test_members_start_as_far_apart_whatever_the_modules_scale():
 
 @pytest.mark.parametrize("head", [HEADS["module"](), et.MLPHead(16, 2, (5, 3)), et.LinearHead(16)])
 def test_the_output_layer_multiplies_the_last_hidden_one(head):
-    model = et.Ensemble(head, 2, et.Streams(0), members=3)
+    model = et.Ensemble(head, 2, et.Streams(0), members=3, solver="adam")
     x, weights = normal(2, 5, 16), model.solver.weights
     layer = torch.cat([weights[n].reshape(2, 3, head.outputs, -1) for n in head.per_arm], 3)
     hidden = model.head.last_hidden(weights, model.embed(x))
@@ -259,9 +259,9 @@ def test_loading_never_runs_a_named_factory(tmp_path):
     with pytest.raises(ValueError, match="pass load a head="):
         et.load(path)
 
-    header, tensors = files.read(path, "agent", 1)
+    header, tensors, version = files.read(path, "agent", 2)
     header["head"] = {"kind": "prior-network", "features": 4, "arms": 2, "head": module}
-    files.write(path, "agent", 1, header, tensors)
+    files.write(path, "agent", version, header, tensors)
     with pytest.raises(ValueError, match="names code"):
         et.load(path)
 

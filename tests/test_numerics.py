@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ensemble_torch as et
-from ensemble_torch.online.one_run import OneLinearRun
+from ensemble_torch.model.draws import Draws
 from ensemble_torch.solvers import Adam
 
 
@@ -65,31 +65,24 @@ def test_one_observation_per_arm_with_a_constant_column(head, noise_std, rewards
     assert scores.std(1).min() > 0
 
 
-@pytest.mark.parametrize("arms", [None, 1, 3])
-@pytest.mark.parametrize("bias", [False, True])
-def test_the_numpy_shortcut_equals_the_general_path(arms, bias, monkeypatch):
-    def make():
-        head = et.LinearHead(4, arms, [1, 0, -1, 2], 2 * np.eye(4) + 0.5, bias)
-        return et.EnsembleSampling(head, 7, 0.6, seed=0)
+@pytest.mark.parametrize("outputs", [1, 3])
+@pytest.mark.parametrize("forgetting", [0.0, 0.1])
+def test_one_run_many_runs_and_a_batch_get_the_same_update(outputs, forgetting):
+    def members(runs, size):
+        head = et.LinearHead(4, outputs, [1, 0, -1, 2], 2 * np.eye(4) + 0.5)
+        draws = Draws(given_anchors=np.random.default_rng(0).normal(size=(7, 5 * outputs)))
+        model = et.Ensemble(head, runs, et.Streams(0), 7, 0.6, forgetting=forgetting, draws=draws)
+        for piece in zip(*(part[:runs].split(size, 1) for part in rows), strict=True):
+            model.learn(*piece)
+        return model.solver.weights["weight"][0], model.solver.covariance_root()[0]
 
-    quick = make()
-    monkeypatch.setattr(OneLinearRun, "suits", lambda model: False)
-    general = make()
-    assert isinstance(quick._run, OneLinearRun) and not isinstance(general._run, OneLinearRun)
-
-    rng = np.random.default_rng(0)
-    for step in range(30):
-        if arms and step == 15:
-            assert quick.add_arm() == general.add_arm()
-        batch = (2,) if step % 2 else ()
-        x, reward = rng.normal(size=batch + ((4,) if arms else (5, 4))), rng.normal(size=batch)
-        decision = quick.act(x)
-        assert decision == general.act(x)
-        quick.update(decision, reward)
-        general.update(decision, reward)
-        torch.testing.assert_close(quick.predict(x), general.predict(x), rtol=0, atol=1e-11)
-    torch.testing.assert_close(quick.weights, general.weights, rtol=0, atol=1e-11)
-    assert quick.diagnostics() == pytest.approx(general.diagnostics())
+    random = et.Streams(1).open("rows")
+    rows = [random.normal(2, 30, 4), random.integers(outputs, 2, 30)]
+    rows += [random.normal(2, 30), random.normal(2, 30, 7)]
+    weights, root = members(1, 1)
+    for other_weights, other_root in [members(2, 1), members(1, 3), members(1, 30), members(2, 20)]:
+        torch.testing.assert_close(other_weights, weights, rtol=0, atol=1e-11)
+        torch.testing.assert_close(other_root @ other_root.mT, root @ root.mT, rtol=0, atol=1e-11)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda agent: pickle.loads(pickle.dumps(agent))])
@@ -99,11 +92,12 @@ def test_the_numpy_shortcut_equals_the_general_path(arms, bias, monkeypatch):
         (et.LinearHead(4, 3), {"noise_std": 0.5}),
         (et.LinearHead(4, 3), {}),
         (et.LinearHead(4, 3), {"forgetting": 0.05}),
+        (et.MLPHead(4, 3, (6,)), {}),
         (et.MLPHead(4, 3, (6,)), {"solver": Adam(batch_size=8)}),
         (et.MLPHead(4, 3, (6,)), {"solver": Adam(batch_size=8, capacity=15), "forgetting": 0.05}),
         (et.MLPHead(4, 3, (6,)), {"likelihood": "bernoulli"}),
     ],
-    ids=["paper", "own units", "forgetting", "mlp", "full replay", "clicks"],
+    ids=["paper", "own units", "forgetting", "last layer", "mlp", "full replay", "clicks"],
 )
 def test_a_copy_continues_identically_and_apart(clone, head, options):
     def play(agent, seed):

@@ -9,7 +9,7 @@ from torch import nn
 import ensemble_torch as et
 from ensemble_torch.agents.kinds import build_agent
 from ensemble_torch.environments import Classification, Network, Wheel
-from ensemble_torch.storage import state
+from ensemble_torch.storage import state, trees
 
 KINDS = ["neural-linear", "laplace", "langevin", "bootstrap", "hypermodel"]
 every_rival = pytest.mark.parametrize("kind", KINDS)
@@ -204,7 +204,9 @@ def test_goes_on_bit_for_bit_from_a_checkpoint(kind, environment, head):
     assert agent.bytes_per_run(environment.task, 1000) > 0
     first, second = start(), start()
     play(first, 5)
-    state.restore(second, *state.capture(first), torch.device("cpu"))
+    state.restore(
+        second, trees.decode(*trees.encode(state.capture(first), "state")), torch.device("cpu")
+    )
     assert torch.equal(play(first, 4), play(second, 4))
     assert torch.equal(torch.get_rng_state(), before)
 

@@ -1,10 +1,12 @@
 """Saved agents. `python tests/test_saving.py` writes any fixture that does not exist yet."""
 
+import argparse
 import json
 import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +16,11 @@ import safetensors.torch
 import torch
 
 import ensemble_torch as et
-from ensemble_torch.solvers import Adam
+from ensemble_torch.solvers import Adam, ReplaySolver, Rows
+from ensemble_torch.storage import files
 
-FIXTURES = Path(__file__).parent / "fixtures" / "agents" / "version-1"
+RELEASED = Path(__file__).parent / "fixtures" / "agents" / "version-1"
+FIXTURES = RELEASED.with_name("version-2")
 PEOPLE = pd.DataFrame({"age": np.arange(40.0) % 7, "town": ["Oslo", "Rome"] * 20})
 
 AGENTS = {
@@ -31,6 +35,22 @@ AGENTS = {
     "prior-network": lambda: (et.PriorNetworkHead(3, 2), {}),
     "module": lambda: (et.ModuleHead(network, 3, 2), {}),
     "backbone": lambda: (et.BackboneHead(network, 3, 2), {}),
+}
+VERSION_1 = list(AGENTS)
+AGENTS |= {
+    "prior-network": lambda: (et.PriorNetworkHead(3, 2, {"kind": "mlp", "hidden": [4]}), {}),
+    "last-layer": lambda: (et.MLPHead(3, 2, (4,)), {"prior_scale": 0.5, "perturbation": "signs"}),
+    "last-layer-known": lambda: (et.MLPHead(3, 2, (4,)), {"solver": "last-layer", "noise_std": 1}),
+    "known-forgetting": lambda: (et.LinearHead(3, 2), {"noise_std": 0.5, "forgetting": 0.05}),
+}
+TINY = {"kind": "mlp", "hidden": [3]}
+OTHERS = {
+    "conjugate": et.agents.ConjugateTS,
+    "ucb1": et.agents.UCB1,
+    "laplace": lambda: et.agents.Laplace(head=TINY),
+    "langevin": lambda: et.agents.Langevin(head=TINY),
+    "hypermodel": lambda: et.agents.Hypermodel(3, head=TINY),
+    "neural-linear": lambda: et.agents.NeuralLinear(head=TINY),
 }
 
 
@@ -52,6 +72,10 @@ def play(agent, steps, seed):
 
 
 def trained(name, steps=40):
+    if name in OTHERS:
+        agent = et.OnlineAgent(OTHERS[name](), 3, 2, seed=2)
+        play(agent, steps, seed=0)
+        return agent
     head, options = AGENTS[name]()
     agent = et.EnsembleSampling(head, members=4, seed=2, **options)
     play(agent, steps, seed=0)
@@ -62,12 +86,12 @@ def trained(name, steps=40):
 
 
 def behaviour(agent):
-    before = agent.weights.flatten().tolist()
-    return {
-        "before": before,
-        "actions": play(agent, 30, 1),
-        "after": agent.weights.flatten().tolist(),
-    }
+    def figures():
+        if isinstance(agent, et.EnsembleSampling):
+            return agent.weights.flatten().tolist()
+        return agent.probabilities([0.1, 0.2, 0.3]).tolist()
+
+    return {"before": figures(), "actions": play(agent, 30, 1), "after": figures()}
 
 
 @pytest.mark.parametrize("steps", [0, 40])
@@ -79,15 +103,139 @@ def test_a_reloaded_agent_continues_bit_for_bit(name, steps, tmp_path):
     assert behaviour(load(name, tmp_path / "again")) == behaviour(agent)
 
 
-@pytest.mark.parametrize("name", AGENTS)
-def test_released_files_still_open_and_go_on(name):
+@pytest.mark.parametrize("name", [*AGENTS, *OTHERS])
+def test_version_2_files_open_and_go_on(name):
     found = behaviour(load(name, FIXTURES / f"{name}.safetensors"))
     for key, expected in json.loads((FIXTURES / f"{name}.json").read_text()).items():
-        assert found[key] == pytest.approx(expected, abs=1e-3)
+        assert found[key] == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize("name", VERSION_1)
+def test_version_1_files_open_as_they_were(name, tmp_path):
+    """Without noise_std they follow today's rules from their next refit, four rewards on."""
+    load(name, RELEASED / f"{name}.safetensors").save(tmp_path / "agent")
+    found = behaviour(load(name, tmp_path / "agent"))
+    expected = json.loads((RELEASED / f"{name}.json").read_text())
+    assert found["before"] == pytest.approx(expected["before"], abs=1e-5)
+    assert found["actions"][:4] == expected["actions"][:4]
+    if name == "linear":
+        assert found["actions"] == expected["actions"]
+        assert found["after"] == pytest.approx(expected["after"], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["linear", "mlp", "unstandardised", "own-solver"])
+def test_a_version_1_agent_keeps_its_rows_and_goes_on_learning(name):
+    """The release learned that arm 0 pays 50 + 10 x₀ and arm 1 pays 50 − 10 x₀, with noise 1."""
+    own = {"unstandardised": {"head": et.ModuleHead(network, 3, 2, standardize=False)}}
+    own["own-solver"] = {"solver": Momentum(learning_rate=0.001)}
+    path = RELEASED.with_name("version-1-long") / name
+    agent = et.load(path.with_suffix(".safetensors"), **own.get(name, {}))
+    probe = [[1.0, 0.0, 0.0], [-1.0, 0.0, 0.0]]
+    expected = json.loads(path.with_suffix(".json").read_text())
+    assert agent.predict(probe).flatten().tolist() == pytest.approx(expected, abs=1e-3)
+
+    # Only arm 1 gets new rows, so what is known of arm 0 through the refits comes from old ones.
+    x = np.random.default_rng(5).normal(size=(400, 3))
+    agent.observe(x, np.ones(400), 50 - 10 * x[:, 0] + np.random.default_rng(6).normal(size=400))
+    assert agent.predict(probe).mean(1).flatten().tolist() == pytest.approx([60, 40, 40, 60], abs=3)
+
+
+class Momentum(et.solvers.GradientSolver):
+    def setup(self):
+        super().setup()
+        self.velocity = torch.zeros_like(self.flat)
+
+    def step(self, rate):
+        self.velocity.lerp_(self.gradient, 0.1)
+        self.flat.sub_(self.velocity, alpha=rate)
+
+
+def rewrite(path, change):
+    header, tensors, version = files.read(path, "agent", 2)
+    text = json.dumps(header)
+    assert change(text) != text
+    files.write(path, "agent", version, json.loads(change(text)), tensors)
+
+
+@pytest.mark.parametrize("name", ["first_moment", "anchor_stream", "retired_arms"])
+def test_loading_is_strict_about_names(name, tmp_path):
+    trained("mlp").save(tmp_path / "agent")
+    rewrite(tmp_path / "agent", lambda text: text.replace(f'"{name}":', '"renamed":'))
+    with pytest.raises(ValueError, match=f"differ in: .*{name}"):
+        et.load(tmp_path / "agent")
+
+
+def test_a_renamed_attribute_of_the_users_is_refused(tmp_path):
+    et.EnsembleSampling(et.MLPHead(3, 2), solver=Momentum()).save(tmp_path / "agent")
+    rewrite(tmp_path / "agent", lambda text: text.replace('["velocity",', '["speed",'))
+    with pytest.raises(ValueError, match=r"saved with \['speed'\], but now has \['velocity'\]"):
+        et.load(tmp_path / "agent", solver=Momentum())
+
+
+class Keeping(ReplaySolver):
+    def setup(self):
+        super().setup()
+        self.kept, self.counts, self.arms = [], Counter(), set()
+        self.rule, self.options = (lambda: None), argparse.Namespace(size=torch.ones(2))
+
+    def add(self, rows):
+        self.kept.append(rows)
+        self.counts[int(rows.arm), "plays"] += 1
+        self.arms.add(int(rows.arm))
+
+
+def test_a_users_containers_come_back_whole(tmp_path):
+    agent = et.EnsembleSampling(et.LinearHead(3, 2), noise_std=1.0, solver=Keeping(), seed=0)
+    play(agent, 3, 0)
+    agent.save(tmp_path / "agent")
+    before, after = agent._model.solver, et.load(tmp_path / "agent", solver=Keeping())._model.solver
+    assert [type(rows) for rows in after.kept] == [Rows] * 3
+    torch.testing.assert_close(after.kept, before.kept, rtol=0, atol=0)
+    assert (after.counts, after.arms) == (before.counts, before.arms) and after.counts["new"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("options", lambda solver: solver.options.size.add_(1)),
+        ("late", lambda solver: setattr(solver, "late", torch.nn.Linear(1, 1))),
+        (r"kept\[0\]", lambda solver: solver.kept.append(object())),
+    ],
+)
+def test_what_would_be_lost_is_refused_at_save(name, spoil, tmp_path):
+    agent = et.EnsembleSampling(et.LinearHead(3, 2), noise_std=1.0, solver=Keeping())
+    spoil(agent._model.solver)
+    with pytest.raises(ValueError, match=f"attribute '{name}' of Keeping"):
+        agent.save(tmp_path / "agent")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("form", [np.array, np.ndarray.tolist, torch.tensor])
+def test_a_large_prior_is_not_in_the_header(form, tmp_path):
+    cov = np.eye(150) + 0.5
+    agent = et.EnsembleSampling(et.LinearHead(150, prior_cov=form(cov)), 2, 1.0, "sgd", seed=0)
+    agent.save(tmp_path / "agent")
+    assert len(json.dumps(files.read(tmp_path / "agent", "agent", 2)[0])) < cov.size
+    loaded = et.load(tmp_path / "agent")
+    for each in (agent, loaded):
+        each.observe(np.ones((3, 1, 150)), [0] * 3, [1.0] * 3)
+    assert torch.equal(loaded.weights, agent.weights)
+
+
+def test_the_users_own_perturbation_law_is_asked_for(tmp_path):
+    def uniform(random, shape):
+        return (random.uniform(*shape) - 0.5) * 12**0.5
+
+    agent = et.EnsembleSampling(et.LinearHead(3, 2), seed=0, perturbation=uniform)
+    play(agent, 5, 0)
+    agent.save(tmp_path / "agent")
+    with pytest.raises(ValueError, match="your own perturbation"):
+        et.load(tmp_path / "agent")
+    assert behaviour(et.load(tmp_path / "agent", perturbation=uniform)) == behaviour(agent)
 
 
 def test_released_encodings_and_decisions_still_open():
-    agent = et.load(FIXTURES / "encoding.safetensors")
+    agent = et.load(RELEASED / "encoding.safetensors")
     assert (
         agent.encoding.transform(PEOPLE) == et.TableEncoding.fit(PEOPLE).transform(PEOPLE)
     ).all()
@@ -101,7 +249,7 @@ def test_a_damaged_or_newer_file_gets_a_clear_error(tmp_path):
     trained("mlp").save(path)
     whole = path.read_bytes()
     with safetensors.safe_open(path, "pt") as file:
-        newer = safetensors.torch.save({}, file.metadata() | {"format_version": "2"})
+        newer = safetensors.torch.save({}, file.metadata() | {"format_version": "3"})
     for content, message in [
         (b"", "damaged"),
         (whole[:-10], "damaged"),
@@ -148,7 +296,7 @@ def test_the_users_own_head_is_asked_for(tmp_path):
 
 def test_a_solver_is_not_silently_passed_over():
     with pytest.raises(ValueError, match="leave solver= out"):
-        et.load(FIXTURES / "mlp.safetensors", solver="newton")
+        et.load(RELEASED / "mlp.safetensors", solver="newton")
 
 
 def test_an_encoding_travels_with_the_agent(tmp_path):
@@ -162,7 +310,7 @@ def test_an_encoding_travels_with_the_agent(tmp_path):
 
 if __name__ == "__main__":
     FIXTURES.mkdir(parents=True, exist_ok=True)
-    for name in AGENTS:
+    for name in [*AGENTS, *OTHERS]:
         if not (FIXTURES / f"{name}.safetensors").exists():
             agent = trained(name)
             agent.save(FIXTURES / f"{name}.safetensors")

@@ -2,7 +2,6 @@
 
 from ensemble_torch.agents.arms import UCB1, ConjugateTS, FollowTheLeader
 from ensemble_torch.agents.base import Agent
-from ensemble_torch.agents.bootstrap import Bootstrap
 from ensemble_torch.agents.greedy import EpsilonGreedy, Greedy, Uniform
 from ensemble_torch.agents.hypermodel import Hypermodel
 from ensemble_torch.agents.langevin import Langevin
@@ -10,7 +9,7 @@ from ensemble_torch.agents.laplace import Laplace
 from ensemble_torch.agents.linear import LinearTS, LinUCB
 from ensemble_torch.agents.model_agent import ModelAgent
 from ensemble_torch.agents.neural_linear import NeuralLinear
-from ensemble_torch.agents.sampling import ES, EnsemblePlusPlus
+from ensemble_torch.agents.sampling import ES, Bootstrap, EnsemblePlusPlus
 
 __all__ = [
     "ES",

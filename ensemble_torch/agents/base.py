@@ -1,22 +1,55 @@
-"""What every simulated agent provides."""
+"""The one interface of agents, in simulations and in programs."""
 
+import copy
+import math
 from abc import ABC, abstractmethod
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
-from ensemble_torch.agents.choice import best_action
+from ensemble_torch._kinds import Described
+from ensemble_torch.agents.choice import best_action, explore, vote_share
 from ensemble_torch.data import Task
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Stream, Streams
 
+# Methods that do another's work more quickly. They do not hold once a subclass changes that other.
+_SHORTCUTS = {
+    "scores": ("score_samples", "batch_samples", "law"),
+    "score_samples": ("batch_samples",),
+    "learn": ("learn_batch", "fit_batch"),
+}
 
-class Agent(Stateful, ABC):
-    """A policy that plays many independent runs at once.
+
+class Agent(Stateful, Described, ABC):
+    """A policy that plays many independent runs at once. A new one needs `scores` and `learn`.
 
     `__init__` takes and checks the settings. `setup` builds the state, from `self.task`,
     `self.runs`, `self.device` and `self.random`. Throughout, x is (runs, actions, features) if
     `task.candidates`, and otherwise (runs, features).
     """
+
+    _saved = {"choice_stream": "random", "tie_stream": "ties"}
+    transient: ClassVar[tuple[str, ...]] = (
+        "task",
+        "runs",
+        "streams",
+        "device",
+        "_exploration_floor",
+    )
+    _exploration_floor = 0.0
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+
+        def depth(name: str) -> int:
+            return next(n for n, base in enumerate(cls.__mro__) if name in vars(base))
+
+        for method, shortcuts in _SHORTCUTS.items():
+            for name in shortcuts:
+                if depth(method) < depth(name) < cls.__mro__.index(Agent):
+                    setattr(cls, name, getattr(Agent, name))
 
     def start(self, task: Task, runs: int, streams: Streams) -> None:
         self.task = task
@@ -40,14 +73,29 @@ class Agent(Stateful, ABC):
 
     def act(self, x: Tensor) -> Tensor:
         """(runs,) actions, uniform among the tied best."""
-        return best_action(self.scores(x), self.ties.uniform(self.runs))
+        scores = self.scores(x)
+        if epsilon := self._total_exploration():
+            scores = explore(scores, self.random.uniform(self.runs, 1) < epsilon)
+        return best_action(scores, self.ties.uniform(self.runs))
+
+    def exploration_chance(self) -> float:
+        """The chance that this step's action is uniform, whatever the scores."""
+        return 0.0
+
+    def score_samples(self, x: Tensor, random: Stream, count: int) -> Tensor | None:
+        """(runs, samples, actions): equally likely values of `scores(x)`, or None if not known.
+
+        These are all its values if it has few, and otherwise `count` draws made with `random`.
+        """
+        return None
 
     def law(self, x: Tensor, random: Stream) -> Tensor | None:
         """(runs, actions): the chance of each action, or None if it is not known.
 
         It changes no state. A Monte Carlo estimate draws from `random` alone.
         """
-        return None
+        samples = self.score_samples(x, random, 2000)
+        return None if samples is None else vote_share(samples, self._total_exploration())
 
     def diagnostics(self, x: Tensor) -> dict[str, Tensor]:
         """Named (runs,) figures worth a chart. It changes no state."""
@@ -56,3 +104,74 @@ class Agent(Stateful, ABC):
     def bytes_per_run(self, task: Task, steps: int) -> int:
         """A rough count of the memory that one run needs. It is called before `start`."""
         return 64 * task.actions
+
+    # `OnlineAgent` calls the rest. Their x has an axis of steps after that of runs.
+
+    def batch_samples(self, x: Tensor, count: int) -> Tensor:
+        """(runs, steps, samples, actions). Without `score_samples`, `scores` is called again."""
+        return torch.stack([self._samples_of_step(step, count) for step in x.unbind(1)], 1)
+
+    def batch_estimates(self, x: Tensor, count: int) -> Tensor:
+        """(runs, steps, actions): the scores to go by when not exploring."""
+        return self.batch_samples(x, count).double().mean(2)
+
+    def learn_batch(self, played: Tensor, action: Tensor, reward: Tensor) -> None:
+        """Takes in (runs, steps) actions and rewards, oldest first.
+
+        `played`, (runs, steps, features), holds the contexts or the chosen candidates. The other
+        candidates are not kept, so `learn` sees the chosen one in their places.
+        """
+        for x, *outcome in zip(played.unbind(1), action.unbind(1), reward.unbind(1), strict=True):
+            if self.task.candidates:
+                x = x.unsqueeze(1).expand(-1, max(self.task.actions, int(outcome[0].max()) + 1), -1)
+            self.learn(x, *outcome)
+
+    def fit_batch(self, played: Tensor, action: Tensor, reward: Tensor) -> None:
+        """`learn_batch`, with as much training as the rows can use."""
+        self.learn_batch(played, action, reward)
+
+    def reward_bounds(self) -> tuple[float, float]:
+        """The least and the greatest reward that can be learned."""
+        return -math.inf, math.inf
+
+    def _total_exploration(self) -> float:
+        chance = self.exploration_chance()
+        return chance + (1 - chance) * self._exploration_floor
+
+    def _samples_of_step(self, x: Tensor, count: int) -> Tensor:
+        if (known := self.score_samples(x, self.random, count)) is not None:
+            return known
+        before, first = self.random.position(), self.scores(x).detach().clone()
+        repeats = 0 if self.random.position() == before else count - 1
+        return torch.stack([first, *(self.scores(x).detach().clone() for _ in range(repeats))], 1)
+
+    def _started_copy(self, task: Task, runs: int, streams: Streams) -> "Agent":
+        agent = copy.deepcopy(self)
+        agent.start(task, runs, streams)
+        return agent
+
+
+class Sampler(Agent):
+    """An agent that plays a fresh random draw of the scores, and can make many draws at once."""
+
+    @abstractmethod
+    def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
+        """(runs, count, actions) scores."""
+
+    def scores(self, x: Tensor) -> Tensor:
+        return self._draw(x, self.random, 1).squeeze(1)
+
+    def score_samples(self, x: Tensor, random: Stream, count: int) -> Tensor:
+        return self._draw(x, random, count)
+
+    def law(self, x: Tensor, random: Stream) -> Tensor:
+        """The vote of 2,000 draws, made a few at a time to bound the memory."""
+        votes = [
+            vote_share(self._draw(x, random, 50), self._total_exploration()) for _ in range(40)
+        ]
+        return torch.stack(votes).mean(0)
+
+
+def only_sample(agent: Agent, x: Tensor, random: Stream, count: int) -> Tensor:
+    """The `score_samples` of an agent whose scores are not random."""
+    return agent.scores(x).unsqueeze(1)

@@ -3,6 +3,7 @@
 A belief is a few numbers on the last axis, in a form where Bayes' rule is an addition.
 """
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -14,9 +15,11 @@ from ensemble_torch.streams import Stream
 
 
 class Pair(ABC):
-    """`prior` is the (size,) belief before any reward. Other beliefs are (runs, arms, size)."""
+    """`prior` is the (size,) belief before any reward. Other beliefs are (..., arms, size)."""
 
     default_prior: tuple[float, ...]
+    bounds = (-math.inf, math.inf)
+    """The rewards that the family can pay."""
 
     def __init__(self, prior: Any, device: torch.device) -> None:
         numbers = _checks.array("prior", self.default_prior if prior is None else prior)
@@ -47,6 +50,7 @@ class BernoulliBeta(Pair):
     """The chance of a 1 is Beta(α, β)."""
 
     default_prior = (1.0, 1.0)
+    bounds = (0.0, 1.0)
 
     def evidence(self, action: Tensor, reward: Tensor) -> Tensor:
         return torch.stack([reward, 1 - reward], -1)
@@ -63,6 +67,7 @@ class PoissonGamma(Pair):
     """The mean count is Gamma(shape, rate)."""
 
     default_prior = (1.0, 1.0)
+    bounds = (0.0, math.inf)
 
     def evidence(self, action: Tensor, reward: Tensor) -> Tensor:
         return torch.stack([reward, torch.ones_like(reward)], -1)
@@ -79,6 +84,7 @@ class CategoricalDirichlet(Pair):
 
     def __init__(self, prior: Any, device: torch.device, values: list[float]) -> None:
         self.default_prior = (1.0,) * len(values)
+        self.bounds = min(values), max(values)
         self.values = torch.tensor(values, dtype=torch.float64, device=device)
         super().__init__(prior, device)
 
@@ -145,6 +151,7 @@ class ExponentialGamma(Pair):
     """The exponential's rate is Gamma(shape, rate). An arm's value is one over it."""
 
     default_prior = (2.0, 1.0)
+    bounds = (0.0, math.inf)
 
     def evidence(self, action: Tensor, reward: Tensor) -> Tensor:
         return torch.stack([torch.ones_like(reward), reward], -1)

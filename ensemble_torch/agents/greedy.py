@@ -2,26 +2,20 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
-from ensemble_torch.agents.base import Agent
-from ensemble_torch.agents.choice import vote_share
-from ensemble_torch.agents.model_agent import ModelAgent, PointEstimate
-from ensemble_torch.streams import Stream
+from ensemble_torch.agents.base import Agent, only_sample
+from ensemble_torch.agents.model_agent import PointEstimateAgent
 
 
-class Greedy(ModelAgent):
+class Greedy(PointEstimateAgent):
     """Plays the best action of one unperturbed model: the posterior mean, if it is linear."""
-
-    model_class = PointEstimate
 
     def scores(self, x: Tensor) -> Tensor:
         return self.outputs(x).squeeze(1)
 
-    def law(self, x: Tensor, random: Stream) -> Tensor:
-        return vote_share(self.outputs(x))
+    score_samples = only_sample
 
 
 class EpsilonGreedy(Greedy):
@@ -39,14 +33,7 @@ class EpsilonGreedy(Greedy):
         default = 0.05 if anneal is None else 1.0
         self.epsilon = _checks.number("epsilon", default if epsilon is None else epsilon, 0, 1)
 
-    def scores(self, x: Tensor) -> Tensor:
-        exploring = self.random.uniform(self.runs, 1) < self._chance()
-        return super().scores(x).masked_fill(exploring, 0)
-
-    def law(self, x: Tensor, random: Stream) -> Tensor:
-        return (1 - self._chance()) * super().law(x, random) + self._chance() / self.task.actions
-
-    def _chance(self) -> float:
+    def exploration_chance(self) -> float:
         if self.anneal is None:
             return self.epsilon
         return self.epsilon * self.anneal / (self.anneal + self.model.count)
@@ -58,8 +45,7 @@ class Uniform(Agent):
     def scores(self, x: Tensor) -> Tensor:
         return x.new_zeros(self.runs, self.task.actions)
 
+    score_samples = only_sample
+
     def learn(self, x: Tensor, action: Tensor, reward: Tensor) -> None:
         pass
-
-    def law(self, x: Tensor, random: Stream) -> Tensor:
-        return torch.full_like(self.scores(x), 1 / self.task.actions)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks, _kinds
-from ensemble_torch.agents.model_agent import PointEstimate
-from ensemble_torch.agents.rival import Rival
+from ensemble_torch.agents.base import only_sample
+from ensemble_torch.agents.model_agent import NetworkAgent, PointEstimateAgent
 from ensemble_torch.heads import PriorNetworkHead
 from ensemble_torch.solvers import GradientSolver
 
@@ -21,6 +21,8 @@ class _Chain(GradientSolver):
     The posterior is exp(−n ℓ / 2), where ℓ is the loss per row, so a step of rate ε is
     θ' = θ − ε G ∇ℓ + √(4 ε G temperature / n) ξ.
     """
+
+    _saved = {"mean_square": "mean_square"}
 
     def __init__(self, temperature: float, **settings: Any) -> None:
         super().__init__(**settings)
@@ -49,14 +51,12 @@ class _Chain(GradientSolver):
         self.flat.addcmul_(stride.sqrt_(), kick, value=size)
 
 
-class Langevin(Rival):
+class Langevin(NetworkAgent, PointEstimateAgent):
     """Plays the best action of one Markov chain's present weights (Xu et al., 2022).
 
     At `temperature` 1 the chain's law tends to the posterior as its steps shrink; below 1 it is
     narrower. `solver` is a table of a gradient solver's settings, such as `learning_rate`.
     """
-
-    model_class = PointEstimate
 
     def __init__(self, temperature: float = 1.0, **settings: Any) -> None:
         super().__init__(**settings)
@@ -74,3 +74,9 @@ class Langevin(Rival):
 
     def scores(self, x: Tensor) -> Tensor:
         return self.outputs(x).squeeze(1)
+
+    score_samples = only_sample
+
+    def _solver_setting(self) -> _kinds.Spec:
+        settings = _kinds.settings_of(self.solver)
+        return {name: value for name, value in settings.items() if name != "temperature"}

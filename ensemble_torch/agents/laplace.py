@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
-from ensemble_torch.agents.choice import sampled_law
-from ensemble_torch.agents.model_agent import PointEstimate
-from ensemble_torch.agents.rival import Rival, noise_of
+from ensemble_torch.agents.base import Sampler
+from ensemble_torch.agents.model_agent import NetworkAgent, PointEstimateAgent
 from ensemble_torch.data import Task
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.gaussian import Gaussian
@@ -18,14 +17,16 @@ from ensemble_torch.streams import Stream, Streams
 _MOST_WEIGHTS = 5_000
 
 
-class Laplace(Rival):
+class Laplace(Sampler, NetworkAgent, PointEstimateAgent):
     """NeuralTS (Zhang, Zhou, Li and Gu, 2021): each action draws from N(f, scale² gᵀΣg).
 
     g is f's gradient in the weights, and Σ⁻¹ is the prior's precision plus ggᵀ/σ² for each row
     played. With `diagonal`, only the diagonal of Σ⁻¹ is kept; without, a step costs weights².
+    `curvature` is that diagonal, or else Σ itself.
     """
 
-    model_class = PointEstimate
+    _saved = {"curvature": "curvature"}
+    transient = ("at_played", "at_every_action")
 
     def __init__(self, scale: float = 1.0, diagonal: bool = True, **settings: Any) -> None:
         super().__init__(**settings)
@@ -39,32 +40,28 @@ class Laplace(Rival):
         self.at_every_action = _Linearisation(self.model, self.task.actions)
         size = _size(self.model)
         if self.diagonal:
-            self.precision = torch.ones(self.runs, size, dtype=self.model.dtype, device=self.device)
+            self.curvature = torch.ones(self.runs, size, dtype=self.model.dtype, device=self.device)
         elif size <= _MOST_WEIGHTS:
             identity = torch.eye(size, dtype=torch.float64, device=self.device)
-            self.covariance = identity.repeat(self.runs, 1, 1)
+            self.curvature = identity.repeat(self.runs, 1, 1)
         else:
             raise ValueError(f"diagonal=false takes up to {_MOST_WEIGHTS:,} weights, not {size:,}")
 
-    def scores(self, x: Tensor) -> Tensor:
-        mean, deviation = self._marginals(x)
-        return mean + deviation * self.random.normal(*mean.shape)
-
-    def law(self, x: Tensor, random: Stream) -> Tensor:
+    def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
         mean, deviation = (part.unsqueeze(1) for part in self._marginals(x))
-        actions = self.task.actions
-        return sampled_law(lambda n: mean + deviation * random.normal(self.runs, n, actions))
+        return mean + deviation * random.normal(self.runs, count, self.task.actions)
 
     def learn(self, x: Tensor, action: Tensor, reward: Tensor) -> None:
         super().learn(x, action, reward)
         row, arm = self.played_row(x, action)
-        gradient = self.at_played(self.model.embed(row), arm)[1] / noise_of(self.model).std
+        gradient = self.at_played(self.model.embed(row), arm)[1]
+        gradient = gradient / self.model.noise.of(arm)
         if self.diagonal:
-            self.precision += gradient[:, 0].square()
+            self.curvature += gradient[:, 0].square()
         else:  # Sherman and Morrison's update.
-            direction = gradient.double() @ self.covariance
+            direction = gradient.double() @ self.curvature
             gain = direction / (1 + (direction * gradient).sum(2, keepdim=True))
-            self.covariance.baddbmm_(gain.mT, direction, alpha=-1)
+            self.curvature.baddbmm_(gain.mT, direction, alpha=-1)
 
     def bytes_per_run(self, task: Task, steps: int) -> int:
         size = _size(self.make_model(task, 1, Streams(0)))
@@ -73,13 +70,15 @@ class Laplace(Rival):
 
     def _marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The (runs, actions) means and deviations of the scores."""
+        if self.at_every_action.rows != self.task.actions:
+            self.at_every_action = _Linearisation(self.model, self.task.actions)
         rows = self.model.embed(self.as_rows(x)).expand(-1, self.task.actions, -1)
         arm = torch.arange(self.model.head.outputs, device=self.device).expand(rows.shape[:2])
         mean, gradient = self.at_every_action(rows, arm)
         if self.diagonal:
-            variance = (self.precision.reciprocal().unsqueeze(1) @ gradient.square_().mT)[:, 0]
+            variance = (self.curvature.reciprocal().unsqueeze(1) @ gradient.square_().mT)[:, 0]
         else:
-            variance = (gradient.double() @ self.covariance * gradient).sum(2).clamp(min=0)
+            variance = (gradient.double() @ self.curvature * gradient).sum(2).clamp(min=0)
         return mean, self.scale * variance.sqrt()
 
 
@@ -94,7 +93,7 @@ class _Linearisation:
     """
 
     def __init__(self, model: Ensemble, rows: int) -> None:
-        self.model = model
+        self.model, self.rows = model, rows
         self.copies = {n: w.repeat_interleave(rows, 0) for n, w in model.solver.weights.items()}
         self.slopes = {name: torch.zeros_like(copy) for name, copy in self.copies.items()}
         self.backprop = model.head.backprop(self.copies, self.slopes, 1)

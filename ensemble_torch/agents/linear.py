@@ -6,15 +6,13 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
-from ensemble_torch.agents.choice import vote_share
-from ensemble_torch.agents.model_agent import ModelAgent, PointEstimate, Sampler
+from ensemble_torch.agents.base import Sampler, only_sample
+from ensemble_torch.agents.model_agent import PointEstimateAgent
 from ensemble_torch.solvers import ClosedForm
 from ensemble_torch.streams import Stream
 
 
-class _ExactPosterior(ModelAgent):
-    model_class = PointEstimate
-
+class _ExactPosterior(PointEstimateAgent):
     def setup(self) -> None:
         super().setup()
         if not isinstance(self.model.solver, ClosedForm):
@@ -29,12 +27,12 @@ class _ExactPosterior(ModelAgent):
         return self.model.solver.covariance_root()
 
 
-class LinearTS(_ExactPosterior, Sampler):
+class LinearTS(Sampler, _ExactPosterior):
     """Thompson sampling: play the best action of a fresh draw from the posterior."""
 
-    def _sample(self, x: Tensor, random: Stream, draws: int) -> Tensor:
+    def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
         root = self.covariance_root()
-        unit = random.normal(*root.shape[:2], draws, root.shape[2]).to(root.dtype)
+        unit = random.normal(*root.shape[:2], count, root.shape[2]).to(root.dtype)
         theta = self.model.solver.weights["weight"] + (unit @ root.mT).transpose(1, 2)
         rows = self.model.embed(self.as_rows(x))
         return self.model.head.forward({"weight": theta}, rows).flatten(2)
@@ -52,5 +50,4 @@ class LinUCB(_ExactPosterior):
         deviation = torch.linalg.vector_norm(rows @ self.covariance_root(), dim=3).flatten(1)
         return self.outputs(x).squeeze(1) + self.alpha * deviation
 
-    def law(self, x: Tensor, random: Stream) -> Tensor:
-        return vote_share(self.scores(x).unsqueeze(1))
+    score_samples = only_sample

@@ -1,19 +1,19 @@
-"""The base of agents that learn a head."""
+"""The bases of agents that learn a head."""
 
-from abc import abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from ensemble_torch import _kinds
 from ensemble_torch.agents.base import Agent
-from ensemble_torch.agents.choice import sampled_law
 from ensemble_torch.data import Task
-from ensemble_torch.ensemble import Ensemble
+from ensemble_torch.ensemble import CALIBRATION, Ensemble
 from ensemble_torch.heads import Head
 from ensemble_torch.heads.kinds import build_head
-from ensemble_torch.streams import Stream, Streams
+from ensemble_torch.model.draws import Draws
+from ensemble_torch.solvers import Solver
+from ensemble_torch.streams import Streams
 
 
 class ModelAgent(Agent):
@@ -21,11 +21,21 @@ class ModelAgent(Agent):
 
     `head` is a head, its name, or a table of its "kind" and settings. The head, its prior and
     `noise_std` default to the task's true model if it has one, and otherwise to a linear head
-    that finds its own units, which `noise_std="auto"` asks for anywhere.
+    that measures the noise, which `noise_std="auto"` asks for anywhere.
     """
 
+    _saved = {"model": "model"}
+    transient: ClassVar[tuple[str, ...]] = (
+        "head",
+        "solver",
+        "run",
+        "noise_std",
+        "dtype",
+        "likelihood",
+        "forgetting",
+    )
     members = 1
-    model_class = Ensemble
+    _default_head = "linear"
 
     def __init__(
         self,
@@ -39,8 +49,6 @@ class ModelAgent(Agent):
         self.head, self.noise_std, self.solver = head, noise_std, solver
         self.dtype, self.likelihood, self.forgetting = dtype, likelihood, forgetting
 
-    transient = ("head", "solver", "run")
-
     def setup(self) -> None:
         self.model = self.make_model(self.task, self.runs, self.streams)
         self.run = torch.arange(self.runs, device=self.device)
@@ -49,17 +57,10 @@ class ModelAgent(Agent):
         noise_std: Any = task.noise_std if self.noise_std is None else self.noise_std
         if self.noise_std == "auto" or (self.noise_std is None and self.likelihood != "gaussian"):
             noise_std = None
-        return self.model_class(
-            self._make_head(task, with_prior=noise_std is not None),
-            runs,
-            streams,
-            members=self.members,
-            noise_std=noise_std,
-            solver=self.solver,
-            dtype=self.dtype,
-            likelihood=self.likelihood,
-            forgetting=self.forgetting,
-        )
+        head = self._make_head(task, with_prior=noise_std is not None)
+        settings = self.dtype, self.likelihood, self.forgetting
+        solver, draws = self._make_solver(streams), self._draw_settings()
+        return Ensemble(head, runs, streams, self.members, noise_std, solver, *settings, draws)
 
     def as_rows(self, x: Tensor) -> Tensor:
         """(runs, rows, features): the candidates, or the context as one row."""
@@ -78,8 +79,29 @@ class ModelAgent(Agent):
     def learn(self, x: Tensor, action: Tensor, reward: Tensor) -> None:
         self.model.learn(*self.played_row(x, action), reward.unsqueeze(1))
 
+    def batch_outputs(self, x: Tensor) -> Tensor:
+        """(runs, steps, members, actions): `outputs` for many steps."""
+        runs, steps = x.shape[:2]
+        if steps == 1:
+            outputs = self.model.outputs(x[:, 0] if self.task.candidates else x)
+            return outputs.reshape(runs, 1, outputs.shape[1], -1)
+        outputs = self.model.outputs(x.reshape(runs, -1, x.shape[-1]))
+        return outputs.reshape(runs, outputs.shape[1], steps, -1).transpose(1, 2)
+
+    def batch_estimates(self, x: Tensor, count: int) -> Tensor:
+        return self.model.to_reward(self.batch_outputs(x)).mean(2)
+
+    def learn_batch(self, played: Tensor, action: Tensor, reward: Tensor) -> None:
+        self.model.learn(played, action * (not self.task.candidates), reward)
+
+    def fit_batch(self, played: Tensor, action: Tensor, reward: Tensor) -> None:
+        self.model.fit(played, action * (not self.task.candidates), reward)
+
+    def reward_bounds(self) -> tuple[float, float]:
+        return self.model.units.bounds
+
     def diagnostics(self, x: Tensor) -> dict[str, Tensor]:
-        return self.model.losses()
+        return self.model.diagnostics()
 
     def bytes_per_run(self, task: Task, steps: int) -> int:
         model = self.make_model(task, 1, Streams(0))
@@ -88,8 +110,18 @@ class ModelAgent(Agent):
         activations = (
             8 * self.members * (3 * task.actions + (0 if model.head.linear else rows * widest))
         )
-        early = 0 if model.standardizer is None else 32 * min(steps, 1024) * (widest + self.members)
+        early = 0 if model.user_units else 32 * min(steps, CALIBRATION) * (widest + self.members)
         return model.solver.bytes_per_run(steps) + activations + early
+
+    def _draw_settings(self) -> Draws:
+        return Draws()
+
+    def _make_solver(self, streams: Streams) -> _kinds.Spec:
+        return self.solver
+
+    def _solver_setting(self) -> _kinds.Spec:
+        """The `solver` that builds this agent again, with the defaults that it took."""
+        return self.model.solver
 
     def _make_head(self, task: Task, with_prior: bool) -> Head:
         head = self.head if isinstance(self.head, Head) else self._build_head(task, with_prior)
@@ -98,7 +130,7 @@ class ModelAgent(Agent):
         return head
 
     def _build_head(self, task: Task, with_prior: bool) -> Head:
-        known = dict(task.head or {"kind": "linear"})
+        known = dict(task.head or {"kind": self._default_head})
         if not with_prior:
             known = {key: value for key, value in known.items() if not key.startswith("prior_")}
         kind, settings = _kinds.split({} if self.head is None else self.head)
@@ -106,28 +138,29 @@ class ModelAgent(Agent):
         return build_head(spec, features=task.features, arms=task.arms)
 
 
-class Sampler(ModelAgent):
-    """An agent that plays a fresh random draw of the scores, and can make many draws at once."""
+class PointEstimateAgent(ModelAgent):
+    """Its model has one member and no perturbations. If it is linear, that is the posterior mean."""
 
-    @abstractmethod
-    def _sample(self, x: Tensor, random: Stream, draws: int) -> Tensor:
-        """(runs, draws, actions) scores."""
-
-    def scores(self, x: Tensor) -> Tensor:
-        return self._sample(x, self.random, 1).squeeze(1)
-
-    def law(self, x: Tensor, random: Stream) -> Tensor:
-        return sampled_law(lambda draws: self._sample(x, random, draws))
+    def _draw_settings(self) -> Draws:
+        return Draws(perturbation_scale=0.0, prior_scale=None)
 
 
-class PointEstimate(Ensemble):
-    """Members with no perturbations. A linear one is the posterior mean.
+class NetworkAgent(ModelAgent):
+    """An agent for Gaussian rewards. It defaults to Adam, and to the task's model or an MLP."""
 
-    A network keeps a random anchor, without which its hidden units would all be the same.
-    """
+    _default_head = "mlp"
 
-    def draw_unit_anchors(self, *shape: int) -> Tensor:
-        return super().draw_unit_anchors(*shape) * (not self.head.linear)
+    def make_model(self, task: Task, runs: int, streams: Streams) -> Ensemble:
+        if self.likelihood != "gaussian":
+            raise ValueError('this agent needs the Gaussian likelihood; "es" also takes clicks')
+        return super().make_model(task, runs, streams)
 
-    def draw_noise(self, rows: int) -> Tensor:
-        return torch.zeros(self.runs, rows, self.members, dtype=self.dtype, device=self.device)
+    def refuse_forgetting(self) -> None:
+        if self.forgetting:
+            raise ValueError('this agent cannot forget; "es", "bootstrap" and "hypermodel" can')
+
+    def _make_solver(self, streams: Streams) -> _kinds.Spec:
+        if isinstance(self.solver, Solver):
+            return self.solver
+        kind, settings = _kinds.split({} if self.solver is None else self.solver)
+        return {"kind": kind or "adam", **settings}

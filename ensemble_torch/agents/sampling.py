@@ -1,55 +1,86 @@
 """Agents that sample from an ensemble."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ensemble_torch import _checks
-from ensemble_torch.agents.choice import vote_share
-from ensemble_torch.agents.model_agent import ModelAgent, Sampler
-from ensemble_torch.ensemble import Ensemble
+from ensemble_torch import _checks, _kinds
+from ensemble_torch.agents.base import Sampler
+from ensemble_torch.agents.model_agent import ModelAgent, NetworkAgent
+from ensemble_torch.model import draws
+from ensemble_torch.model.draws import Draws, Law
 from ensemble_torch.streams import Stream
 
 
 class ES(ModelAgent):
-    """Ensemble sampling (Lu and Van Roy, 2017): play the best action of one random member."""
+    """Ensemble sampling (Lu and Van Roy, 2017): play the best action of one random member.
 
-    def __init__(self, members: int = 10, **settings: Any) -> None:
+    The settings are those of `EnsembleSampling`.
+    """
+
+    transient = ("_member_draws",)
+
+    def __init__(
+        self,
+        members: int = 10,
+        *,
+        prior_scale: float = 1.0,
+        perturbation_scale: float = 1.0,
+        perturbation: Law | str = "gaussian",
+        anchors: Any = None,
+        **settings: Any,
+    ) -> None:
         super().__init__(**settings)
         self.members = _checks.whole("members", members)
+        if not callable(perturbation):
+            perturbation = _kinds.find("perturbation", perturbation, draws.LAWS)
+        assert not isinstance(perturbation, str)
+        self._member_draws = Draws(
+            perturbation=perturbation,
+            perturbation_scale=_checks.number("perturbation_scale", perturbation_scale, 0),
+            prior_scale=_checks.number("prior_scale", prior_scale, 0),
+            given_anchors=None if anchors is None else _checks.array("anchors", anchors),
+        )
 
     def scores(self, x: Tensor) -> Tensor:
         return self.outputs(x, self.random.integers(self.members, self.runs)).squeeze(1)
 
-    def law(self, x: Tensor, random: Stream) -> Tensor:
-        return vote_share(self.outputs(x))
+    def score_samples(self, x: Tensor, random: Stream, count: int) -> Tensor:
+        return self.outputs(x)
+
+    def batch_samples(self, x: Tensor, count: int) -> Tensor:
+        return self.batch_outputs(x)
 
     def diagnostics(self, x: Tensor) -> dict[str, Tensor]:
         return super().diagnostics(x) | {"disagreement": disagreement(self.outputs(x))}
 
-
-class _MeanAndFactor(Ensemble):
-    """Member 0 is the mean μ, and member m is μ + √M times column m of the factor F."""
-
-    def draw_unit_anchors(self, *shape: int) -> Tensor:
-        unit = super().draw_unit_anchors(*shape)
-        unit[:, 0] = 0
-        return unit
-
-    def draw_noise(self, rows: int) -> Tensor:
-        z = self.noise_stream.normal(self.runs, rows, self.members - 1)
-        return torch.constant_pad_nd(z * z.square().mean(2, keepdim=True).rsqrt(), (1, 0))
+    def _draw_settings(self) -> Draws:
+        return self._member_draws
 
 
-class EnsemblePlusPlus(Sampler):
-    """Ensemble++ (Li, Xu, Wang and Luo, 2024): play μ + Fζ, a random mixture of the members.
+class Bootstrap(NetworkAgent, ES):
+    """Plays a random member. Each counts each row twice or not at all (Owen and Eckles, 2012).
 
-    F's update is that of ensemble sampling with perturbations on a sphere, less the mean's.
+    Members keep their random anchors, so this is ensemble sampling with resampled rows in place
+    of perturbed rewards. Their spread follows the rewards' real noise, and not `noise_std`.
     """
 
-    model_class = _MeanAndFactor
+    def __init__(
+        self, members: int = 10, *, perturbation: Law | str = "signs", **settings: Any
+    ) -> None:
+        super().__init__(members, perturbation=perturbation, **settings)
+        self._member_draws = replace(self._member_draws, weigh_rows=True)
+
+
+class EnsemblePlusPlus(Sampler, ModelAgent):
+    """Ensemble++ (Li, Xu, Wang and Luo, 2024): play μ + Fζ, a random mixture of the members.
+
+    Member 0 is the mean μ, and member m is μ + √M times column m of the factor F. F's update is
+    that of ensemble sampling with perturbations on a sphere, less the mean's.
+    """
 
     def __init__(self, members: int = 10, **settings: Any) -> None:
         super().__init__(**settings)
@@ -60,13 +91,26 @@ class EnsemblePlusPlus(Sampler):
         if not self.model.head.linear:
             raise ValueError('Ensemble++ needs a linear head; its neural form is "hypermodel"')
 
-    def _sample(self, x: Tensor, random: Stream, draws: int) -> Tensor:
+    def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
         weight, columns = self.model.solver.weights["weight"], self.members - 1
-        zeta = random.normal(self.runs, draws, columns).to(weight.dtype) / math.sqrt(columns)
+        zeta = random.normal(self.runs, count, columns).to(weight.dtype) / math.sqrt(columns)
         mixture = torch.cat([1 - zeta.sum(2, keepdim=True), zeta], 2)
         theta = (mixture @ weight.flatten(2)).unflatten(2, weight.shape[2:])
         rows = self.model.embed(self.as_rows(x))
         return self.model.head.forward({"weight": theta}, rows).flatten(2)
+
+    def _draw_settings(self) -> Draws:
+        return Draws(perturbation=_sphere_after_the_mean, anchor=_gaussian_after_the_mean)
+
+
+def _sphere_after_the_mean(random: Stream, shape: tuple[int, ...]) -> Tensor:
+    return torch.constant_pad_nd(draws.sphere(random, (*shape[:-1], shape[-1] - 1)), (1, 0))
+
+
+def _gaussian_after_the_mean(random: Stream, shape: tuple[int, ...]) -> Tensor:
+    unit = random.normal(*shape)
+    unit[:, 0] = 0
+    return unit
 
 
 def disagreement(scores: Tensor) -> Tensor:

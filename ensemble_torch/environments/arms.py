@@ -20,6 +20,7 @@ from ensemble_torch.environments.base import Environment, Round
 class Arms(Environment):
     """Fixed arms whose expected rewards are `means`. `family` is what agents are told."""
 
+    transient = ("round",)
     reward_range = (-math.inf, math.inf)
 
     def __init__(self, means: NDArray[np.float64], /, **family: Any) -> None:

@@ -25,6 +25,8 @@ class BackboneHead(Wrapper):
     exactly. A `trained` one learns from all members together, anchored to where it started.
     """
 
+    _saved = {"module": "module"}
+
     def __init__(
         self,
         backbone: nn.Module | stacking.Factory,
@@ -79,6 +81,9 @@ class BackboneHead(Wrapper):
 
     def backprop(self, weights: Weights, gradient: Weights, rows: int) -> Backprop | None:
         return None if self.trained else self.inner.backprop(weights, gradient, rows)
+
+    def _default_solver(self, user_units: bool) -> str:
+        return "adam" if self.trained else self.inner._default_solver(user_units)
 
     def _for_inner(self, weights: Weights, x: Tensor) -> tuple[Weights, Tensor]:
         """The inner head's weights, and its (runs, rows, width) embedded rows."""

@@ -1,6 +1,7 @@
 """What a member is: its weights' priors, and a forward pass over stacked weights."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -52,6 +53,11 @@ class Head(Stateful, Described, ABC):
     centred: tuple[str, ...] = ()
     """The weights whose anchor is their prior's mean, and not a draw from it."""
 
+    _saved = {}
+    transient: ClassVar[tuple[str, ...]] = ("_has_prior", "_has_intercept")
+    _has_prior = False  # Whether the user gave a prior, in their own units.
+    _has_intercept = False  # Whether the last column of `last_hidden` is a constant.
+
     def __init__(self, features: int, arms: int | None = None) -> None:
         self.features = _checks.whole("features", features)
         self.arms = None if arms is None else _checks.whole("arms", arms)
@@ -74,6 +80,10 @@ class Head(Stateful, Described, ABC):
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
         """(runs, members, rows, outputs) from (runs, rows, width) embedded rows."""
 
+    def _default_solver(self, user_units: bool) -> str:
+        """For Gaussian rewards."""
+        return "closed-form" if self.linear else "adam"
+
     def encode(self, x: Tensor) -> Tensor:
         """A fixed map of raw float64 rows, (runs, rows, features) to (runs, rows, any)."""
         return x
@@ -84,6 +94,8 @@ class Head(Stateful, Described, ABC):
 
     def last_hidden(self, weights: Weights, x: Tensor) -> Tensor:
         """(runs, members, rows, width): what an arm's `per_arm` weights, joined, multiply."""
+        if self.linear:
+            return x.unsqueeze(1).expand(-1, weights["weight"].shape[1], -1, -1)
         raise ValueError(f"this agent needs a last hidden layer, which {type(self).__name__} lacks")
 
     def backprop(self, weights: Weights, gradient: Weights, rows: int) -> Backprop | None:
@@ -99,3 +111,11 @@ def played(outputs: Tensor, arm: Tensor) -> Tensor:
     if outputs.shape[-1] == 1:
         return outputs[..., 0]
     return outputs.gather(-1, arm[:, None, :, None].expand(*outputs.shape[:-1], 1))[..., 0]
+
+
+def pick(weights: Weights, member: Tensor | None) -> Weights:
+    """The weights of each run's (runs,) `member` alone, or those of all the members."""
+    if member is None:
+        return weights
+    run = torch.arange(len(member), device=member.device)
+    return {n: w if w.shape[1] == 1 else w[run, member].unsqueeze(1) for n, w in weights.items()}

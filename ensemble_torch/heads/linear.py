@@ -17,7 +17,7 @@ class LinearHead(Head):
     """f(x) = θᵀx, with θ ~ N(prior_mean, prior_cov). With `arms`, each arm has its own θ.
 
     `prior_cov` is a number, a diagonal or a matrix. A prior is in the user's units, so it needs
-    the agent's `noise_std`; the default is then N(0, I).
+    the agent's `noise_std`, with which the default is N(0, I), or the Bernoulli likelihood.
 
     `bias` appends an intercept to θ; by default there is one only with `arms`. A prior may have
     one more entry for it. Otherwise a single number covers it too, and beside a longer prior it
@@ -37,7 +37,8 @@ class LinearHead(Head):
     ) -> None:
         super().__init__(features, arms)
         self.bias = arms is not None if bias is None else _checks.flag("bias", bias)
-        self.has_prior = prior_mean is not None or prior_cov is not None
+        self._has_intercept = self.bias
+        self._has_prior = prior_mean is not None or prior_cov is not None
         self.prior = _parse_prior(prior_mean, prior_cov, self.features, self.bias)
 
     def setup(
@@ -45,12 +46,7 @@ class LinearHead(Head):
     ) -> None:
         if user_units:
             return
-        if self.has_prior:
-            raise ValueError(
-                "prior_mean and prior_cov are in your units, so they need noise_std too; "
-                "or leave all three out, and the agent finds the scale itself"
-            )
-        self.bias = True
+        self.bias = self._has_intercept = True
         self.prior = unit_prior(self.features)
 
     def priors(self) -> dict[str, Gaussian]:
@@ -62,15 +58,7 @@ class LinearHead(Head):
         return torch.constant_pad_nd(x, (0, 1), 1.0) if self.bias else x
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
-        weight = weights["weight"]
-        runs, members, outputs, width = weight.shape
-        if outputs == 1:
-            return product(weight.squeeze(2), x.mT).unsqueeze(3)
-        scores = torch.bmm(weight.reshape(runs, members * outputs, width), x.mT)
-        return scores.view(runs, members, outputs, -1).mT
-
-    def last_hidden(self, weights: Weights, x: Tensor) -> Tensor:
-        return x.unsqueeze(1).expand(-1, weights["weight"].shape[1], -1, -1)
+        return linear_outputs(weights["weight"], x)
 
 
 class RandomFeaturesHead(LinearHead):
@@ -79,6 +67,8 @@ class RandomFeaturesHead(LinearHead):
     It approximates a Gaussian process whose kernel is exp(−|x − x'|² / (2 length_scale²)), and is
     solved exactly. The default length scale, √features, suits standardised inputs.
     """
+
+    _saved = {"frequency": "frequency", "phase": "phase"}
 
     def __init__(
         self,
@@ -104,6 +94,14 @@ class RandomFeaturesHead(LinearHead):
 
     def embed(self, x: Tensor) -> Tensor:
         return super().embed(torch.baddbmm(self.phase, x, self.frequency).cos_().mul_(math.sqrt(2)))
+
+
+def linear_outputs(weight: Tensor, x: Tensor) -> Tensor:
+    """(runs, members, rows, outputs) from a (runs, members, outputs, width) weight and rows x."""
+    if weight.shape[2] == 1:
+        return product(weight.squeeze(2), x.mT).unsqueeze(3)
+    # Outputs go first, as the exact solvers keep them, so that the weight is not copied.
+    return (x.unsqueeze(1) @ weight.permute(0, 2, 3, 1)).permute(0, 3, 2, 1)
 
 
 def unit_prior(width: int, std: float = OUTPUT_STD) -> Gaussian:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ensemble_torch import _checks
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads.backprop import ACTIVATIONS, MLPBackprop
-from ensemble_torch.heads.base import OUTPUT_STD, Backprop, Weights
+from ensemble_torch.heads.base import OUTPUT_STD, Backprop, Head, Weights
 from ensemble_torch.heads.linear import LinearHead
 from ensemble_torch.streams import Stream
 
@@ -20,13 +20,15 @@ from ensemble_torch.streams import Stream
 _HIDDEN_SIZE = 0.35
 
 
-class MLPHead(LinearHead):
-    """A perceptron with layers of `hidden` units. With none it is a `LinearHead`.
+class MLPHead(Head):
+    """A perceptron with layers of `hidden` units. With none it acts as a `LinearHead`.
 
     `activation` is "relu", "leaky-relu" or "tanh". By default each layer's prior is scaled to its
     width. `prior_mean` and `prior_cov` instead give every weight one mean and one variance, in
-    the user's units, and so need the agent's `noise_std`.
+    the user's units, and so need the agent's `noise_std` or the Bernoulli likelihood.
     """
+
+    transient = ("only_layer",)
 
     def __init__(
         self,
@@ -38,13 +40,18 @@ class MLPHead(LinearHead):
         prior_cov: Any = None,
         bias: bool | None = None,
     ) -> None:
-        super().__init__(features, arms, prior_mean, prior_cov, True if bias is None else bias)
+        super().__init__(features, arms)
+        self.bias = self._has_intercept = True if bias is None else _checks.flag("bias", bias)
+        self._has_prior = prior_mean is not None or prior_cov is not None
         if isinstance(hidden, str) or not isinstance(hidden, Sequence):
             raise ValueError(f"hidden must be a list of layer widths, such as [64], not {hidden!r}")
         self.hidden = tuple(_checks.whole("a hidden width", width) for width in hidden)
         self.activation = _checks.choice("activation", activation, ACTIVATIONS)
         self.linear = not self.hidden
-        if self.hidden:
+        if self.linear:
+            self.only_layer = LinearHead(features, arms, prior_mean, prior_cov, self.bias)
+            self.per_arm = self.only_layer.per_arm
+        else:
             self.per_arm = (f"weight{len(hidden)}", f"bias{len(hidden)}")
             self.mean = 0.0 if prior_mean is None else _checks.number("prior_mean", prior_mean)
             self.variance = None if prior_cov is None else _checks.positive("prior_cov", prior_cov)
@@ -52,12 +59,15 @@ class MLPHead(LinearHead):
     def setup(
         self, runs: int, members: int, random: Stream, dtype: torch.dtype, user_units: bool
     ) -> None:
-        super().setup(runs, members, random, dtype, user_units)
+        if self.linear:
+            self.only_layer.setup(runs, members, random, dtype, user_units)
+        self.bias = self._has_intercept = self.bias or not user_units
         self.output_std = 1.0 if user_units else OUTPUT_STD
 
     def priors(self) -> dict[str, Gaussian]:
         if self.linear:
-            return super().priors()
+            self.only_layer.arms = self.arms
+            return self.only_layer.priors()
 
         def prior(std: float, *shape: int) -> Gaussian:
             std = std if self.variance is None else math.sqrt(self.variance)
@@ -76,28 +86,38 @@ class MLPHead(LinearHead):
                 priors[f"bias{layer}"] = prior(stds[layer] / 2, outputs)
         return priors
 
+    def embed(self, x: Tensor) -> Tensor:
+        return torch.constant_pad_nd(x, (0, 1), 1.0) if self.bias else x
+
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
         if self.linear:
-            return super().forward(weights, x)
-        return self._layers(weights, x)[-1].view(x.shape[0], -1, self.outputs, x.shape[1]).mT
+            return self.only_layer.forward(weights, x)
+        output = self._layer(len(self.hidden), weights, self._hidden(weights, x))
+        return output.view(x.shape[0], -1, self.outputs, x.shape[1]).mT
 
     def last_hidden(self, weights: Weights, x: Tensor) -> Tensor:
         if self.linear:
             return super().last_hidden(weights, x)
-        hidden = self._layers(weights, x)[-2].unflatten(0, (len(x), -1)).mT
+        hidden = self._hidden(weights, x).view(x.shape[0], -1, self.hidden[-1], x.shape[1]).mT
         return torch.constant_pad_nd(hidden, (0, self.bias), 1.0)
 
-    def _layers(self, weights: Weights, x: Tensor) -> list[Tensor]:
-        """Each layer's output as (runs × members, units, rows)."""
+    def _hidden(self, weights: Weights, x: Tensor) -> Tensor:
+        """The last hidden layer's output, as (runs × members, units, rows)."""
+        activate = ACTIVATIONS[self.activation].apply
         first = torch.bmm(weights["weight0"].flatten(1, 2), x.mT)
-        layers = [first.view(-1, self.hidden[0], x.shape[1])]
-        for layer in range(1, len(self.hidden) + 1):
-            layers[-1] = ACTIVATIONS[self.activation].apply(layers[-1])
-            output = torch.bmm(weights[f"weight{layer}"].flatten(0, 1), layers[-1])
-            if self.bias:
-                output += weights[f"bias{layer}"].reshape(output.shape[0], -1, 1)
-            layers.append(output)
-        return layers
+        hidden = activate(first.view(-1, self.hidden[0], x.shape[1]))
+        for layer in range(1, len(self.hidden)):
+            hidden = activate(self._layer(layer, weights, hidden))
+        return hidden
+
+    def _layer(self, layer: int, weights: Weights, below: Tensor) -> Tensor:
+        output = torch.bmm(weights[f"weight{layer}"].flatten(0, 1), below)
+        if self.bias:
+            output += weights[f"bias{layer}"].reshape(output.shape[0], -1, 1)
+        return output
+
+    def _default_solver(self, user_units: bool) -> str:
+        return "adam" if user_units or type(self).forward is not MLPHead.forward else "last-layer"
 
     def backprop(self, weights: Weights, gradient: Weights, rows: int) -> Backprop | None:
         if self.linear or type(self).forward is not MLPHead.forward:

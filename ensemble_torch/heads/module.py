@@ -29,6 +29,8 @@ class ModuleHead(Head):
     hands inputs to the module as they are.
     """
 
+    _saved = {"module": "module"}
+
     def __init__(
         self,
         factory: stacking.Factory,
@@ -64,6 +66,7 @@ class ModuleHead(Head):
             for name, draw in draws.items()
         }
         self.per_arm = _output_layer(self.module, trial)
+        self._has_intercept = len(self.per_arm) == 2
         if self.per_arm:
             stacked = {name: draw[None].to(weights[0][name]) for name, draw in draws.items()}
             rows = stacking.like_weights(self.module, trial.flatten(1)[None])

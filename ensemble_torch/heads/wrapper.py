@@ -15,11 +15,13 @@ from ensemble_torch.streams import Stream
 class Wrapper(Head):
     """Acts as `inner` does, in all that a subclass does not change."""
 
+    _saved = {"inner": "inner"}
+
     def __init__(self, inner: Head) -> None:
         self.inner = inner
         super().__init__(inner.features, inner.arms)
         self.input_shape, self.standardize = inner.input_shape, inner.standardize
-        self.per_arm = inner.per_arm
+        self.per_arm, self._has_prior = inner.per_arm, inner._has_prior
 
     @property
     def arms(self) -> int | None:
@@ -34,6 +36,7 @@ class Wrapper(Head):
     ) -> None:
         self.inner.setup(runs, members, random, dtype, user_units)
         self.shared, self.centred = self.inner.shared, self.inner.centred
+        self._has_intercept = self.inner._has_intercept
 
     def priors(self) -> dict[str, Gaussian]:
         return self.inner.priors()

@@ -1,25 +1,28 @@
-"""How rewards relate to a head's output: their units, a row's loss, and its perturbation."""
+"""A perturbed row's term in the loss. Throughout, `output` is (runs, members, rows)."""
 
+import math
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from ensemble_torch import _checks
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import Head
-from ensemble_torch.model.scale_floor import ScaleFloor
-from ensemble_torch.storage.state import Stateful
+from ensemble_torch.model.draws import Draws, gaussian
+from ensemble_torch.model.noise import MeasuredNoise, Noise
+from ensemble_torch.model.units import LearnedUnits, LogOdds, Units
 
-_NOISE_SHARE = 0.1  # The perturbations' deviation, as a share of the learned scale.
 
+class Likelihood(ABC):
+    """A formula. What it learns is in its `units` and its `noise`."""
 
-class Likelihood(Stateful, ABC):
-    """Throughout, `output` is (runs, members, rows)."""
+    squared_error = False
+    """Whether the term is (r + w − f)² / σ², which a linear head can minimise exactly."""
 
-    @abstractmethod
-    def record(self, x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
-        """Takes note of (runs, rows) float64 rewards, and returns them as they are to be stored."""
+    def __init__(self, units: Units, noise: Noise) -> None:
+        self.units, self.noise = units, noise
 
     @abstractmethod
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
@@ -29,133 +32,127 @@ class Likelihood(Stateful, ABC):
     def slope(self, output: Tensor, rows: Rows) -> Tensor:
         """The derivative of `loss` in `output`."""
 
-    @abstractmethod
-    def to_reward(self, output: Tensor) -> Tensor:
-        """Expected rewards for float64 outputs. It never changes which output is highest."""
 
+class SquaredError(Likelihood):
+    """Gaussian rewards, with each member's perturbation w added to the target."""
 
-class KnownNoise(Likelihood):
-    """The paper's model: reward = output + N(0, std²)."""
+    squared_error = True
 
-    def __init__(self, std: float) -> None:
-        self.std = std
-
-    def record(self, x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
-        return reward
-
-    def target(self, recorded: Tensor) -> Tensor:
-        """(runs, rows) recorded rewards, in the output's units."""
-        return recorded
+    def __init__(self, units: Units, noise: Noise, perturbed: bool = True) -> None:
+        super().__init__(units, noise)
+        self.perturbed = perturbed
 
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
         """(r + w − f)² / σ²."""
-        return self._error(output, rows).square() / self.std**2
+        return self._error(output, rows, self.noise.of(rows.arm)).square()
 
     def slope(self, output: Tensor, rows: Rows) -> Tensor:
-        error = self._error(output, rows)
+        std = self.noise.of(rows.arm)
+        error = self._error(output, rows, std)
         if rows.weight is not None:
             error *= rows.weight.sqrt().unsqueeze(1)
-        return error.mul_(2 / self.std**2)
+        return error.mul_(2 / std)
 
-    def to_reward(self, output: Tensor) -> Tensor:
-        return output
-
-    def noise_in_reward_units(self) -> Tensor | float:
-        return self.std
-
-    def _error(self, output: Tensor, rows: Rows) -> Tensor:
-        error = output - self.target(rows.reward).unsqueeze(1)
+    def _error(self, output: Tensor, rows: Rows, std: Tensor | float) -> Tensor:
+        """(f − r − w) / σ."""
+        error = (output - self.units.target(rows.reward).unsqueeze(1)).div_(std)
         if rows.weight is not None:
             # A row of weight u is a row of noise σ²/u, so its perturbation does not shrink with it.
             error = error * rows.weight.sqrt().unsqueeze(1)
-        return error.sub(rows.noise.mT, alpha=self.std)
+        return error.sub_(rows.noise.mT) if self.perturbed else error
 
 
-class LearnedScale(KnownNoise):
-    """reward = offset + scale · (output + N(0, std²)): the middle and the range of those seen.
+class KnownNoise(SquaredError):
+    """The paper's model: reward = output + N(0, std²)."""
 
-    A `ScaleFloor` may hold the scale above the range. All the state is (runs, 1). Rewards are
-    recorded as differences from a run's first, so that a large offset costs float32 no precision.
-    """
-
-    def __init__(self, head: Head, runs: int, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(_NOISE_SHARE)
-        self.first = torch.zeros(runs, 1, dtype=torch.float64, device=device)
-        self.low = self.high = self.offset = self.least_scale = self.first.to(dtype)
-        self.scale = torch.ones_like(self.offset)
-        self.floor = ScaleFloor(head, self.std, self.first)
-
-    def record(self, x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
-        if not self.floor.count:
-            self.first = reward[:, :1].clone()
-        recorded = (reward - self.first).to(self.offset.dtype)
-        if (floor := self.floor.review(x, arm, reward)) is not None:
-            self.least_scale = floor.to(recorded.dtype)
-        elif recorded.is_cpu and self._covers(recorded):
-            return recorded
-        self.low = torch.minimum(self.low, recorded.amin(1, keepdim=True))
-        self.high = torch.maximum(self.high, recorded.amax(1, keepdim=True))
-        self.offset = (self.low + self.high) / 2
-        scale = torch.maximum(self.high - self.low, self.least_scale)
-        self.scale = torch.where(scale > 0, scale, 1)
-        return recorded
-
-    def _covers(self, recorded: Tensor) -> bool:
-        values = recorded.numpy()
-        return not np.count_nonzero((values < self.low.numpy()) | (values > self.high.numpy()))
-
-    def target(self, recorded: Tensor) -> Tensor:
-        return (recorded - self.offset).div_(self.scale)
-
-    def to_reward(self, output: Tensor) -> Tensor:
-        return (self.first + self.offset)[..., None] + self.scale[..., None] * output
-
-    def noise_in_reward_units(self) -> Tensor | float:
-        return self.std * self.scale
+    def __init__(self, std: float) -> None:
+        super().__init__(Units(), Noise(std))
+        self.std = std
 
 
-class Bernoulli(Likelihood):
-    """Clicks: the output is a log-odds, relative to that of the overall click rate.
+class Reweighted(SquaredError):
+    """Gaussian rewards, with each perturbation added to the row's weight of 1."""
 
-    Gaussian noise on a 0/1 target would leave the loss without a lower bound. Each member instead
-    weighs each row by an Exp(1) draw (the Bayesian bootstrap), which gives an arm with s clicks
-    in n the posterior Beta(s, n − s), and leaves the anchor to explore before the first click.
-    """
+    squared_error = False
 
-    prior_width = 5.0
-    """A head's default prior spans a fraction of 1; this widens it to log-odds."""
-
-    def __init__(self, runs: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.count = 0
-        self.clicks = torch.zeros(runs, 1, 1, dtype=torch.float64, device=device)
-        self.offset = self.clicks.to(dtype, copy=True)
-
-    def record(self, x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
-        self.count += reward.shape[1]
-        self.clicks += reward.sum(1)[:, None, None]
-        self.offset = torch.logit((self.clicks + 1) / (self.count + 2)).to(self.offset.dtype)
-        return reward
+    def __init__(self, units: Units, noise: Noise) -> None:
+        super().__init__(units, noise, perturbed=False)
 
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
-        logit = self._logit(output)
+        return (1 + rows.noise.mT).clamp_(min=0) * super().loss(output, rows)
+
+    def slope(self, output: Tensor, rows: Rows) -> Tensor:
+        return (1 + rows.noise.mT).clamp_(min=0) * super().slope(output, rows)
+
+
+class CrossEntropy(Likelihood):
+    """Clicks, with each member's perturbation as a random weight on the row.
+
+    Noise on a 0/1 target would leave the loss without a lower bound. An Exp(1) weight (the
+    Bayesian bootstrap) gives an arm with s clicks in n the posterior Beta(s, n − s), and leaves
+    the anchor to explore before the first click. `spread` multiplies the weights' deviation.
+    """
+
+    units: LogOdds
+
+    def __init__(self, units: LogOdds, spread: float) -> None:
+        super().__init__(units, Noise(1.0))
+        self.spread = spread
+
+    def loss(self, output: Tensor, rows: Rows) -> Tensor:
+        logit = self.units.to_log_odds(output)
         cross_entropy = torch.nn.functional.softplus(logit) - rows.reward.unsqueeze(1) * logit
         return 2 * self._weight(rows) * cross_entropy
 
     def slope(self, output: Tensor, rows: Rows) -> Tensor:
-        error = self.to_reward(output) - rows.reward.unsqueeze(1)
-        return 2 * self.prior_width * self._weight(rows) * error
-
-    def to_reward(self, output: Tensor) -> Tensor:
-        return torch.sigmoid(self._logit(output))
-
-    def _logit(self, output: Tensor) -> Tensor:
-        return self.offset + self.prior_width * output
+        error = self.units.to_reward(output) - rows.reward.unsqueeze(1)
+        return 2 * self.units.gain * self._weight(rows) * error
 
     def _weight(self, rows: Rows) -> Tensor:
         exponential = -torch.special.log_ndtr(rows.noise.mT)
-        if rows.weight is None:
+        if rows.weight is None and self.spread == 1:
             return exponential
-        # A row of weight u needs a draw of mean u and variance u. An Exp(1) draw is above −log p
-        # with chance p, and its excess is then Exp(1) again: that has both when p = 2u / (1 + u).
-        kept = rows.weight.unsqueeze(1)
-        return (1 + kept) / 2 * (exponential + torch.log(2 * kept / (1 + kept))).clamp(min=0)
+        kept = exponential.new_ones(()) if rows.weight is None else rows.weight.unsqueeze(1)
+        return _with_moments(exponential, kept, self.spread**2)
+
+
+def build(
+    name: str,
+    noise_std: float | None,
+    head: Head,
+    draws: Draws,
+    runs: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Likelihood, Draws]:
+    """The likelihood for an agent's settings, and the draws that it needs."""
+    if _checks.choice("likelihood", name, ["gaussian", "bernoulli"]) == "bernoulli":
+        if noise_std is not None or draws.perturbation is not gaussian:
+            raise ValueError("the Bernoulli likelihood has no noise_std and no perturbation law")
+        clicks = CrossEntropy(
+            LogOdds(runs, dtype, device, head._has_prior), draws.perturbation_scale
+        )
+        return clicks, replace(draws, perturbation_scale=1.0)
+    likelihood: Likelihood
+    if noise_std is not None:
+        likelihood = KnownNoise(_checks.positive("noise_std", noise_std))
+    elif head._has_prior:
+        raise ValueError(
+            "prior_mean and prior_cov are in your units, so they need noise_std too; "
+            "or leave all three out, and the agent finds the scale itself"
+        )
+    else:
+        units = LearnedUnits(runs, head.outputs, device)
+        likelihood = SquaredError(units, MeasuredNoise(units, dtype))
+    return Reweighted(likelihood.units, likelihood.noise) if draws.weigh_rows else likelihood, draws
+
+
+def _with_moments(exponential: Tensor, mean: Tensor, ratio: float) -> Tensor:
+    """Exp(1) draws, made into draws of at least 0 with this mean and a variance of ratio · mean.
+
+    A draw is above −log p with chance p, and its excess is then Exp(1) again, which gives any
+    variance from mean² up. A shift gives the smaller ones.
+    """
+    thinned = (exponential + torch.log(2 * mean / (ratio + mean))).clamp(min=0) * (ratio + mean) / 2
+    shifted = mean + math.sqrt(ratio) * mean.sqrt() * (exponential - 1)
+    return torch.where(mean <= ratio, thinned, shifted)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ensemble_torch.data import Rows
 from ensemble_torch.heads.base import Head, Weights, played
+from ensemble_torch.model.draws import Randomness
 from ensemble_torch.model.likelihoods import Likelihood
 from ensemble_torch.storage.state import Stateful
 
@@ -16,22 +17,36 @@ class Loss(Stateful):
     `retention` for each later row.
     """
 
-    def __init__(
-        self, head: Head, likelihood: Likelihood, anchors: Weights, members: int, retention: float
-    ) -> None:
-        self.head = head
-        self.likelihood = likelihood
-        self.anchors = anchors
-        self.members = members
-        self.retention = retention
-        self.restored()
-
+    _saved = {"anchors": "anchors"}
     transient = ("priors",)
 
+    def __init__(
+        self,
+        head: Head,
+        likelihood: Likelihood,
+        randomness: Randomness,
+        dtype: torch.dtype,
+        retention: float,
+    ) -> None:
+        self.head, self.likelihood, self.randomness = head, likelihood, randomness
+        self.units, self.noise = likelihood.units, likelihood.noise
+        self.runs, self.members = randomness.runs, randomness.members
+        self.dtype, self.device, self.retention = dtype, randomness.device, retention
+        self.anchors, self.first_draw = randomness.anchors(head, dtype)
+        """`first_draw` is one draw from the prior itself, whatever the anchors' scale."""
+        self.restored()
+        if randomness.draws.given_anchors is not None:
+            self._use_anchors(torch.from_numpy(randomness.draws.given_anchors))
+
     def restored(self) -> None:
-        like = next(iter(self.anchors.values()))
-        self.runs, self.dtype, self.device = len(like), like.dtype, like.device
         self.priors = {n: p.to(self.device, self.dtype) for n, p in self.head.priors().items()}
+
+    def add_arms(self, count: int) -> None:
+        assert self.head.arms is not None
+        self.head.arms += count
+        anchors, self.first_draw = self.randomness.anchors(self.head, self.dtype)
+        self.anchors = widen(self.anchors, anchors)
+        self.restored()
 
     def __call__(self, weights: Weights, rows: Rows, seen: int) -> Tensor:
         """(runs, members): Lₘ / seen, estimated from `rows`, a fair sample of `seen` rows."""
@@ -68,3 +83,20 @@ class Loss(Stateful):
             name: part[:, : anchor.shape[1]].reshape(anchor.shape)
             for (name, anchor), part in zip(self.anchors.items(), parts, strict=True)
         }
+
+    def _use_anchors(self, given: Tensor) -> None:
+        shape = self.flatten(self.anchors).shape
+        if given.shape != shape[1:]:
+            raise ValueError(f"anchors must be {tuple(shape[1:])}, not {tuple(given.shape)}")
+        self.anchors = self.unflatten(given.to(self.device, self.dtype).expand(shape).contiguous())
+        self.first_draw = {name: anchor[:, :1] for name, anchor in self.anchors.items()}
+
+
+def widen(weights: Weights, wider: Weights) -> Weights:
+    """`weights`, with the entries of the arms that only `wider` has."""
+    return {
+        name: torch.cat([own, wider[name][:, : own.shape[1], own.shape[2] :]], 2)
+        if own.shape[2:] != wider[name].shape[2:]
+        else own
+        for name, own in weights.items()
+    }

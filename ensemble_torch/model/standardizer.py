@@ -7,6 +7,8 @@ from ensemble_torch.storage.state import Stateful
 
 # Times this, any real difference from a column's only value reaches the limit of ±1.
 _UNSCALED = 1e100
+_LIMIT = 5.0
+_WILD = 30.0  # A value this many central ranges from the median is left out of a column's scale.
 
 
 class Standardizer(Stateful):
@@ -16,31 +18,47 @@ class Standardizer(Stateful):
     takes its scale from the first difference that is learned. Earlier rows stay right, being 0.
     """
 
-    def __init__(self, limit: float) -> None:
-        self.most = limit
-        self.fitted = False
-        self.has_unscaled = False
-        self.centre = self.gain = self.limit = self.negative_limit = torch.empty(0)
+    _saved = {"centre": "centre", "gain": "gain", "limit": "limit"}
+
+    def __init__(self) -> None:
+        self.centre = self.gain = self.limit = torch.empty(0)
+        self.restored()
+
+    def restored(self) -> None:
+        self.negative_limit = -self.limit
+        # Asking a GPU would stall it.
+        self.has_unscaled = not self.gain.is_cpu or bool((self.gain == _UNSCALED).any())
 
     def __call__(self, x: Tensor) -> Tensor:
         """Standardises (runs, rows, features)."""
-        if not self.fitted:
+        if not self.gain.numel():
             return x.sign()
         return (x - self.centre).mul_(self.gain).clamp_(self.negative_limit, self.limit)
 
     def fit(self, x: Tensor) -> None:
-        low, high = x.aminmax(dim=1, keepdim=True)
-        self.centre = x.mean(1, keepdim=True).clamp(low, high)
-        spread = (x - self.centre).square().mean(1, keepdim=True).sqrt()
+        """The mean and deviation of each column, without wild values such as a code for missing."""
+        ordered, tenth = x.sort(1).values, x.shape[1] // 10
+        low, high, median = (ordered[:, n, None] for n in (0, -1, x.shape[1] // 2))
+        distance = (x - median).abs()
+        central = ordered[:, -1 - tenth, None] - ordered[:, tenth, None]
+        # A column that nearly always holds one value is measured by its other values.
+        others = distance.masked_fill(distance == 0, torch.nan).nanquantile(
+            0.5, 1, keepdim=True, interpolation="lower"
+        )
+        least = torch.where(central > 0, 0, others.nan_to_num())
+        tame = distance <= _WILD * (central + least)
+        shift = ((x - median) * tame).sum(1, keepdim=True) / tame.sum(1, keepdim=True)
+        squares = ((x - median - shift) * tame).square().sum(1, keepdim=True)
+        spread = torch.maximum((squares / tame.sum(1, keepdim=True)).sqrt(), least)
         # By its deviation, a rare category's one-hot column would drown out all the others.
         two_valued = ((x == low) | (x == high)).all(1, keepdim=True)
         spread = torch.where(two_valued, high - low, spread)
-        self.fitted = True
+        self.centre = median + shift
         self._set_gain(torch.where(spread > 0, 1 / spread, _UNSCALED))
 
     def notice(self, x: Tensor) -> None:
         """Gives a scale to the columns that vary for the first time in these rows."""
-        if self.has_unscaled:
+        if self.has_unscaled and self.gain.numel():
             change = (x - self.centre).abs_().amax(1, keepdim=True)
             new = (change > 0) & (self.gain == _UNSCALED)
             if not new.is_cpu or new.any():
@@ -48,8 +66,5 @@ class Standardizer(Stateful):
 
     def _set_gain(self, gain: Tensor) -> None:
         self.gain = gain
-        unscaled = gain == _UNSCALED
-        self.limit = torch.full_like(gain, self.most).masked_fill_(unscaled, 1)
-        self.negative_limit = -self.limit
-        # Asking a GPU would stall it.
-        self.has_unscaled = not gain.is_cpu or bool(unscaled.any())
+        self.limit = torch.full_like(gain, _LIMIT).masked_fill_(gain == _UNSCALED, 1)
+        self.restored()

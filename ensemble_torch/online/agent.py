@@ -1,288 +1,341 @@
-"""Ensemble sampling for one stream of decisions."""
+"""Any agent, in one stream of decisions."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ensemble_torch import _checks, _kinds
-from ensemble_torch.agents.sampling import disagreement
-from ensemble_torch.ensemble import Ensemble
-from ensemble_torch.heads import Head
-from ensemble_torch.online import inputs, one_run, saving, voting
+from ensemble_torch._arrays import Array
+from ensemble_torch.agents import ES, Agent, ModelAgent, choice
+from ensemble_torch.agents.arms import ArmsAgent
+from ensemble_torch.data import Task
+from ensemble_torch.online import inputs, saving
 from ensemble_torch.online.decision import Decision
 from ensemble_torch.online.health import Health
-from ensemble_torch.online.voting import Array
-from ensemble_torch.storage import files
-from ensemble_torch.storage.state import Stateful
+from ensemble_torch.online.inputs import Observation
+from ensemble_torch.storage import files, state
 from ensemble_torch.streams import Streams
 
 if TYPE_CHECKING:
     from ensemble_torch.tables.encoding import TableEncoding
 
 
-class EnsembleSampling(Stateful):
-    """Plays the best action of a random member, and trains each on its own perturbed rewards.
+class OnlineAgent(state.Stateful):
+    """A copy of one of `ensemble_torch.agents`, or of your own, with checked inputs and decisions.
 
-    x is (actions, features) for a head without arms, and (features,) for one with. One more
-    leading axis makes a batch. Bad input raises ValueError and leaves the agent as it was.
+    x is (features,) with `arms`, and (actions, features) without. One more leading axis makes a
+    batch. Bad input raises ValueError and leaves the agent as it was.
 
     Args:
-        head: the members' model class.
-        members: how many there are.
-        noise_std: the rewards' noise. If given, the model is the paper's, in the user's units.
-            If not, the agent finds the scale of rewards and of input columns itself.
-        solver: "closed-form" (the default for linear heads), "newton", "adam" (for the others),
-            "sgd", or a `Solver` with settings of its own.
-        seed: of all the agent's randomness. By default, a fresh one.
-        dtype: float32 for the gradient solvers and float64 for the others, by default.
-        device: where the members live.
-        likelihood: "gaussian", or "bernoulli" for rewards between 0 and 1, such as clicks.
-        forgetting: the share of its weight that an observation loses to each later one.
+        agent: the policy.
+        features, arms: the problem's shape.
+        seed: fixes all the agent's random draws. By default, a fresh one.
+        device: where the agent's tensors live.
+        draws: how many times an agent with random scores draws them for each decision. One of
+            those draws is played, so the action's share of their votes is its exact probability.
+        family: for the agents of independent arms, the rewards' family, by name or as a table.
         exploration_floor: the chance of choosing uniformly among the allowed actions.
-        anchors: (members, size) anchors to use instead of draws from the prior.
         encoding: turns DataFrames and dicts given as x into features; it is saved with the agent.
     """
 
-    transient = ("listeners", "_settings", "_latest")
+    _saved = {
+        "agent": "_agent",
+        "exploration_floor": "exploration_floor",
+        "evaluation_stream": "_evaluation",
+        "retired_arms": "_retired",
+        "rewards": "_rewards",
+        "health": "_health",
+    }
+    transient = ("listeners", "encoding", "_template", "_shape", "_inputs", "_latest", "_built")
 
     def __init__(
         self,
-        head: Head,
-        members: int = 10,
-        noise_std: float | None = None,
-        solver: _kinds.Spec = None,
+        agent: Agent,
+        features: int,
+        arms: int | None = None,
         seed: int | None = None,
-        dtype: torch.dtype | str | None = None,
         device: torch.device | str | None = None,
         *,
-        likelihood: str = "gaussian",
-        forgetting: float = 0.0,
+        draws: int = 100,
+        family: _kinds.Spec = "bernoulli",
         exploration_floor: float = 0.0,
-        anchors: Any = None,
         encoding: "TableEncoding | None" = None,
     ) -> None:
+        if not isinstance(agent, Agent):
+            raise ValueError(f"agent must be an Agent, such as et.agents.ES(), not {agent!r}")
         entropy: Any = np.random.SeedSequence().entropy if seed is None else seed
         streams = Streams(_checks.whole("seed", entropy, 0), _checks.device(device))
-        if anchors is not None:
-            anchors = torch.from_numpy(_checks.array("anchors", anchors))[None]
-        self._model = Ensemble(
-            head, 1, streams, members, noise_std, solver, dtype, likelihood, forgetting, anchors
-        )
-        self._settings = {
-            "members": self._model.members,
-            "noise_std": None if noise_std is None else float(noise_std),
-            "seed": streams.seed,
-            "dtype": str(self._model.dtype).removeprefix("torch."),
-            "likelihood": likelihood,
-            "forgetting": float(forgetting),
-        }
-        if encoding is not None and encoding.features != head.features:
-            raise ValueError(
-                f"the encoding gives {encoding.features} features, not {head.features}"
-            )
-        self.encoding = encoding
-        self.exploration_floor = exploration_floor
+        features = _checks.whole("features", features)
+        arms = None if arms is None else _checks.whole("arms", arms)
+        if encoding is not None and encoding.features != features:
+            raise ValueError(f"the encoding gives {encoding.features} features, not {features}")
+        self._shape: dict[str, Any] = {"features": features, "arms": arms, "family": family}
+        self._shape["draws"] = _checks.whole("draws", draws)
+        self._template = copy.deepcopy(agent)
+        self._agent = agent._started_copy(self._task(arms or 1), 1, streams)
+        self.encoding, self.exploration_floor = encoding, exploration_floor
         self.listeners: list[Callable[[Array, Array], None]] = []
         """Called with the actions and rewards of each update, after it."""
-        self._inputs = inputs.Inputs(self._model)
-        self._run = one_run.view(self._model)
-        self._choice = streams.open("choice").numpy
-        self._ties = streams.open("ties").numpy
-        self._evaluation = streams.open("evaluation").numpy
+        self._inputs = self._make_inputs()
+        self._evaluation = streams.open("evaluation")
         self._retired: list[int] = []
+        self._rewards = 0
         self._health = Health()
         self._latest: Array | None = None
-        self._noise = np.empty((0, self._model.members))
+        self._built = state.needs(self._agent)
 
     def act(
         self, x: Any, mask: Any = None, top_k: int | None = None, exploit: bool = False
     ) -> Decision:
-        """Chooses an action, with a member drawn for each row of a batch.
+        """Chooses an action, with a draw of its own for each row of a batch.
 
         `mask` is true for the allowed actions. `top_k` asks for that many, best first. `exploit`
-        takes the best by the members' mean, with no exploration and no effect on later choices.
+        takes the best by the agent's estimates, with no exploration and no effect on later choices.
         """
         k = 1 if top_k is None else _checks.whole("top_k", top_k)
-        rows, batched = self._inputs.x(x, self.encoding)
-        scores = self._mask(self._outputs(rows, exploit), mask, k)
-        random, ties = (self._evaluation,) * 2 if exploit else (self._choice, self._ties)
-        floor = 0.0 if exploit else self._floor
-        draws = random.random((len(rows), 2))
-        self._latest, has_arms = rows[-1:], self._model.head.arms is not None
+        seen, agent = self._observe(x, mask, k), self._agent
+        samples, epsilon = (
+            self._samples(seen, exploit),
+            0.0 if exploit else agent._total_exploration(),
+        )
+        random, ties = (self._evaluation,) * 2 if exploit else (agent.random, agent.ties)
+        draws = random.numpy.random((len(samples), 2))
+        self._latest = seen.x[-1]
 
-        # The usual case, with no ties to share, takes a fifth of the time.
-        usual = not batched and top_k is None and not floor
-        if usual and (favourites := voting.clear_favourites(scores[0])):
-            action = favourites[int(draws[0, 0] * len(favourites))]
-            share = favourites.count(action) / len(favourites)
-            return Decision(action, share, rows[0, 0 if has_arms else action].copy())
+        if not (seen.batched or top_k or epsilon):
+            winners = choice.clear_winners(seen.masked(samples)[0], inputs.ROUNDING)
+            if winners is not None:
+                votes = winners.tolist()
+                action = votes[int(draws[0, 0] * len(votes))]
+                played = self._latest if seen.candidates is None else self._latest[action]
+                return Decision(action, votes.count(action) / len(votes), played.copy())
 
-        if not has_arms:
-            scores = self._mask(self._outputs(rows, exploit, exact_ties=True), mask, k)
-        ranking = voting.rank(scores, draws, k, floor, ties)
-        chosen = rows[np.arange(len(rows))[:, None], ranking * (not has_arms)]
-        index = (slice(None) if batched else 0, 0 if top_k is None else slice(None))
-        probability = voting.chance(scores, ranking, floor)
-        return Decision._of(ranking[index].copy(), probability[index], chosen[index])
+        samples = self._comparable(samples, seen)
+        own = samples[np.arange(len(samples)), (draws[:, 0] * samples.shape[1]).astype(int)]
+        ranking = choice.best_actions(choice.explore(own, draws[:, 1:] < epsilon), k, ties.numpy)
+        index = (slice(None) if seen.batched else 0, 0 if top_k is None else slice(None))
+        probability = choice.place_share(samples, ranking, epsilon)
+        return Decision._of(ranking[index].copy(), probability[index], seen.played(ranking)[index])
 
     def update(self, decision: Decision, reward: Any, perturbations: Any = None) -> None:
         """Learns from a decision's reward, which has the shape of `decision.action`.
 
-        `perturbations`, (..., members) in reward units, replaces the agent's own draws.
+        In `EnsembleSampling`, (..., members) `perturbations` in reward units replace its draws.
         """
         if not isinstance(decision, Decision):
             raise ValueError("update takes the Decision that act returned; for other data, observe")
-        head, x = self._model.head, decision.x
-        if x.shape[-1] != head.features:
-            raise ValueError(f"the decision has {x.shape[-1]} features, not {head.features}")
+        x, features = decision.x, self._inputs.features
+        if x.shape[-1] != features:
+            raise ValueError(f"the decision has {x.shape[-1]} features, not {features}")
         rewards = self._inputs.rewards(reward, x.shape[:-1])
-        actions = inputs.indices("action", decision.action, head.arms or 2**53).reshape(-1)
-        x = _checks.array("x", x, self._inputs.limit).reshape(-1, head.features)
-        self._learn(x, actions, rewards, perturbations)
+        actions = inputs.indices("action", decision.action, self.arms or 2**53).reshape(-1)
+        played = _checks.array("x", x, self._inputs.limit).reshape(-1, features)
+        self._learn(played, actions, rewards, perturbations)
 
     def observe(self, x: Any, action: Any, reward: Any, perturbations: Any = None) -> None:
         """Learns from data that did not come from `act`, exactly as `update` would."""
-        self._learn(*self._observations(x, action, reward), perturbations)
+        self._learn(*self._logged(x, action, reward), perturbations)
 
-    def fit(self, x: Any, actions: Any, rewards: Any) -> "EnsembleSampling":
+    def fit(self, x: Any, actions: Any, rewards: Any) -> Self:
         """Warm-starts from a batch of observations, and trains to convergence.
 
         If x is a DataFrame, `actions` and `rewards` may name its columns.
         """
-        x, actions, rewards = inputs.split_frame(x, actions, rewards, self.encoding)
-        played, actions, rewards = self._observations(x, actions, rewards)
-        self._noise = self._draw_noise(len(played), None)
-        self._run.fit(played, actions * (self.arms is not None), rewards, self._noise)
+        log = self._logged(*inputs.split_frame(x, actions, rewards, self.encoding))
+        self._teach(self._rows(*log, None), converge=True)
+        self._count(log[2])
         return self
 
-    def predict(self, x: Any) -> Tensor:
-        """(members, actions): every member's expected rewards, in reward units."""
-        rows, batched = self._inputs.x(x, self.encoding)
-        rewards = self._run.to_reward(self._outputs(rows, exact_ties=True))
-        return torch.from_numpy(rewards if batched else rewards[0]).to(self._model.device)
-
     def probabilities(self, x: Any, mask: Any = None, exploit: bool = False) -> Tensor:
-        """(actions,): the exact law of `act(x, mask, exploit=exploit).action`, in float64."""
-        rows, batched = self._inputs.x(x, self.encoding)
-        scores = self._mask(self._outputs(rows, exploit, exact_ties=True), mask, 1)
-        law = torch.from_numpy(voting.law(scores, 0.0 if exploit else self._floor))
-        return (law if batched else law[0]).to(self._model.device)
-
-    def add_arm(self) -> int:
-        """Adds an arm that starts at the prior, and returns its index."""
-        self._model.add_arms(1)
-        return self._model.head.outputs - 1
+        """(actions,): the exact law of the next `act(x, mask, exploit=exploit)`, in float64."""
+        seen = self._observe(x, mask)
+        with self._looking():
+            samples = self._comparable(self._samples(seen, exploit), seen)
+        law = choice.vote_share(samples, 0.0 if exploit else self._agent._total_exploration())
+        return self._tensor(law if seen.batched else law[0])
 
     def retire_arm(self, arm: int) -> None:
         """Stops choosing an arm. It keeps its index, and late rewards for it are still learned."""
         if self.arms is None:
-            raise ValueError("this head has no arms: leave a candidate out of x instead")
+            raise ValueError("this agent has no arms: leave a candidate out of x instead")
         retiring = inputs.indices("arm", arm, self.arms).reshape(-1).tolist()
         self._retired = sorted({*self._retired, *retiring})
 
     def save(self, path: files.PathLike) -> None:
         """Writes everything that `ensemble_torch.load` needs to go on bit for bit."""
-        saving.write(path, self, self._model, self._settings, self.encoding)
+        state.capture(self._agent, self._built)
+        saving.write(path, self._header(), self._settings(), state.capture(self))
 
     def diagnostics(self) -> dict[str, float]:
-        """The loss's two terms, and the members' disagreement about the latest decision."""
-        figures = self._model.losses()
+        """The agent's figures, some of which are about the latest decision."""
+        agent = self._agent
+        figures = agent.model.diagnostics() if isinstance(agent, ModelAgent) else {}
         if self._latest is not None:
-            figures["disagreement"] = disagreement(torch.from_numpy(self._outputs(self._latest)))
+            self._show_actions(self._latest[None])
+            figures = agent.diagnostics(self._tensor(self._latest[None]))
         return {name: float(figure) for name, figure in figures.items()}
 
     @property
     def features(self) -> int:
-        return self._model.head.features
+        return self._inputs.features
 
     @property
     def arms(self) -> int | None:
         """How many arms there have ever been, retired ones included."""
-        return self._model.head.arms
+        return self._agent.task.arms
 
     @property
     def exploration_floor(self) -> float:
-        return self._floor
+        return self._agent._exploration_floor
 
     @exploration_floor.setter
     def exploration_floor(self, value: float) -> None:
-        self._floor = _checks.number("exploration_floor", value, 0, 1)
+        self._agent._exploration_floor = _checks.number("exploration_floor", value, 0, 1)
 
-    @property
-    def anchors(self) -> Tensor:
-        """(members, size): a copy of each member's prior draw, laid out like `weights`."""
-        return self._model.loss.flatten(self._model.loss.anchors)[0]
+    def _task(self, actions: int) -> Task:
+        shape, conjugate = self._shape, None
+        if shape["arms"] and isinstance(self._template, ArmsAgent):
+            kind, known = _kinds.split(shape["family"])
+            conjugate = {"kind": kind, **known}
+        return Task(shape["features"], actions, not shape["arms"], conjugate=conjugate)
 
-    @property
-    def weights(self) -> Tensor:
-        """(members, size): a copy of each member's weights; for a linear head, arm after arm."""
-        return self._model.loss.flatten(self._model.solver.weights)[0]
+    def _started_copy(self, task: Task, runs: int, streams: Streams) -> Agent:
+        """For a simulation. Like this agent, the copy is not told the problem's true model."""
+        features, arms = self._shape["features"], self._shape["arms"]
+        if (task.features, task.arms) != (features, arms):
+            raise ValueError(f"this task needs features={task.features} and arms={task.arms}")
+        agent = self._template._started_copy(self._task(task.actions), runs, streams)
+        agent._exploration_floor = self.exploration_floor
+        return agent
 
-    @property
-    def perturbations(self) -> Tensor:
-        """(rows, members): those of the latest `update` or `observe`, in reward units."""
-        return torch.from_numpy(self._noise * self._run.noise_std()).to(self._model.device)
+    def _make_inputs(self) -> inputs.Inputs:
+        agent, limit = self._agent, 1e30
+        shape: tuple[int, ...] = (self._shape["features"],)
+        if isinstance(agent, ModelAgent):
+            shape = agent.model.head.input_shape
+            # Unless the agent rescales them, the squares of inputs and rewards must stay finite.
+            limit = 1e15 if agent.model.user_units and agent.model.dtype.itemsize == 4 else limit
+        return inputs.Inputs(shape, agent.task.candidates, limit, agent.reward_bounds())
 
-    def _outputs(self, rows: Array, mean: bool = False, exact_ties: bool = False) -> Array:
-        """(batch, members, actions) in the head's units; or the mean reward, as one member."""
-        scores = self._run.scores(rows)
-        if mean:
-            scores = self._run.to_reward(scores).mean(1, keepdims=True)
-        if np.count_nonzero(np.isfinite(scores)) != scores.size:
-            raise ValueError("training has diverged: the members' scores are not finite")
-        if exact_ties and rows.shape[1] > 1:
-            voting.equalise_twins(scores, rows)
-        return scores
+    def _settings(self) -> dict[str, Any]:
+        """The agent's arguments, with the defaults that it took."""
+        agent = self._agent
+        settings = _kinds.settings_of(agent) | {"seed": agent.streams.seed}
+        if isinstance(agent, ModelAgent):
+            settings |= {"head": agent.model.head, "solver": agent._solver_setting()}
+            settings["dtype"] = str(agent.model.dtype).removeprefix("torch.")
+        return settings
 
-    def _mask(self, scores: Array, mask: Any, least: int) -> Array:
+    def _header(self) -> dict[str, Any]:
+        encoding = None if self.encoding is None else self.encoding.to_dict()
+        name, shapes = saving.class_name(self._agent), saving.shapes(self._agent)
+        return {"agent": name, "online": self._shape, "shapes": shapes, "encoding": encoding}
+
+    def _observe(self, x: Any, mask: Any = None, least: int = 1) -> Observation:
+        seen = self._inputs.observation(x, self.encoding)
         if mask is None and not self._retired and least == 1:
-            return scores
-        allowed = inputs.allowed_actions(mask, self._retired, scores.shape[::2], least)
-        return np.where(allowed[:, None], scores, -np.inf)
+            return seen
+        shape = len(seen.x), self.arms or seen.x.shape[1]
+        return seen._replace(mask=inputs.allowed_actions(mask, self._retired, shape, least))
 
-    def _observations(self, x: Any, action: Any, reward: Any) -> tuple[Array, Array, Array]:
+    def _show_actions(self, x: Array) -> None:
+        """The number of candidates may differ at each call."""
+        task = self._agent.task
+        if task.candidates and task.actions != x.shape[1]:
+            self._agent.task = replace(task, actions=x.shape[1])
+
+    def _samples(self, seen: Observation, exploit: bool) -> Array:
+        """(batch, samples, actions): equally likely scores, or the estimates as one sample."""
+        agent, x, count = self._agent, seen.x, self._shape["draws"]
+        self._show_actions(x)
+        if exploit:
+            with self._looking():
+                scores = agent.batch_estimates(self._tensor(x[None]), count).unsqueeze(2)
+        else:
+            scores = agent.batch_samples(self._tensor(x[None]), count)
+        samples = scores.numpy(force=True)[0]
+        if samples.ndim != 3 or samples.shape[2] != agent.task.actions:
+            raise ValueError(f"the agent's scores must be (runs, {agent.task.actions})")
+        if samples.dtype.kind == "f" and np.count_nonzero(np.isfinite(samples)) == samples.size:
+            return samples
+        # An infinite score is how UCB1 asks for an arm, but in an ensemble it is an overflow.
+        if np.isnan(samples).any() or type(agent) is ES:
+            raise ValueError("training has diverged: the scores are not finite")
+        return samples.astype(np.float64).clip(-1e300, 1e300)
+
+    def _comparable(self, samples: Array, seen: Observation) -> Array:
+        if seen.candidates is not None:
+            samples = samples.copy()
+            inputs.equalise_twins(samples, seen.candidates)
+        return seen.masked(samples)
+
+    @contextmanager
+    def _looking(self) -> Iterator[None]:
+        """Takes back the agent's draws, so that a look changes no later choice."""
+        position = self._agent.random.position()
+        try:
+            yield
+        finally:
+            self._agent.random.rewind(position)
+
+    def _logged(self, x: Any, action: Any, reward: Any) -> tuple[Array, Array, Array]:
         """The (batch, features) rows that were played, and their actions and rewards."""
-        rows, batched = self._inputs.x(x, self.encoding)
-        actions = inputs.indices("action", action, self.arms or rows.shape[1])
-        shape = (len(rows),) if batched else ()
+        seen = self._inputs.observation(x, self.encoding)
+        actions = inputs.indices("action", action, self.arms or seen.x.shape[1])
+        shape = (len(seen.x),) if seen.batched else ()
         if actions.shape != shape:
             raise ValueError(f"action must have shape {shape}, one for each x, not {actions.shape}")
-        played = rows[np.arange(len(rows)), 0 if self.arms else actions]
+        played = seen.played(actions.reshape(-1, 1))[:, 0]
         return played, actions.reshape(-1), self._inputs.rewards(reward, shape)
 
-    def _draw_noise(self, rows: int, perturbations: Any) -> Array:
-        """(rows, members), in units of the noise."""
-        if perturbations is None:
-            return self._model.noise_stream.numpy.standard_normal((rows, self._model.members))
-        if self._settings["noise_std"] is None:
-            raise ValueError("perturbations are in your units, so they need noise_std")
-        return self._inputs.perturbations(perturbations, rows) / self._run.noise_std()
-
-    def _learn(self, x: Array, actions: Array, rewards: Array, perturbations: Any) -> None:
-        self._noise, run = self._draw_noise(len(x), perturbations), self._run
-        arms = actions.tolist() if self.arms else [0] * len(x)
-        for row, reward in enumerate(rewards.tolist()):
-            if self._model.count % Health.interval == Health.interval - 1:
-                predictions = run.to_reward(run.scores(x[None, None, row]))[0, :, arms[row]]
-                self._health.check(predictions, reward, run.noise_std())
-            # Copies, so that a row that is kept does not keep its whole batch.
-            run.learn(x[row].copy(), arms[row], reward, self._noise[row].copy())
+    def _learn(self, played: Array, actions: Array, rewards: Array, perturbations: Any) -> None:
+        for piece in self._pieces(self._rows(played, actions, rewards, perturbations)):
+            self._check_health(*piece[:3])
+            self._teach(piece)
+            self._count(piece[2])
         for listener in self.listeners:
             listener(actions, rewards)
 
+    def _pieces(self, rows: tuple[Array, ...]) -> list[tuple[Array, ...]]:
+        """A batch in pieces that double, so that no row is checked against stale members."""
+        size = max(Health.interval, self._rewards)
+        if len(rows[0]) <= size:
+            return [rows]
+        cuts = size * (2 ** np.arange(1, (len(rows[0]) // size).bit_length() + 1) - 1)
+        return list(zip(*(np.split(a, cuts[cuts < len(a)]) for a in rows), strict=True))
 
-def load(
-    path: files.PathLike,
-    device: torch.device | str | None = None,
-    head: Head | None = None,
-    solver: _kinds.Spec = None,
-) -> EnsembleSampling:
-    """The agent that `save` wrote, on `device` (the CPU by default).
+    def _rows(
+        self, played: Array, actions: Array, rewards: Array, perturbations: Any
+    ) -> tuple[Array, ...]:
+        """All that `_teach` needs of each row."""
+        if perturbations is not None:
+            raise ValueError("only EnsembleSampling can be given its perturbations")
+        return played, actions, rewards
 
-    A file holds no code. If the agent's head or solver was your own class or was built on your
-    own module, pass one built as it was at first.
-    """
-    return saving.read(path, EnsembleSampling, _checks.device(device), head, solver)
+    def _teach(self, rows: tuple[Array, ...], converge: bool = False) -> None:
+        teach = self._agent.fit_batch if converge else self._agent.learn_batch
+        teach(*[self._tensor(part[None]) for part in rows])
+
+    def _count(self, rewards: Array) -> None:
+        self._rewards += len(rewards)
+        self._health.note(rewards.tolist())
+
+    def _check_health(self, played: Array, actions: Array, rewards: Array) -> None:
+        first, agent = -(self._rewards + 1) % Health.interval, self._agent
+        if first >= len(rewards) or not isinstance(agent, ModelAgent):
+            return
+        due = slice(first, None, Health.interval)
+        x, arm = (self._tensor(a[None, due]) for a in (played, actions * bool(self.arms)))
+        predictions = agent.model.forecast(x, arm)[0].T.numpy(force=True)
+        for members, reward in zip(predictions, rewards[due].tolist(), strict=True):
+            self._health.check(members, reward, float(agent.model.noise_std()))
+
+    def _tensor(self, array: Array) -> Tensor:
+        tensor, device = torch.from_numpy(array), self._agent.device
+        return tensor if device.type == "cpu" else tensor.to(device)

@@ -1,45 +1,73 @@
 """Checks what users hand to an agent, before anything is changed."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ensemble_torch import _checks
-from ensemble_torch.ensemble import Ensemble
-from ensemble_torch.model.likelihoods import Bernoulli, KnownNoise
-from ensemble_torch.online.voting import Array
+from ensemble_torch._arrays import Array
+
+ROUNDING = 1e-4
+"""Scores that differ by less than this share may differ by rounding alone."""
+
+
+class Observation(NamedTuple):
+    """What an agent is shown, for a batch of decisions."""
+
+    context: Array | None
+    """(batch, features), where the actions are arms."""
+    candidates: Array | None
+    """(batch, actions, features), where each action has features of its own."""
+    mask: Array | None
+    """(batch, actions): true for the allowed actions. None allows them all."""
+    batched: bool
+    """Whether the caller gave the batch axis."""
+
+    @property
+    def x(self) -> Array:
+        """The context or the candidates, as an `Agent` takes them."""
+        return self.context if self.candidates is None else self.candidates  # type: ignore[return-value]
+
+    def played(self, action: Array) -> Array:
+        """(batch, k, features): what is learned from, for (batch, k) actions."""
+        rows = self.x[:, None] if self.candidates is None else self.candidates
+        return rows[np.arange(len(rows))[:, None], action * (self.candidates is not None)]
+
+    def masked(self, samples: Array) -> Array:
+        """(batch, samples, actions) scores, with −∞ for the actions that are not allowed."""
+        return samples if self.mask is None else np.where(self.mask[:, None], samples, -np.inf)
 
 
 class Inputs:
-    """Turns tensors, arrays, lists and table rows into float64 arrays that suit one model."""
+    """Turns tensors, arrays, lists and table rows into float64 arrays that suit one agent.
 
-    def __init__(self, model: Ensemble) -> None:
-        self.head = model.head
-        self.clicks = isinstance(model.likelihood, Bernoulli)
-        # Unless the agent rescales them, the squares of inputs and rewards must stay finite.
-        unscaled = model.dtype.itemsize == 4 and type(model.likelihood) is KnownNoise
-        self.limit = 1e15 if unscaled else 1e30
-        self.lowest: float = 0 if self.clicks else -self.limit
-        self.highest: float = 1 if self.clicks else self.limit
-        self.members = model.members
+    `shape` is that of one row's features. No number may be beyond ±`limit`, and no reward outside
+    `bounds`.
+    """
 
-    def x(self, value: Any, encoding: Any) -> tuple[Array, bool]:
-        """(batch, rows, features), and whether the batch axis was given.
+    def __init__(
+        self, shape: tuple[int, ...], candidates: bool, limit: float, bounds: tuple[float, float]
+    ) -> None:
+        self.shape, self.features, self.candidates = shape, math.prod(shape), candidates
+        self.limit = limit
+        self.lowest, self.highest = max(bounds[0], -limit), min(bounds[1], limit)
 
-        The rows are the candidates, or the one context.
-        """
+    def observation(self, value: Any, encoding: Any) -> Observation:
         if encoding is not None and (isinstance(value, Mapping) or hasattr(value, "iloc")):
             value = encoding.transform(value)
-        x = _checks.array("x", value, self.limit)
-        shape, head = self.head.input_shape, self.head
+        x, shape = _checks.array("x", value, self.limit), self.shape
         if len(shape) > 1 and x.shape[-len(shape) :] == shape:
-            x = x.reshape(*x.shape[: -len(shape)], head.features)
-        single = 1 if head.arms else 2
-        if x.ndim not in (single, single + 1) or x.shape[-1] != head.features or not x.size:
-            form = ("" if head.arms else "actions, ") + ", ".join(map(str, shape))
+            x = x.reshape(*x.shape[: -len(shape)], self.features)
+        single = 2 if self.candidates else 1
+        if x.ndim not in (single, single + 1) or x.shape[-1] != self.features or not x.size:
+            form = ("actions, " if self.candidates else "") + ", ".join(map(str, shape))
             raise ValueError(f"x must have shape ({form}) or (batch, {form}), not {x.shape}")
-        return x.reshape(-1, 1 if head.arms else x.shape[-2], head.features), x.ndim > single
+        x = x if (batched := x.ndim > single) else x[None]
+        if self.candidates:
+            return Observation(None, x, None, batched)
+        return Observation(x, None, None, batched)
 
     def rewards(self, value: Any, shape: tuple[int, ...]) -> Array:
         """One reward for each of the actions of this shape, flattened."""
@@ -48,15 +76,16 @@ class Inputs:
         rewards = _checks.array("reward", value, self.limit)
         if rewards.shape != shape and (shape or rewards.shape != (1,)):
             raise ValueError(f"reward must have the action's shape, {shape}, not {rewards.shape}")
-        if self.clicks and not ((rewards >= 0) & (rewards <= 1)).all():
-            raise ValueError("with the Bernoulli likelihood, a reward must be between 0 and 1")
+        if not ((rewards >= self.lowest) & (rewards <= self.highest)).all():
+            bounds = f"between {self.lowest:g} and {self.highest:g}"
+            raise ValueError(f"with this agent's likelihood, a reward must be {bounds}")
         return rewards.reshape(-1)
 
-    def perturbations(self, value: Any, rows: int) -> Array:
+    def perturbations(self, value: Any, rows: int, members: int) -> Array:
         """(rows, members)"""
         given = _checks.array("perturbations", value, self.limit)
-        if given.shape[-1:] != (self.members,) or given.size != rows * self.members:
-            raise ValueError(f"perturbations must be {self.members} for each of {rows} rewards")
+        if given.shape[-1:] != (members,) or given.size != rows * members:
+            raise ValueError(f"perturbations must be {members} for each of {rows} rewards")
         return given.reshape(rows, -1)
 
 
@@ -105,3 +134,15 @@ def split_frame(x: Any, actions: Any, rewards: Any, encoding: Any) -> tuple[Any,
         index = {name: arm for arm, name in enumerate(encoding.arms)}
         actions = [index[_checks.choice("action", str(name), index)] for name in actions]
     return x, actions, rewards
+
+
+def equalise_twins(samples: Array, candidates: Array) -> None:
+    """Gives equal (batch, actions, features) candidates equal scores, where rounding parts them.
+
+    A matrix product may round a row differently according to where it stands.
+    """
+    sums = np.sort((candidates * np.sqrt(np.arange(2, candidates.shape[2] + 2))).sum(2))
+    for row in np.flatnonzero((sums[:, 1:] == sums[:, :-1]).any(1)):
+        _, first, twin = np.unique(candidates[row], True, True, axis=0)
+        own, twins = samples[row], samples[row][:, first[twin.ravel()]]
+        np.copyto(own, twins, where=np.abs(own - twins) <= ROUNDING * np.abs(own).max())

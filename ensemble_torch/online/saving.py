@@ -1,96 +1,95 @@
-"""The saved agent's file: settings that build it again, and the state to put back."""
+"""Writes a saved agent: the settings that build it again, and the state to put back."""
 
-import json
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from ensemble_torch import _checks, _kinds
-from ensemble_torch.ensemble import Ensemble
+from ensemble_torch import _kinds, agents
 from ensemble_torch.heads import Head
-from ensemble_torch.heads import kinds as head_kinds
-from ensemble_torch.solvers import kinds as solver_kinds
-from ensemble_torch.storage import files, state
+from ensemble_torch.heads.kinds import KINDS as HEADS
+from ensemble_torch.heads.wrapper import Wrapper
+from ensemble_torch.solvers import Solver
+from ensemble_torch.solvers.kinds import KINDS as SOLVERS
+from ensemble_torch.storage import files, state, trees
 
-_VERSION = 1
-_Agent = TypeVar("_Agent", bound=state.Stateful)
+VERSION = 2
+PARTS = ("head", "solver", "perturbation")
+"""The settings that may be the user's own code. A file holds none, so `load` asks for them."""
+_LONGEST_LIST = 100
+
+
+class _UsersCode(Exception):
+    pass
 
 
 def write(
-    path: files.PathLike,
-    agent: state.Stateful,
-    model: Ensemble,
-    settings: dict[str, Any],
-    encoding: Any,
+    path: files.PathLike, header: dict[str, Any], settings: dict[str, Any], saved: state.Fields
 ) -> None:
-    tree, tensors = state.capture(agent)
-    header = {
-        "head": _describe(model.head, head_kinds.KINDS),
-        "solver": _describe(model.solver, solver_kinds.KINDS),
-        "shapes": _shapes(model.head),
-        "settings": settings,
-        "encoding": None if encoding is None else encoding.to_dict(),
-        "state": tree,
-    }
-    files.write(path, "agent", _VERSION, header, tensors)
+    tree, tensors = trees.encode(saved, "state")
+    if header["agent"] is None:  # The user passes the whole agent again.
+        settings = {"seed": settings["seed"]}
+    described: dict[str, Any] = {}
+    for name, value in settings.items():
+        try:
+            described[name] = _describe(value, f"settings.{name}", tensors)
+        except _UsersCode:
+            if name not in PARTS:
+                raise ValueError(f"cannot save the setting {name} = {value!r}") from None
+            described[name] = None
+    parts = {name: described.pop(name) for name in PARTS if name in described}
+    online = {"online": _describe(header["online"], "online", tensors)}
+    files.write(
+        path,
+        "agent",
+        VERSION,
+        header | online | parts | {"settings": described, "state": tree},
+        tensors,
+    )
 
 
-def read(
-    path: files.PathLike,
-    make: Callable[..., _Agent],
-    device: torch.device,
-    head: Head | None,
-    solver: _kinds.Spec,
-) -> _Agent:
-    header, tensors = files.read(path, "agent", _VERSION)
-    for name, given in [("head", head), ("solver", solver)]:
-        if header[name] is None and given is None:
-            raise ValueError(f"{path} was saved with your own {name}: pass load a {name}= like it")
-        if header[name] is not None and given is not None:
-            raise ValueError(f"{path} has a built-in {name}, which load builds: leave {name}= out")
-    if header["head"] is not None:
-        if _names_code(header["head"]):
-            raise ValueError(f"{path} names code as its head, which a saved agent never does")
-        head = head_kinds.build_head(header["head"])
-    if header["solver"] is not None:
-        _checks.choice("solver", header["solver"]["kind"], solver_kinds.KINDS)
-        solver = header["solver"]
-    encoding = None
-    if header["encoding"] is not None:
-        from ensemble_torch.tables.encoding import TableEncoding  # It loads pandas.
-
-        encoding = TableEncoding.from_dict(header["encoding"])
-    agent: Any = make(head, solver=solver, device=device, encoding=encoding, **header["settings"])
-    model = agent._model
-    if model.head.per_arm and model.head.arms and header["shapes"]["arms"]:
-        model.add_arms(max(0, header["shapes"]["arms"] - model.head.arms))
-    if _shapes(model.head) != header["shapes"]:
-        raise ValueError(f"{path} was saved with a head of another shape: {header['shapes']}")
-    state.restore(agent, header["state"], tensors, device)
-    return agent
+def class_name(agent: agents.Agent) -> str | None:
+    """Its name in `ensemble_torch.agents`; None for the user's own class."""
+    return next((name for name in agents.__all__ if getattr(agents, name) is type(agent)), None)
 
 
-def _describe(part: _kinds.Described, kinds: Mapping[str, type]) -> dict[str, Any] | None:
-    """The kind and settings of a built-in head or solver; None if it takes the user's code."""
-    kind = next((name for name, cls in kinds.items() if type(part) is cls), None)
-    # Defaults are written out, so that a later release may change them.
-    defaults = {name: setting.default for name, setting in _kinds.parameters(type(part)).items()}
-    try:
-        text = json.dumps(defaults | part.arguments(), default=lambda value: value.tolist())
-    except AttributeError:
-        return None
-    settings = json.loads(text)
-    return None if kind is None or _names_code(settings) else {"kind": kind, **settings}
+def shapes(agent: agents.Agent) -> dict[str, Any]:
+    priors = agent.model.head.priors() if isinstance(agent, agents.ModelAgent) else {}
+    weights = {name: list(prior.mean.shape) for name, prior in priors.items()}
+    return {"features": agent.task.features, "arms": agent.task.arms, "weights": weights}
 
 
-def _names_code(setting: Any) -> bool:
+def names_code(setting: Any) -> bool:
     """Whether a setting, or one nested in it, has the form "file.py:name" or "module:name"."""
     if isinstance(setting, dict):
-        return any(_names_code(nested) for nested in setting.values())
+        return any(names_code(nested) for nested in setting.values())
     return isinstance(setting, str) and ":" in setting
 
 
-def _shapes(head: Head) -> dict[str, Any]:
-    weights = {name: list(prior.mean.shape) for name, prior in head.priors().items()}
-    return {"features": head.features, "arms": head.arms, "weights": weights}
+def _describe(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
+    """A setting as JSON. Arrays go into `tensors`, since a header's size is limited."""
+    if isinstance(value, Head | Solver):
+        value = _kind_and_settings(value)
+    if isinstance(value, Mapping):
+        return {name: _describe(item, f"{key}.{name}", tensors) for name, item in value.items()}
+    if isinstance(value, np.ndarray | list | tuple | range):
+        array = np.asarray(value)
+        if array.size <= _LONGEST_LIST:
+            return array.tolist()
+        tensors[key] = torch.from_numpy(array.astype(np.float64, order="C"))
+        return {"array": key}
+    if names_code(value) or not (value is None or isinstance(value, int | float | str)):
+        raise _UsersCode
+    return value
+
+
+def _kind_and_settings(part: Head | Solver) -> dict[str, Any]:
+    """Defaults are written out, an inner head's too, so that a later release may change them."""
+    kinds: dict[str, type] = {**HEADS, **SOLVERS}
+    kind = next((name for name, cls in kinds.items() if type(part) is cls), None)
+    if kind is None:
+        raise _UsersCode
+    inner = {"head": part.inner} if isinstance(part, Wrapper) else {}
+    return {"kind": kind, **_kinds.settings_of(part), **inner}

@@ -6,6 +6,7 @@ from ensemble_torch.solvers.base import Solver
 from ensemble_torch.solvers.closed_form import ClosedForm
 from ensemble_torch.solvers.gradient import SGD, Adam, GradientSolver
 from ensemble_torch.solvers.iterative import ReplaySolver
+from ensemble_torch.solvers.last_layer import LastLayer
 from ensemble_torch.solvers.newton import Newton
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "ClosedForm",
     "GradientSolver",
     "KnownNoise",
+    "LastLayer",
     "Newton",
     "ReplaySolver",
     "Rows",

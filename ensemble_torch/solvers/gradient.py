@@ -13,6 +13,7 @@ from ensemble_torch.model.loss import Loss
 from ensemble_torch.solvers.iterative import ReplaySolver
 
 _PLATEAU = 300  # Steps before the rate has fallen by √2.
+_CONVERGING = 2000
 
 
 class GradientSolver(ReplaySolver):
@@ -23,7 +24,8 @@ class GradientSolver(ReplaySolver):
     """
 
     dtype = torch.float32
-    faintest = 0.01
+    _negligible_weight = 0.01
+    _saved = {"steps_taken": "taken"}
     transient = ("gradient", "gradients", "anchor", "curvature", "backprop", "backprop_rows")
 
     def __init__(
@@ -59,8 +61,10 @@ class GradientSolver(ReplaySolver):
         self.backprop_rows = 0
 
     def train(self) -> None:
-        if self.replay.count % self.interval:
-            return
+        if not self.replay.count % self.interval:
+            self._train_round()
+
+    def _train_round(self) -> None:
         for step in range(self.steps):
             # Forcing the newest row into every batch would bias the minimum towards it.
             rows = self.replay.sample(self.batch_size, newest=step == 0 and self.batch_size > 1)
@@ -69,10 +73,19 @@ class GradientSolver(ReplaySolver):
     def converge(self) -> None:
         """Ten passes over the rows, and at least 2,000 steps, with a rate that falls to zero."""
         size = max(self.batch_size, 256)
-        steps, taken = max(2_000, 10 * self.replay.stored // size), self.taken
+        steps, taken = max(_CONVERGING, 10 * self.replay.stored // size), self.taken
         for step in range(steps):
             self._descend(self.replay.sample(size), self.learning_rate * (1 - step / steps))
         self.taken = max(taken, self.replay.count)
+
+    def _catch_up(self, before: int) -> None:
+        for _ in range(self.replay.count // self.interval - before // self.interval):
+            self._train_round()
+
+    def _rehearse(self, rows: int, share: float) -> None:
+        size = max(self.batch_size, 128)
+        for _ in range(max(math.ceil(share * _CONVERGING / 2), min(rows, self.capacity) // 32)):
+            self._descend(self.replay.sample(size), self._rate())
 
     def _rate(self) -> float:
         if not self.decay:
@@ -110,6 +123,8 @@ def _anchor_curvature(loss: Loss) -> dict[str, float]:
 
 class Adam(GradientSolver):
     """Adam (Kingma and Ba, 2015), in one fused call for all runs, members and layers."""
+
+    _saved = {"first_moment": "momentum", "second_moment": "second_moment", "moment_steps": "clock"}
 
     def setup(self) -> None:
         super().setup()

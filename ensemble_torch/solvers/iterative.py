@@ -9,6 +9,7 @@ from torch import Tensor
 from ensemble_torch import _checks
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import Weights
+from ensemble_torch.model.loss import widen
 from ensemble_torch.solvers.base import Solver
 from ensemble_torch.solvers.replay import Replay
 
@@ -19,8 +20,9 @@ class ReplaySolver(Solver):
     `weights` are views of the one contiguous vector `flat`; change either in place.
     """
 
+    _saved = {"weights": "flat", "replay": "replay"}
     transient: ClassVar[tuple[str, ...]] = ("views",)
-    faintest = 1e-16
+    _negligible_weight = 1e-16
     """With forgetting, rows are dropped when their weight falls below this."""
 
     def __init__(self, capacity: int = 100_000) -> None:
@@ -28,7 +30,7 @@ class ReplaySolver(Solver):
 
     def setup(self) -> None:
         self.shapes = {name: list(anchor.shape) for name, anchor in self.loss.anchors.items()}
-        self.flat = self.pack(self.loss.anchors)
+        self.flat = self.pack(self._starting_weights())
         self.clear()
         self.restored()
 
@@ -45,7 +47,9 @@ class ReplaySolver(Solver):
     def clear(self) -> None:
         capacity = self.capacity
         if self.loss.retention < 1:
-            capacity = min(capacity, math.ceil(math.log(self.faintest, self.loss.retention)))
+            capacity = min(
+                capacity, math.ceil(math.log(self._negligible_weight, self.loss.retention))
+            )
         self.replay = Replay(self.loss, capacity, self.random)
 
     def grow(self) -> None:
@@ -70,7 +74,26 @@ class ReplaySolver(Solver):
 
     def widen(self, vector: Tensor, fill: Weights) -> Tensor:
         """`vector`, laid out for more arms, whose entries come from `fill`."""
-        old = self.unpack(vector)
-        return self.pack(
-            {n: torch.cat([w, fill[n][:, :, w.shape[2] :]], 2) for n, w in old.items()}
-        )
+        return self.pack(widen(self.unpack(vector), fill))
+
+    def _catch_up(self, before: int) -> None:
+        """The training that is owed for the rows added since there were `before`."""
+        self.train()
+
+    def _starting_weights(self) -> Weights:
+        """The anchors, unless they are all the prior's mean, which hidden units could not leave."""
+        loss, draws = self.loss, self.loss.randomness.draws
+        if draws.prior_scale != 0 or loss.head.linear or draws.given_anchors is not None:
+            return loss.anchors
+        hidden = {n: w for n, w in loss.first_draw.items() if n not in loss.head.per_arm}
+        return {name: hidden.get(name, own).expand_as(own) for name, own in loss.anchors.items()}
+
+    def _follow_refit(self) -> None:
+        """A linear head's members are drawn afresh. A network could not follow such a jump."""
+        super()._follow_refit()
+        loss = self.loss
+        if loss.randomness.renews and loss.head.linear:
+            self.replay.perturb(loss.randomness.noise(self.replay.stored, afresh=True))
+            if loss.randomness.draws.given_anchors is None:
+                loss.anchors = loss.randomness.anchors(loss.head, loss.dtype)[0]
+            self.restored()

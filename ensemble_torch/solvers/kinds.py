@@ -6,6 +6,7 @@ from ensemble_torch import _kinds, solvers
 
 KINDS: dict[str, type[solvers.Solver]] = {
     "closed-form": solvers.ClosedForm,
+    "last-layer": solvers.LastLayer,
     "newton": solvers.Newton,
     "adam": solvers.Adam,
     "sgd": solvers.SGD,

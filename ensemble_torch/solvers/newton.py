@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ensemble_torch.data import Rows
 from ensemble_torch.solvers.iterative import ReplaySolver
 
 _Objective = Callable[[Tensor], Tensor]
@@ -44,6 +45,10 @@ class Newton(ReplaySolver):
             if ((gradient * (before - theta)).sum(-1) <= rounding).all():
                 break
         self.flat.copy_(self.pack(loss.unflatten(theta)))
+
+    def _learn_rows(self, rows: Rows) -> None:
+        self.add(rows)
+        self.train()
 
     def bytes_per_run(self, steps: int) -> int:
         size = self.flat.numel() // (self.loss.runs * self.loss.members)

@@ -1,63 +1,97 @@
-"""Recursive least squares for many right-hand sides at once, with and without forgetting.
+"""Recursive least squares for all members at once, with and without forgetting.
 
-Each class starts from the prior covariance's (width, width) root, the (runs, outputs, width,
-columns) solutions before any data, and the noise σ. Each offers `solutions`, (runs, columns,
-outputs, width), and `root`, the posterior covariance's, (runs, outputs, width, width).
+Each class starts from a root of the covariance, which broadcasts to (runs, outputs, width, width),
+and from the (runs, outputs, width, members) solutions. Each offers `solutions`, as (runs, members,
+outputs, width), and `root`, where root · rootᵀ is the posterior covariance.
 
-`update` takes a row a of (runs, 1, width), its (runs, 1) arm, and rewards and unit noise that
-broadcast to (runs, 1, columns).
+`update` takes (runs, rows, width) features a, their (runs, rows) arms and targets, their (runs,
+rows, members) unit perturbations, and the noise σ: a number, or (runs, 1, rows).
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ensemble_torch._arrays import product
+from ensemble_torch._arrays import Either, product, subtract_outer
 from ensemble_torch.storage.state import Stateful
+
+_FEW = 8  # Up to this many rows, rank-one updates are quicker than a factorisation.
+
+
+def potter_update(block: Either, a: Either, target: Either, std: Either | float) -> None:
+    """The paper's update of a (runs, width, width + members) block [S | θ], in place.
+
+    With Σ = S Sᵀ, φ = Sᵀa, v = φᵀφ + σ² and the gain k = Sφ / v, it is θ' = θ − k (aᵀθ − r − w)
+    and S' = S − k φᵀ / (1 + σ/√v): one rank-one change. a is (runs, 1, width), and the perturbed
+    target r + w is (runs, 1, members).
+    """
+    width = a.shape[-1]
+    change = product(a, block)
+    phi, error = change[..., :width], change[..., width:]
+    variance = product(phi, phi.mT) + std * std
+    gain = product(block[..., :width], phi.mT) / variance
+    error -= target
+    phi /= 1 + std / variance**0.5
+    subtract_outer(block, gain, change)
 
 
 class Potter(Stateful):
-    """Potter's update of S, where Σ = S Sᵀ. Unlike Σ's own, it cannot lose positive definiteness.
+    """Keeps a square root of Σ, which unlike Σ itself cannot lose positive definiteness."""
 
-    With φ = Sᵀa, v = φᵀφ + σ² and gain k = Sφ / v, the paper's update is
-    θ' = θ − k (aᵀθ − r − w) and S' = S − k φᵀ / (1 + σ/√v). `state` is [S | θ], so that both are
-    one rank-one update.
-    """
+    _saved = {"root_and_members": "state"}
+    transient = ("root", "solutions", "arrays", "run")
 
-    transient = ("root", "solutions", "only", "run")
-
-    def __init__(self, prior_root: Tensor, start: Tensor, std: float) -> None:
-        self.std = std
-        self.state = torch.cat([prior_root.expand(*start.shape[:2], -1, -1), start], 3)
+    def __init__(self, root: Tensor, start: Tensor) -> None:
+        self.state = torch.cat([root.expand(*start.shape[:2], -1, -1), start], 3)
         self.restored()
 
     def restored(self) -> None:
-        runs, outputs, width, _ = self.state.shape
+        runs, _, width, _ = self.state.shape
         self.root = self.state[..., :width]
         self.solutions = self.state[..., width:].permute(0, 3, 1, 2)
-        self.only = self.state[:, 0] if outputs == 1 else None
         self.run = torch.arange(runs, device=self.state.device)
+        # One run's block for an arm is a view, and NumPy is quicker on it.
+        self.arrays = list(self.state[0, :, None].numpy()) if runs == 1 and self.run.is_cpu else []
 
-    def update(self, a: Tensor, arm: Tensor, reward: Tensor, noise: Tensor) -> None:
-        if self.only is not None:
-            self._update(self.only, a, reward, noise)
-        elif len(arm) == 1 and arm.is_cpu:  # One run's block is a view, and needs no copying.
-            self._update(self.state[:, int(arm)], a, reward, noise)
+    def update(
+        self, a: Tensor, arm: Tensor, target: Tensor, noise: Tensor, std: Tensor | float
+    ) -> None:
+        if a.shape[1] > _FEW:
+            self._update_by_factorising(a, arm, target, noise, std)
+        elif a.shape[1] > 1:
+            for row in (slice(n, n + 1) for n in range(a.shape[1])):
+                own = std.expand(-1, -1, a.shape[1])[..., row] if isinstance(std, Tensor) else std
+                self.update(a[:, row], arm[:, row], target[:, row], noise[:, row], own)
+        elif self.arrays:
+            std, block = float(std), self.arrays[int(arm.item())]
+            potter_update(block, a.numpy(), target.item() + std * noise.numpy(), std)
+        elif self.state.shape[1] == 1:
+            potter_update(self.state[:, 0], a, (std * noise).add_(target.unsqueeze(2)), std)
         else:
-            block = self.state[self.run, arm[:, 0]]
-            self._update(block, a, reward, noise)
-            self.state[self.run, arm[:, 0]] = block
+            blocks = self.state[self.run, arm[:, 0]]
+            potter_update(blocks, a, (std * noise).add_(target.unsqueeze(2)), std)
+            self.state[self.run, arm[:, 0]] = blocks
 
-    def _update(self, block: Tensor, a: Tensor, reward: Tensor, noise: Tensor) -> None:
-        width = a.shape[2]
-        change = product(a, block)
-        phi, error = change[..., :width], change[..., width:]
-        variance = (phi * phi).sum(2, keepdim=True).add_(self.std**2)
-        gain = product(block[..., :width], phi.mT).div_(variance)
-        error.sub_(reward).sub_(noise, alpha=self.std)
-        phi.div_(variance.rsqrt_().mul_(self.std).add_(1))
-        block.addcmul_(gain, change, value=-1)
+    def _update_by_factorising(
+        self, a: Tensor, arm: Tensor, target: Tensor, noise: Tensor, std: Tensor | float
+    ) -> None:
+        """θ' = θ + S z, where z is a ridge regression of the errors on Sᵀa, solved by QR."""
+        width, table = a.shape[2], _whitened(a, target, std)
+        table = torch.cat([table[..., :width], table[..., width:] + noise], 2)
+        ridge = torch.eye(*self.state.shape[2:], dtype=a.dtype, device=a.device)
+        for output, own in by_output(table, arm, self.state.shape[1]):
+            block = self.state[:, output]
+            system = own[..., :width] @ block
+            system[..., width:] = own[..., width:] - system[..., width:]
+            stacked = torch.cat([system, ridge.expand(len(a), -1, -1)], 1)
+            triangle = torch.linalg.qr(stacked, mode="r").R[:, :width]
+            root = torch.linalg.solve_triangular(
+                triangle[..., :width], block[..., :width], upper=True, left=False
+            )
+            block[..., :width] = root
+            block[..., width:] += root @ triangle[..., width:]
 
 
 class Discounted(Stateful):
@@ -69,19 +103,20 @@ class Discounted(Stateful):
     factorisation updates all three without squaring the condition number. A step costs width³.
     """
 
-    transient = ("renewal", "solutions")
+    _saved = {"factor_and_sums": "state"}
+    transient = ("solutions",)
 
-    def __init__(self, prior_root: Tensor, start: Tensor, std: float, retention: float) -> None:
-        self.std, self.retention = std, retention
-        self.width, self.columns = start.shape[2:]
-        prior = torch.linalg.qr(torch.linalg.inv(prior_root), mode="r").R
-        prior = prior.expand(*start.shape[:2], -1, -1)
-        self.state = torch.cat([prior, prior @ start, torch.zeros_like(start)], 3)
-        self.renewal = math.sqrt(1 - retention) * self.state
+    def __init__(self, root: Tensor, start: Tensor, retention: float) -> None:
+        self.retention = retention
+        self.width, self.members = start.shape[2:]
+        factor = torch.linalg.qr(torch.linalg.inv(root), mode="r").R
+        factor = factor.expand(*start.shape[:2], -1, -1)
+        self.prior = torch.cat([factor, factor @ start, torch.zeros_like(start)], 3)
+        self.state = self.prior.clone()
         self.restored()
 
     def restored(self) -> None:
-        factor, rewards, noise = self.state.split([self.width, self.columns, self.columns], 3)
+        factor, rewards, noise = self.state.split([self.width, self.members, self.members], 3)
         solutions = torch.linalg.solve_triangular(factor, rewards + noise, upper=True)
         self.solutions = solutions.permute(0, 3, 1, 2)
 
@@ -89,11 +124,36 @@ class Discounted(Stateful):
     def root(self) -> Tensor:
         return torch.linalg.inv_ex(self.state[..., : self.width]).inverse
 
-    def update(self, a: Tensor, arm: Tensor, reward: Tensor, noise: Tensor) -> None:
-        is_played = arm == torch.arange(self.state.shape[1], device=arm.device)
-        row = torch.cat([a / self.std, reward.expand_as(noise) / self.std, noise], 2)
-        self.state[..., : -self.columns] *= math.sqrt(self.retention)
-        stacked = [self.state, self.renewal, is_played[..., None, None] * row.unsqueeze(1)]
-        triangle = torch.linalg.qr(torch.cat(stacked, 2), mode="r").R
-        self.state.copy_(triangle[:, :, : self.width])
+    def update(
+        self, a: Tensor, arm: Tensor, target: Tensor, noise: Tensor, std: Tensor | float
+    ) -> None:
+        rows, outputs = a.shape[1], torch.arange(self.state.shape[1], device=arm.device)
+        age = torch.arange(rows - 1, -1, -1, dtype=a.dtype, device=a.device).unsqueeze(1)
+        faded = _whitened(a, target, std) * self.retention ** (age / 2)
+        new = torch.cat([faded[..., :-1], faded[..., -1:].expand_as(noise), noise], 2)
+        new = (arm.unsqueeze(1) == outputs.unsqueeze(1)).unsqueeze(3) * new.unsqueeze(1)
+        kept = self.retention**rows
+        self.state[..., : -self.members] *= math.sqrt(kept)
+        stacked = torch.cat([self.state, math.sqrt(1 - kept) * self.prior, new], 2)
+        self.state.copy_(torch.linalg.qr(stacked, mode="r").R[:, :, : self.width])
         self.restored()
+
+
+def by_output(table: Tensor, arm: Tensor, outputs: int) -> Iterator[tuple[int, Tensor]]:
+    """Each output's own rows of a (runs, rows, columns) table, padded with rows of zeros."""
+    if outputs == 1:
+        yield 0, table
+        return
+    run = torch.arange(len(arm), device=arm.device).unsqueeze(1)
+    for output in range(outputs):
+        played = (arm == output).to(table.dtype)
+        if not arm.is_cpu:  # Counting the rows would stall a GPU.
+            yield output, table * played.unsqueeze(2)
+        elif most := int(played.sum(1).max()):
+            kept, row = played.topk(most, sorted=False)
+            yield output, table[run, row].mul_(kept.unsqueeze(2))
+
+
+def _whitened(a: Tensor, target: Tensor, std: Tensor | float) -> Tensor:
+    """(runs, rows, width + 1): [a | r] / σ."""
+    return torch.cat([a, target.unsqueeze(2)], 2) / (std.mT if isinstance(std, Tensor) else std)

@@ -19,6 +19,7 @@ class Replay(Stateful):
     One more slot, the first, always holds the newest row, even if the reservoir did not keep it.
     """
 
+    _saved = {"rows_seen": "count", "rows": "fields"}
     transient = ("run", "newest", "rows")
 
     def __init__(self, loss: Loss, capacity: int, random: Stream) -> None:
@@ -43,6 +44,7 @@ class Replay(Stateful):
         return self.count if self.retention == 1 else self.stored
 
     def add(self, rows: Rows) -> None:
+        self.members = rows.noise.shape[2]
         parts = [rows.x, rows.arm.unsqueeze(2), rows.reward.unsqueeze(2), rows.noise]
         if rows.x.shape[1] == 1 and 0 < self.count < self.table.shape[0] - 1:  # The usual case.
             self.count += 1
@@ -55,9 +57,28 @@ class Replay(Stateful):
             self._reserve(1 + self.count + fitting, packed.shape[2])
             self.table[1 + self.count : 1 + self.count + fitting] = packed[:fitting]
             self.count += fitting
-        for row in range(fitting, count):
-            self._replace(packed[row])
+        if count > fitting:
+            self._replace(packed[fitting:])
         self.table[0] = packed[-1]
+
+    def perturb(self, noise: Tensor) -> None:
+        """Replaces the stored rows' perturbations by (runs, stored, members) others."""
+        if self.stored:
+            self.table[1 : 1 + self.stored, :, -self.members :] = noise.transpose(0, 1)
+
+    @property
+    def fields(self) -> dict[str, Tensor]:
+        """The slots in use, as (slots, runs, ...) for each field."""
+        if not self.table.shape[2]:
+            return {}
+        parts = self._split(self.table[: 1 + self.stored])
+        return dict(zip(["x", "arm", "reward", "perturbations"], parts, strict=True))
+
+    @fields.setter
+    def fields(self, parts: dict[str, Tensor]) -> None:
+        if parts:
+            self.members = parts["perturbations"].shape[2]
+            self.table = torch.cat([parts[n] for n in ["x", "arm", "reward", "perturbations"]], 2)
 
     def sample(self, size: int, newest: bool = False) -> Rows:
         """`size` rows drawn with replacement, or all if there are no more than that.
@@ -75,25 +96,39 @@ class Replay(Stateful):
         return self._unpack(packed.view(runs, size, -1), slot)
 
     def everything(self) -> Rows:
-        slot = torch.arange(1, 1 + self.stored, device=self.table.device).expand(len(self.run), -1)
-        return self._unpack(self.table[1 : 1 + self.stored].transpose(0, 1).contiguous(), slot)
+        return self.span(0, self.stored)
+
+    def span(self, start: int, stop: int) -> Rows:
+        """The stored rows from `start` up to `stop`, in the order of their slots."""
+        first, last = 1 + start, 1 + min(stop, self.stored)
+        slot = torch.arange(first, last, device=self.table.device).expand(len(self.run), -1)
+        return self._unpack(self.table[first:last].transpose(0, 1).contiguous(), slot)
+
+    def _split(self, packed: Tensor) -> tuple[Tensor, ...]:
+        return packed.split_with_sizes([packed.shape[2] - 2 - self.members, 1, 1, self.members], 2)
 
     def _unpack(self, packed: Tensor, slot: Tensor) -> Rows:
-        width = packed.shape[2] - 2 - self.members
-        x, arm, reward, noise = packed.split_with_sizes([width, 1, 1, self.members], 2)
+        x, arm, reward, noise = self._split(packed)
         weight = None
         if self.retention < 1:
             age = (self.count - slot) % self.capacity * (slot > 0)
             weight = torch.exp(math.log(self.retention) * age.to(packed.dtype))
         return Rows(x, arm.squeeze(2).long(), reward.squeeze(2), noise, weight)
 
-    def _replace(self, row: Tensor) -> None:
+    def _replace(self, rows: Tensor) -> None:
+        """Puts (rows, runs, columns) into a full store, as if one at a time."""
+        count, runs, _ = rows.shape
+        order = torch.arange(count, device=rows.device).unsqueeze(1).expand(-1, runs)
         if self.retention < 1:
-            self.table[1 + self.count % self.capacity] = row
+            slot = 1 + (self.count + order) % self.capacity
         else:
-            slot = self.random.integers(self.count + 1, len(row)) + 1
-            self.table[slot * (slot <= self.capacity), self.run[:, 0]] = row
-        self.count += 1
+            slot = (self.random.uniform(count, runs) * (self.count + 1 + order)).long() + 1
+            slot *= slot <= self.capacity
+        if count > 1:  # Of the rows that draw one slot, only the last is written there.
+            last = order.new_zeros(1 + self.capacity, runs).scatter_reduce_(0, slot, order, "amax")
+            slot = slot * (last.gather(0, slot) == order)
+        self.table[slot, self.run.T] = rows
+        self.count += count
 
     def _reserve(self, slots: int, columns: int) -> None:
         old = self.table

@@ -43,8 +43,8 @@ def write(path: PathLike, what: str, version: int, header: Any, tensors: dict[st
     write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 
-def read(path: PathLike, what: str, version: int) -> tuple[Any, dict[str, Tensor]]:
-    """The header and tensors that `write` stored, refusing versions after `version`."""
+def read(path: PathLike, what: str, version: int) -> tuple[Any, dict[str, Tensor], int]:
+    """The header, tensors and version that `write` stored, refusing versions after `version`."""
     try:
         with safetensors.safe_open(os.fspath(path), "pt") as file:
             metadata = file.metadata() or {}
@@ -61,7 +61,7 @@ def read(path: PathLike, what: str, version: int) -> tuple[Any, dict[str, Tensor
         )
     if metadata.get("sha256") != _checksum(metadata.get("header", ""), tensors):
         raise ValueError(f"{path} is damaged: its checksum does not match")
-    return json.loads(metadata["header"]), tensors
+    return json.loads(metadata["header"]), tensors, int(found)
 
 
 def _checksum(header: str, tensors: dict[str, Tensor]) -> str:

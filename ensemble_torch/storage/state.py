@@ -1,23 +1,33 @@
-"""Captures and restores what an object has learned, so that no class writes its own saving."""
+"""Captures and restores what an object has learned, as plain values."""
 
+import dataclasses
+import hashlib
+import inspect
+import io
+import pickle
 from collections import deque
+from copy import copy
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+OWN = "own"
+"""The field that holds the attributes which are saved automatically."""
+
 
 class Stateful:
-    """An object whose attributes are saved with an agent or a checkpoint.
+    """An object whose state is saved with an agent or a checkpoint.
 
-    Tensors, arrays, numbers, strings, NumPy generators, torch modules and optimisers, other
-    `Stateful` objects and containers of these are saved. Anything else counts as a setting: the
-    object is built again from its settings before its state is restored.
+    A built-in class lists its state in `_saved`, as {name in the file: attribute}. Those names are
+    the file format, and the attributes may change freely. Any other class has all its attributes
+    saved automatically.
     """
 
+    _saved: ClassVar[dict[str, str]]
     transient: ClassVar[tuple[str, ...]] = ()
-    """Attributes to leave out: large constants, and views that `restored` makes again."""
+    """Attributes not to save automatically: constants, and views that `restored` makes again."""
 
     def restored(self) -> None:
         """Called once the attributes are back."""
@@ -28,80 +38,141 @@ class Stateful:
             self.restored()  # Pickling turns views into copies.
 
 
-def _transient(value: Stateful) -> set[str]:
-    return {name for cls in type(value).__mro__ for name in vars(cls).get("transient", ())}
+class Fields(dict[str, Any]):
+    """The state of a `Stateful` object."""
 
 
-_SEQUENCES = {"list": list, "tuple": tuple, "deque": deque}
+class Contents(dict[str, Any]):
+    """The state of a NumPy generator, a torch module or an optimiser."""
 
 
-def capture(root: Stateful) -> tuple[Any, dict[str, Tensor]]:
-    """A tree of JSON values, and CPU copies of the tensors that the tree names."""
-    tensors: dict[str, Tensor] = {}
-    seen: set[int] = set()
+REBUILT = ...
+"""Stands for a value that is not saved, because building its owner makes it again."""
 
-    def visit(value: Any, path: str) -> Any:
-        if isinstance(value, Tensor | np.ndarray):
-            source = value.detach() if isinstance(value, Tensor) else torch.tensor(value.copy())
-            tensors[path] = source.to("cpu", copy=True).contiguous()
-            return {"tensor" if isinstance(value, Tensor) else "array": path}
-        if value is None or isinstance(value, bool | int | float | str | np.number):
-            return {"value": value.item() if isinstance(value, np.number) else value}
-        if isinstance(value, np.random.Generator):
-            return {"generator": visit(value.bit_generator.state, path)}
-        if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
-            return {"torch": visit(value.state_dict(), path)}
-        if isinstance(value, dict):
-            return {"dict": [[key, visit(item, f"{path}.{key}")] for key, item in value.items()]}
-        if type(value) in _SEQUENCES.values():
-            items = [visit(item, f"{path}.{index}") for index, item in enumerate(value)]
-            return {type(value).__name__: items}
-        if isinstance(value, Stateful) and id(value) not in seen:
-            seen.add(id(value))
-            skipped = _transient(value)
-            names = [name for name in vars(value) if name not in skipped]
-            return {"object": {n: visit(getattr(value, n), f"{path}.{n}") for n in names}}
-        return {"setting": None}
-
-    return visit(root, "state"), tensors
+Needs = dict[str, str | None]
+"""What a new object must already have for a state to be restored into it, by attribute path."""
 
 
-def restore(root: Stateful, tree: Any, tensors: dict[str, Tensor], device: torch.device) -> None:
-    """Puts a captured state into an object that was built with the same settings."""
+def capture(root: Stateful, built: Needs | None = None) -> Fields:
+    """The state, which shares memory with `root`.
 
-    def visit(current: Any, node: Any) -> Any:
-        ((kind, saved),) = node.items()
-        if kind == "value":
-            return saved
-        if kind == "array":
-            return tensors[saved].numpy().copy()
-        if kind == "tensor":
-            return _like(current, tensors[saved], device)
-        if kind == "dict":
-            old = current if isinstance(current, dict) else {}
-            return {key: visit(old.get(key), item) for key, item in saved}
-        if kind in _SEQUENCES:
-            olds: dict[int, Any] = dict(
-                enumerate(current if type(current) is _SEQUENCES[kind] else ())
+    Given the `needs` that `root` had when it was built, this refuses a state that would be lost.
+    """
+    walk = _Walk()
+    state = walk.visit(root, type(root).__name__)
+    for path, need in walk.needs.items() if built is not None else ():
+        if need is None or built is None or built.get(path) != need:
+            owner, _, name = path.rpartition(" ")[2].partition(".")
+            raise ValueError(
+                f"cannot save the attribute {name!r} of {owner}: keep what it learns in tensors, "
+                "arrays, numbers, strings or containers of them, make modules and optimisers in "
+                "setup, or list the attribute in the class's `transient` if it need not be saved"
             )
-            items = [visit(olds.get(index), item) for index, item in enumerate(saved)]
-            if kind == "deque":
-                return deque(items, getattr(current, "maxlen", None))
-            return _SEQUENCES[kind](items)
-        if kind == "generator":
-            current.bit_generator.state = visit(current.bit_generator.state, saved)
-        elif kind == "torch":
-            current.load_state_dict(visit(None, saved))
-        elif kind == "object":
-            for name, item in saved.items():
-                setattr(current, name, visit(getattr(current, name, None), item))
-            current.restored()
+    return state
+
+
+def needs(root: Stateful) -> Needs:
+    walk = _Walk()
+    walk.visit(root, type(root).__name__)
+    return walk.needs
+
+
+def restore(current: Any, saved: Any, device: torch.device) -> Any:
+    """`saved`, put into `current` where that is an object built with the same settings."""
+    if saved is REBUILT:
         return current
+    if isinstance(saved, Fields):
+        return _restore_fields(current, saved, device)
+    if isinstance(saved, Contents):
+        if isinstance(current, np.random.Generator):
+            current.bit_generator.state = dict(saved)
+        else:
+            current.load_state_dict(restore(None, dict(saved), device))
+        return current
+    if isinstance(saved, Tensor):
+        return _restore_tensor(current, saved, device)
+    if isinstance(saved, dict):
+        old = current if isinstance(current, dict) else {}
+        new = copy(old)  # It may be a Counter or a defaultdict.
+        new.clear()
+        for key, item in saved.items():
+            new[key] = restore(old.get(key), item, device)
+        return new
+    if isinstance(saved, list | tuple | deque):
+        olds = dict(enumerate(current)) if isinstance(current, list | tuple | deque) else {}
+        items = [restore(olds.get(index), item, device) for index, item in enumerate(saved)]
+        if getattr(current, "_fields", None) == getattr(saved, "_fields", ()):
+            return _like(current, items)
+        return _like(saved, items)
+    return saved.copy() if isinstance(saved, np.ndarray) else saved
 
-    visit(root, tree)
+
+class _Walk:
+    def __init__(self) -> None:
+        self.needs: Needs = {}
+        self.seen: set[int] = set()
+
+    def visit(self, value: Any, path: str) -> Any:
+        if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+            return value.item()
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            return value
+        if isinstance(value, Tensor) and value.layout is torch.strided:
+            if value.requires_grad and value.is_leaf:
+                self.needs[path] = "parameter"
+            return value.detach()
+        if isinstance(value, dict) and all(map(_is_key, value)):
+            if type(value) is not dict:
+                self.needs[path] = type(value).__name__
+            return {key: self.visit(item, f"{path}[{key}]") for key, item in value.items()}
+        if type(value) is set and all(map(_is_key, value)):
+            return value
+        if type(value) in (list, tuple, deque) or (
+            isinstance(value, tuple) and hasattr(value, "_fields")
+        ):
+            return _like(value, [self.visit(item, f"{path}[{n}]") for n, item in enumerate(value)])
+        return self._object(value, path)
+
+    def _object(self, value: Any, path: str) -> Any:
+        self.needs[path] = type(value).__name__
+        if isinstance(value, np.random.Generator):
+            return Contents(value.bit_generator.state)
+        if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+            return Contents(value.state_dict())
+        if not isinstance(value, Stateful):
+            self.needs[path] = _fingerprint(value)
+            return REBUILT
+        if id(value) in self.seen:
+            return REBUILT
+        self.seen.add(id(value))
+        path = f"{path} {type(value).__name__}"
+        listed = _listed(value).items()
+        state = Fields({key: self.visit(getattr(value, n), f"{path}.{n}") for key, n in listed})
+        if (own := _automatic(value)) is not None:
+            state[OWN] = {name: self.visit(getattr(value, name), f"{path}.{name}") for name in own}
+        return state
 
 
-def _like(current: Any, saved: Tensor, device: torch.device) -> Tensor:
+def _restore_fields(current: Stateful, saved: Fields, device: torch.device) -> Stateful:
+    listed, own, owner = _listed(current), _automatic(current), type(current).__name__
+    expected = listed.keys() | (() if own is None else [OWN])
+    if saved.keys() != expected:
+        odd = ", ".join(sorted(saved.keys() ^ expected))
+        raise ValueError(f"the saved state does not suit this {owner}; they differ in: {odd}")
+    # An attribute may appear during learning, or be added to a class. Both at once is a renaming.
+    gone, new = saved.get(OWN, {}).keys() - vars(current), set(own or ()) - set(saved.get(OWN, ()))
+    if gone and new:
+        raise ValueError(f"{owner} was saved with {sorted(gone)}, but now has {sorted(new)}")
+    for name, item in ({n: saved[key] for key, n in listed.items()} | saved.get(OWN, {})).items():
+        if item is not REBUILT:
+            setattr(current, name, restore(getattr(current, name, None), item, device))
+    current.restored()
+    return current
+
+
+def _restore_tensor(current: Any, saved: Tensor, device: torch.device) -> Tensor:
     if not isinstance(current, Tensor) or current.shape != saved.shape:
         return saved.to(device, copy=True)
     if current.requires_grad:  # An optimiser holds this very tensor.
@@ -109,3 +180,54 @@ def _like(current: Any, saved: Tensor, device: torch.device) -> Tensor:
         return current
     # The same memory layout selects the same kernels, and so the same rounding.
     return torch.empty_like(current, dtype=saved.dtype).copy_(saved)
+
+
+def _listed(value: Stateful) -> dict[str, str]:
+    classes = reversed(type(value).__mro__)
+    return {key: n for cls in classes for key, n in vars(cls).get("_saved", {}).items()}
+
+
+def _transient(value: Stateful) -> set[str]:
+    return {name for cls in type(value).__mro__ for name in vars(cls).get("transient", ())}
+
+
+def _automatic(value: Stateful) -> list[str] | None:
+    """The attributes to save under their own names; None for a class that lists its state."""
+    if hasattr(type(value), "_saved") and type(value).__module__.startswith("ensemble_torch."):
+        return None
+    skipped = {"_arguments", *_transient(value), *_listed(value).values()}
+    return [name for name in vars(value) if name not in skipped]
+
+
+def _like(sequence: Any, items: list[Any]) -> Any:
+    if isinstance(sequence, deque):
+        return deque(items, sequence.maxlen)
+    return getattr(sequence, "_make", type(sequence))(items)
+
+
+def _is_key(key: Any) -> bool:
+    if type(key) is tuple:
+        return all(map(_is_key, key))
+    return key is None or isinstance(key, bool | int | float | str | np.number)
+
+
+def _fingerprint(value: Any) -> str | None:
+    """The same for as long as the value does not change; None if that cannot be told."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, part: Any) -> Any:
+            if isinstance(part, Tensor):  # Its own pickle holds an address.
+                return [] if part.is_meta else [part.detach().to_dense().cpu().double().numpy()]
+            if isinstance(part, Stateful):
+                return type(part).__name__
+            if inspect.isroutine(part) or inspect.isclass(part) or inspect.ismodule(part):
+                return part.__name__
+            if dataclasses.is_dataclass(part):  # Without what it has cached.
+                return [getattr(part, field.name) for field in dataclasses.fields(part)]
+            return None
+
+    try:
+        Pickler(content := io.BytesIO()).dump(value)
+    except Exception:
+        return None
+    return hashlib.sha256(content.getbuffer()).hexdigest()

@@ -11,6 +11,7 @@ from ensemble_torch.agents import ES, UCB1, Agent, ConjugateTS, LinearTS, ModelA
 from ensemble_torch.environments import Bernoulli, Environment, Linear
 from ensemble_torch.environments.arms import Arms
 from ensemble_torch.heads import LinearHead
+from ensemble_torch.model.draws import Draws
 from ensemble_torch.model.likelihoods import KnownNoise
 from ensemble_torch.solvers import ClosedForm, Newton
 from ensemble_torch.streams import Streams
@@ -98,9 +99,11 @@ def _is_exact(environment: Linear, agent: Agent, steps: int) -> bool:
         return False
     model = agent.make_model(environment.task, 1, Streams(0))
     head, solver, likelihood, truth = model.head, model.solver, model.likelihood, environment.prior
+    draws = model.randomness.draws
     return (
         (type(solver) is ClosedForm or (type(solver) is Newton and solver.capacity >= steps))
         and not agent.forgetting
+        and (type(agent) is LinearTS or (draws.given_anchors is None and draws == Draws()))
         and type(likelihood) is KnownNoise
         and likelihood.std == environment.noise_std
         and type(head) is LinearHead

@@ -2,9 +2,9 @@
 
 import argparse
 
-HELP = "check that linear members follow the paper's closed-form update"
+HELP = "check that members follow the paper's closed-form update"
 
-_TOLERANCES = {"closed-form": 1e-10, "newton": 1e-8}
+_TOLERANCES = {"closed-form": 1e-10, "newton": 1e-8, "last-layer": 1e-8}
 _ADAM_STEPS = (1, 10, 100)
 
 
@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from ensemble_torch.heads import MLPHead
     from ensemble_torch.solvers import Adam
     from ensemble_torch.theory.equivalence import verify
 
@@ -20,12 +21,14 @@ def run(args: argparse.Namespace) -> int:
     print(f"{'solver':<13}{'weights':>9}{'predictions':>13}{'gradient':>10}{'other actions':>15}")
     verdicts = []
     for solver, tolerance in _TOLERANCES.items():
-        found = verify(solver=solver, seed=args.seed)
+        head = MLPHead(4, 3, hidden=(16,)) if solver == "last-layer" else None
+        found = verify(head, solver, seed=args.seed)
         verdicts.append(found.within(tolerance))
         print(
             f"{solver:<13}{found.weights:>9.1e}{found.predictions:>13.1e}{found.gradient:>10.1e}"
             f"{found.actions:>15}   {'within' if verdicts[-1] else 'BEYOND'} {tolerance:g}"
         )
+    print("\nThe last row is a network's readouts, on the features of its hidden layer.")
     print("\nAdam approaches the same members as it gets more steps\n")
     print("steps a round   final weights")
     gaps = []

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ensemble_torch.agents.choice import vote_share
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.heads import LinearHead, MLPHead
 from ensemble_torch.lab.logs.estimators import Array
 from ensemble_torch.lab.logs.reading import Log
-from ensemble_torch.online import voting
 from ensemble_torch.streams import Streams
 from ensemble_torch.tables import limits
 
@@ -40,13 +40,12 @@ def cross_fit(x: Array, log: Log, head: str, seed: int) -> tuple[Array, Array]:
         size = FOLDS * arms * x.shape[1] ** 2
         limits.check("values in the linear head", size, limits.MAX_CELLS, "use the MLP head")
     model = Ensemble(HEADS[head](x.shape[1], arms), FOLDS, streams)
-    model.add(*(torch.from_numpy(a[trained]) for a in (x, log.actions.arms, log.rewards)))
-    model.solver.converge()
+    model.fit(*(torch.from_numpy(a[trained]) for a in (x, log.actions.arms, log.rewards)))
     chances, expected = np.empty((2, len(x), arms))
     for start in range(0, scored.shape[1], _BLOCK):
         block = scored[:, start : start + _BLOCK]
         outputs = model.outputs(torch.from_numpy(x[block]))
         for rows, scores in zip(block, outputs.numpy(), strict=True):
-            chances[rows] = voting.law(scores.swapaxes(0, 1), floor=0.0)
+            chances[rows] = vote_share(scores.swapaxes(0, 1))
         expected[block] = model.to_reward(outputs).mean(1).numpy()
     return chances, expected

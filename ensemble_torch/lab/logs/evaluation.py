@@ -14,7 +14,8 @@ from ensemble_torch.lab.logs.crossfit import HEADS, cross_fit
 from ensemble_torch.lab.logs.estimators import Estimate
 from ensemble_torch.lab.logs.policy import agent_chances
 from ensemble_torch.lab.logs.reading import read_log
-from ensemble_torch.online.agent import EnsembleSampling, load
+from ensemble_torch.online.agent import OnlineAgent
+from ensemble_torch.online.loading import load
 from ensemble_torch.tables import limits
 from ensemble_torch.tables.encoding import TableEncoding
 from ensemble_torch.tables.options import ReadOptions
@@ -69,7 +70,7 @@ def evaluate(
     reward: str,
     probability: str | None = None,
     ignore: Sequence[str] = (),
-    agent: EnsembleSampling | str | Path | None = None,
+    agent: OnlineAgent | str | Path | None = None,
     *,
     head: str = "mlp",
     seed: int = 0,
@@ -93,8 +94,10 @@ def evaluate(
         _checks.choice("reading option", key, vars(ReadOptions()))
     if isinstance(agent, str | Path):
         agent = load(agent)
-    if agent is not None and not isinstance(agent, EnsembleSampling):
-        raise ValueError(f"agent must be an EnsembleSampling or its file, not {agent!r}")
+    if agent is not None and not isinstance(agent, OnlineAgent):
+        raise ValueError(
+            f"agent must be an EnsembleSampling, an OnlineAgent or its file, not {agent!r}"
+        )
     data = read_log(log, action, reward, probability, ignore, ReadOptions(**saved_as))
     # Before the slow fit, so that an agent that does not suit the log is refused at once.
     own = None if agent is None else agent_chances(agent, data)

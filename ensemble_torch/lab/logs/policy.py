@@ -5,14 +5,14 @@ import pandas as pd
 
 from ensemble_torch.lab.logs.estimators import Array
 from ensemble_torch.lab.logs.reading import Log
-from ensemble_torch.online.agent import EnsembleSampling
+from ensemble_torch.online.agent import OnlineAgent
 from ensemble_torch.tables import limits
 from ensemble_torch.tables.columns import Column, listing, plain_name, to_number
 
 _BLOCK = 1024  # Rows that are scored at once, which bounds the memory.
 
 
-def agent_chances(agent: EnsembleSampling, log: Log) -> Array:
+def agent_chances(agent: OnlineAgent, log: Log) -> Array:
     """(rows, logged actions). A row sums to less than 1 if the log lacks some of the arms."""
     if agent.arms is None:
         raise ValueError(
@@ -26,7 +26,7 @@ def agent_chances(agent: EnsembleSampling, log: Log) -> Array:
     return chances * (np.array(arms) >= 0)
 
 
-def _arms(agent: EnsembleSampling, count: int, names: list[str]) -> list[int]:
+def _arms(agent: OnlineAgent, count: int, names: list[str]) -> list[int]:
     """The agent's arm for each logged action; −1 for a name that it does not know."""
     known = agent.encoding.arms if agent.encoding else None
     if known is None:
@@ -45,7 +45,7 @@ def _arms(agent: EnsembleSampling, count: int, names: list[str]) -> list[int]:
     return arms
 
 
-def _features(agent: EnsembleSampling, context: pd.DataFrame) -> Array:
+def _features(agent: OnlineAgent, context: pd.DataFrame) -> Array:
     if agent.encoding is not None:
         return limits.encode(agent.encoding, context)
     if context.shape[1] != agent.features:

@@ -78,7 +78,7 @@ class Curves(Stateful):
 
     @classmethod
     def load(cls, path: Path) -> "Curves":
-        header, tensors = files.read(path, "curves", _FORMAT_VERSION)
+        header, tensors, _ = files.read(path, "curves", _FORMAT_VERSION)
         arrays = {key: tensor.numpy() for key, tensor in tensors.items()}
         curves = cls(1, header["runs"], 1)
         curves.steps, curves.sparse = arrays["steps"], arrays["sparse"]

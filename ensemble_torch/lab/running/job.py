@@ -18,7 +18,7 @@ from ensemble_torch.lab.results.curves import Curves
 from ensemble_torch.lab.running.recorder import Recorder
 from ensemble_torch.lab.tensorboard.board import Board, wipe
 from ensemble_torch.simulation import Simulation
-from ensemble_torch.storage import files, state
+from ensemble_torch.storage import files, state, trees
 from ensemble_torch.streams import Streams
 
 CHECKPOINT_SECONDS = 10.0
@@ -54,12 +54,13 @@ class Job:
             return
         self.folder.mkdir(parents=True, exist_ok=True)
         recorder = self._recorder()
+        built = state.needs(recorder)
         self._restore(recorder)
         if self.chunk:  # The first chunk is shown live. The report draws them all together.
-            self._advance(recorder, None, report)
+            self._advance(recorder, built, None, report)
         else:
             with closing(self.draw(recorder.curves, {})) as board:
-                self._advance(recorder, board, report)
+                self._advance(recorder, built, board, report)
         recorder.curves.save(self.result)
         self.checkpoint.unlink(missing_ok=True)
 
@@ -88,16 +89,27 @@ class Job:
         """A checkpoint that is damaged or another release's only costs playing the chunk again."""
         release = None
         with suppress(ValueError, FileNotFoundError):
-            (release, tree), tensors = files.read(self.checkpoint, "checkpoint", FORMAT_VERSION)
+            (release, tree), tensors, _ = files.read(self.checkpoint, "checkpoint", FORMAT_VERSION)
         if release == __version__:
-            state.restore(recorder, tree, tensors, torch.device(self.experiment.device))
+            state.restore(
+                recorder, trees.decode(tree, tensors), torch.device(self.experiment.device)
+            )
 
-    def _save(self, recorder: Recorder) -> None:
-        tree, tensors = state.capture(recorder)
+    def _save(self, recorder: Recorder, built: state.Needs) -> None:
+        try:
+            tree, tensors = trees.encode(state.capture(recorder, built), "state")
+        except (
+            ValueError
+        ):  # Part of a user's class cannot be saved, so a resumed chunk starts over.
+            return
         files.write(self.checkpoint, "checkpoint", FORMAT_VERSION, [__version__, tree], tensors)
 
     def _advance(
-        self, recorder: Recorder, board: Board | None, report: Callable[[int], None]
+        self,
+        recorder: Recorder,
+        built: state.Needs,
+        board: Board | None,
+        report: Callable[[int], None],
     ) -> None:
         simulation, curves = recorder.simulation, recorder.curves
         report_at, save_at = 0.0, time.monotonic() + CHECKPOINT_SECONDS
@@ -109,6 +121,6 @@ class Job:
                 report(simulation.steps)
                 report_at = now + REPORT_SECONDS
             if now >= save_at:
-                self._save(recorder)
+                self._save(recorder, built)
                 cost = time.monotonic() - now
                 save_at = now + max(CHECKPOINT_SECONDS, cost / CHECKPOINT_SHARE)

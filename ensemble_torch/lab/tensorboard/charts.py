@@ -26,6 +26,20 @@ _CHARTS = {
     ),
     "data_loss": ("3 ensemble/data loss", "The members' misfit to recent perturbed rewards."),
     "anchor_loss": ("3 ensemble/anchor loss", "The members' distance from their prior draws."),
+    "noise_std": (
+        "3 ensemble/measured noise",
+        "The deviation of the model's errors on rewards that it had not yet learned, in reward "
+        "units. It falls towards the rewards' true noise as the model learns.",
+    ),
+    "rewards_clipped": (
+        "3 ensemble/rewards clipped",
+        "How many rewards so far lay far outside the others, and were clipped.",
+    ),
+    "network_share": (
+        "3 ensemble/reliance on the network",
+        "The hidden units' share of the prior, against the inputs' own. It is near 0 where a "
+        "linear model predicts as well, and near 1 where the network is needed.",
+    ),
     "actions": ("4 actions/taken", "How often each action was taken since the previous point."),
     "speed": ("5 speed/steps per second", "Steps of all the runs that one process plays."),
     "hellinger": ("6 mismatch/hellinger", _MISMATCH),

@@ -10,10 +10,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from ensemble_torch._arrays import Array
+from ensemble_torch.heads import Head
 from ensemble_torch.lab.results.curves import MAX_BINS
 from ensemble_torch.lab.tensorboard.board import Board
-from ensemble_torch.online.agent import EnsembleSampling
-from ensemble_torch.online.voting import Array
+from ensemble_torch.online.agent import OnlineAgent
+from ensemble_torch.solvers import Solver
 from ensemble_torch.storage.files import PathLike
 
 # A point costs as much as several updates, so points thin out as a run grows.
@@ -21,23 +23,25 @@ _FEWEST_REWARDS, _MOST_REWARDS, _GROWTH = 10, 1000, 0.02
 _LONGEST_SECONDS = 10.0
 
 
-def watch(agent: EnsembleSampling, logdir: PathLike) -> "Watcher":
+def watch(agent: OnlineAgent, logdir: PathLike) -> "Watcher":
     """Charts every later update of `agent` in `logdir`, without changing what the agent does.
 
     The last point is written when the program ends, or by the result's `close`, which a `with`
     block calls. A step is one reward, so the charts of a reloaded agent go on where it was saved.
     """
-    if not isinstance(agent, EnsembleSampling):
-        raise ValueError(f"watch takes an EnsembleSampling agent and a folder, not {agent!r}")
+    if not isinstance(agent, OnlineAgent):
+        raise ValueError(
+            f"watch takes an EnsembleSampling or OnlineAgent and a folder, not {agent!r}"
+        )
     return Watcher(agent, Path(logdir))
 
 
 class Watcher:
     """A listener that sums up the rewards since its previous point."""
 
-    def __init__(self, agent: EnsembleSampling, folder: Path) -> None:
+    def __init__(self, agent: OnlineAgent, folder: Path) -> None:
         self._agent = agent
-        self._board = Board(folder, first_step=agent._model.count + 1)
+        self._board = Board(folder, first_step=agent._rewards + 1)
         self._board.settings({"agent": _settings(agent)}, folder.resolve().name)
         self._begin_point()
         agent.listeners.append(self)
@@ -47,7 +51,7 @@ class Watcher:
         self._actions.update(actions.tolist())
         self._reward += sum(rewards.tolist())
         self._rewards += len(rewards)
-        self._step = self._agent._model.count
+        self._step = self._agent._rewards
         if self._rewards >= self._due or time.perf_counter() - self._began > _LONGEST_SECONDS:
             self._write_point()
 
@@ -70,7 +74,7 @@ class Watcher:
     def _begin_point(self) -> None:
         self._actions: Counter[int] = Counter()
         self._reward, self._rewards = 0.0, 0
-        self._step = self._agent._model.count
+        self._step = self._agent._rewards
         self._due = min(max(_FEWEST_REWARDS, _GROWTH * self._step), _MOST_REWARDS)
         self._began = time.perf_counter()
 
@@ -106,13 +110,15 @@ class _Deaf:
         pass
 
 
-def _settings(agent: EnsembleSampling) -> dict[str, Any]:
-    model = agent._model
-    given = {key: value for key, value in agent._settings.items() if value is not None}
-    return given | {
-        "seed": str(given["seed"]),  # A fresh seed has more digits than HParams keeps.
-        "head": type(model.head).__name__,
-        "solver": type(model.solver).__name__,
+def _settings(agent: OnlineAgent) -> dict[str, Any]:
+    settings = {
+        name: type(value).__name__ if isinstance(value, Head | Solver) else value
+        for name, value in agent._settings().items()
+    }
+    return {
+        name: value for name, value in settings.items() if isinstance(value, int | float | str)
+    } | {
+        "seed": str(settings["seed"]),  # A fresh seed has more digits than HParams keeps.
         "features": agent.features,
         "exploration_floor": agent.exploration_floor,
     }

@@ -1,0 +1,143 @@
+"""Ensemble sampling for one stream of decisions."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ensemble_torch import _kinds
+from ensemble_torch._arrays import Array
+from ensemble_torch.agents import ES
+from ensemble_torch.ensemble import Ensemble
+from ensemble_torch.heads import Head
+from ensemble_torch.model.draws import Law
+from ensemble_torch.online.agent import OnlineAgent
+
+if TYPE_CHECKING:
+    from ensemble_torch.tables.encoding import TableEncoding
+
+
+class EnsembleSampling(OnlineAgent):
+    """Plays the best action of a random member, and trains each on its own perturbed rewards.
+
+    This is `OnlineAgent` around `agents.ES`, with access to the members.
+
+    Args:
+        head: the members' model class.
+        members: how many there are.
+        noise_std: the rewards' noise. If given, the model is the paper's, in the user's units.
+            If not, the agent measures the noise, and finds the scales of rewards and columns.
+        solver: "closed-form" (the default for linear heads), "last-layer" (for an MLP without
+            `noise_std`), "adam" (otherwise), "sgd", "newton", or a `Solver` with its own settings.
+        seed: fixes all the agent's random draws. By default, a fresh one.
+        dtype: float32 for the solvers that take gradient steps and float64 for the others.
+        device: where the members live.
+        likelihood: "gaussian", or "bernoulli" for rewards between 0 and 1, such as clicks.
+        forgetting: the share of its weight that an observation loses to each later one.
+        exploration_floor: the chance of choosing uniformly among the allowed actions.
+        anchors: (members, size) anchors to use instead of draws from the prior.
+        encoding: turns DataFrames and dicts given as x into features; it is saved with the agent.
+        prior_scale, perturbation_scale: multiply the deviations of the anchors and of the
+            perturbations. 0 turns that source of randomness off.
+        perturbation: their law: "gaussian", "signs", "sphere", or a function of a stream and a
+            shape.
+    """
+
+    _saved = {"latest_perturbations": "_perturbations"}
+    _agent: ES
+
+    def __init__(
+        self,
+        head: Head,
+        members: int = 10,
+        noise_std: float | None = None,
+        solver: _kinds.Spec = None,
+        seed: int | None = None,
+        dtype: torch.dtype | str | None = None,
+        device: torch.device | str | None = None,
+        *,
+        likelihood: str = "gaussian",
+        forgetting: float = 0.0,
+        exploration_floor: float = 0.0,
+        anchors: Any = None,
+        encoding: "TableEncoding | None" = None,
+        prior_scale: float = 1.0,
+        perturbation_scale: float = 1.0,
+        perturbation: Law | str = "gaussian",
+    ) -> None:
+        if not isinstance(head, Head):
+            raise ValueError(f"head must be a Head, such as MLPHead(features, arms), not {head!r}")
+        agent = ES(
+            members,
+            head=head,
+            noise_std=noise_std,
+            solver=solver,
+            dtype=dtype,
+            likelihood=likelihood,
+            forgetting=forgetting,
+            anchors=anchors,
+            prior_scale=prior_scale,
+            perturbation_scale=perturbation_scale,
+            perturbation=perturbation,
+        )
+        options: dict[str, Any] = {"exploration_floor": exploration_floor, "encoding": encoding}
+        super().__init__(agent, head.features, head.arms, seed, device, **options)
+        self._perturbations = np.empty(0, int), np.empty((0, agent.members))
+
+    def predict(self, x: Any) -> Tensor:
+        """(members, actions): every member's expected rewards, in reward units."""
+        seen = self._inputs.observation(x, self.encoding)
+        outputs = self._comparable(self._samples(seen, exploit=False), seen)
+        rewards = self._model.to_reward(self._tensor(outputs[None]))[0]
+        return rewards if seen.batched else rewards[0]
+
+    def add_arm(self) -> int:
+        """Adds an arm that starts at the prior, and returns its index."""
+        self._model.add_arms(1)
+        self._agent.task = replace(self._agent.task, actions=self._model.head.outputs)
+        return self._model.head.outputs - 1
+
+    @property
+    def anchors(self) -> Tensor:
+        """(members, size): a copy of each member's prior draw, laid out like `weights`."""
+        return self._model.loss.flatten(self._model.loss.anchors)[0]
+
+    @property
+    def weights(self) -> Tensor:
+        """(members, size): a copy of each member's weights; for a linear head, arm after arm."""
+        return self._model.loss.flatten(self._model.solver.weights)[0]
+
+    @property
+    def perturbations(self) -> Tensor:
+        """(rows, members): those of the latest `update` or `observe`, in reward units."""
+        arms, noise = map(self._tensor, self._perturbations)
+        return noise * self._model.noise_level(arms[None]).T
+
+    @property
+    def _model(self) -> Ensemble:
+        return self._agent.model
+
+    def _header(self) -> dict[str, Any]:
+        return super()._header() | {"online": None}
+
+    def _rows(
+        self, played: Array, actions: Array, rewards: Array, perturbations: Any
+    ) -> tuple[Array, ...]:
+        """The perturbations are drawn here, so that they can be read and supplied."""
+        model = self._model
+        if perturbations is None:
+            noise = model.randomness.noise(len(rewards)).numpy(force=True)[0]
+        elif model.user_units and model.likelihood.squared_error:
+            noise = self._inputs.perturbations(perturbations, len(rewards), model.members)
+            noise /= float(model.noise.std)
+        else:
+            raise ValueError("perturbations are in your units, so they need noise_std")
+        arms = actions if self.arms else np.zeros(len(rewards), int)
+        self._perturbations = arms, noise
+        return played, arms, rewards, noise
+
+    def _teach(self, rows: tuple[Array, ...], converge: bool = False) -> None:
+        teach = self._model.fit if converge else self._model.learn
+        teach(*[self._tensor(part[None]) for part in rows])

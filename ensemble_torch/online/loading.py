@@ -1,0 +1,80 @@
+"""Opens a saved agent."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ensemble_torch import _checks, _kinds, agents
+from ensemble_torch.heads import Head
+from ensemble_torch.heads.kinds import build_head
+from ensemble_torch.model.draws import Law
+from ensemble_torch.online import saving, version_1
+from ensemble_torch.online.agent import OnlineAgent
+from ensemble_torch.online.ensemble_sampling import EnsembleSampling
+from ensemble_torch.storage import files, state, trees
+
+
+def load(
+    path: files.PathLike,
+    device: torch.device | str | None = None,
+    head: Head | None = None,
+    solver: _kinds.Spec = None,
+    *,
+    agent: agents.Agent | None = None,
+    perturbation: Law | None = None,
+) -> Any:
+    """The `EnsembleSampling` or `OnlineAgent` that `save` wrote, on `device` (the CPU by default).
+
+    A file holds no code. If the agent's head, solver or perturbation law, or the agent itself, was
+    your own or was built on your own module, pass one built as it was at first.
+    """
+    place = _checks.device(device)
+    header, tensors, version = files.read(path, "agent", saving.VERSION)
+    saved = trees.decode(header.pop("state"), tensors)
+    header = version_1.header(header) if version == 1 else _with_arrays(header, tensors)
+    given = {"agent": agent, "head": head, "solver": solver, "perturbation": perturbation}
+    for name, part in given.items():
+        is_own = name in header and header[name] is None
+        if is_own and part is None:
+            raise ValueError(f"{path} was saved with your own {name}: pass load a {name}= like it")
+        if part is not None and not is_own:
+            raise ValueError(f"{path} does not need your own {name}: leave {name}= out")
+    if saving.names_code({name: header.get(name) for name in (*given, "settings")}):
+        raise ValueError(f"{path} names code in its settings, which a saved agent never does")
+    loaded = _build(
+        header, {n: header[n] or part for n, part in given.items() if n in header}, place
+    )
+    if saving.shapes(loaded._agent) != header["shapes"]:
+        raise ValueError(f"{path} was saved with a head of another shape: {header['shapes']}")
+    return state.restore(loaded, version_1.migrate(saved, loaded) if version == 1 else saved, place)
+
+
+def _build(header: dict[str, Any], parts: dict[str, Any], device: torch.device) -> OnlineAgent:
+    """An agent with the saved settings, that has learned nothing."""
+    settings, agent = dict(header["settings"]), parts.pop("agent")
+    options: dict[str, Any] = {"seed": settings.pop("seed"), "device": device}
+    if header["encoding"] is not None:
+        from ensemble_torch.tables.encoding import TableEncoding  # It loads pandas.
+
+        options["encoding"] = TableEncoding.from_dict(header["encoding"])
+    if isinstance(parts.get("head"), dict):
+        parts["head"] = build_head(parts["head"])
+    if header["online"] is not None:
+        if isinstance(agent, str):
+            agent = getattr(agents, _checks.choice("agent", agent, agents.__all__))(
+                **settings, **parts
+            )
+        return OnlineAgent(agent, **header["online"], **options)
+    built = EnsembleSampling(**settings, **parts, **options)
+    while built._model.head.per_arm and 0 < (built.arms or 0) < (header["shapes"]["arms"] or 0):
+        built.add_arm()
+    return built
+
+
+def _with_arrays(setting: Any, tensors: dict[str, Tensor]) -> Any:
+    if not isinstance(setting, dict):
+        return setting
+    if setting.keys() == {"array"}:
+        return tensors[setting["array"]].numpy()
+    return {name: _with_arrays(item, tensors) for name, item in setting.items()}

@@ -1,0 +1,146 @@
+"""Converts a saved agent of format version 1, which held every attribute under its own name.
+
+The conversion starts from the state of a new agent with the same settings, and puts in all that
+the old one had learned. So it predicts as it did, and follows today's rules from its next refit.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ensemble_torch.data import join
+from ensemble_torch.model.loss import Loss
+from ensemble_torch.model.rewards import MOST_CLIPPED, RewardSummary
+from ensemble_torch.online.agent import OnlineAgent
+from ensemble_torch.storage import state
+from ensemble_torch.storage.state import OWN, Fields
+
+_OLD_NAMES = {
+    "generator": "numpy",
+    "stream": "random",
+    "weights": "flat",
+    "steps_taken": "taken",
+    "first_moment": "momentum",
+    "moment_steps": "clock",
+    "rows_seen": "count",
+    "perturbation_stream": "noise_stream",
+    "columns": "standardizer",
+}
+_RETIRED = {"arguments", "has_prior", "recursion"}
+_NOISE = 0.1  # Without noise_std, σ was this share of the rewards' scale.
+
+
+def header(old: dict[str, Any]) -> dict[str, Any]:
+    return old | {"agent": "ES", "online": None, "perturbation": "gaussian"}
+
+
+def migrate(old: Fields, agent: OnlineAgent) -> Fields:
+    """The old state in today's form. `agent` is new, and has the same settings."""
+    new, old_model, loss = state.capture(agent), old["_model"], agent._agent.model.loss  # type: ignore[attr-defined]
+    new["agent"]["choice_stream"]["generator"] = old["_choice"]
+    new["agent"]["tie_stream"]["generator"] = old["_ties"]
+    new["evaluation_stream"]["generator"] = old["_evaluation"]
+    new["exploration_floor"], new["retired_arms"] = old["_floor"], old["_retired"]
+    new["rewards"] = old_model["count"]
+    new["latest_perturbations"] = np.zeros(len(old["_noise"]), int), old["_noise"]
+    _overlay(new["health"], old["_health"])
+    _migrate_model(new["agent"]["model"], old_model, loss)
+    return new
+
+
+def _overlay(new: Any, old: Any) -> Any:
+    """`new`, with whatever `old` has under the same name or a former one."""
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple) and len(old) == len(new):
+        return type(old)(map(_overlay, new, old))
+    if not (isinstance(new, dict) and isinstance(old, dict)) or type(old) is not type(new):
+        return new if old is state.REBUILT else old
+    if not isinstance(new, Fields):
+        return type(old)({key: _overlay(new.get(key), item) for key, item in old.items()})
+    names = {key: _OLD_NAMES.get(key, key) for key in new if key != OWN}
+    for key, name in names.items():
+        if name in old:
+            new[key] = _overlay(new[key], old[name])
+    for name in old.keys() - names.values() - _RETIRED if OWN in new else ():
+        if old[name] is not state.REBUILT:
+            new[OWN][name] = _overlay(new[OWN].get(name), old[name])
+    return new
+
+
+def _migrate_model(new: Fields, old: Fields, loss: Loss) -> None:
+    _overlay(new, old)
+    _overlay(new["randomness"], old)
+    solver, units = old["solver"], old["likelihood"]
+    early = join(old["early"])
+    if early:
+        early = (*early[:2], early[2].double() + units.get("first", 0), early[3].double())
+    recent = join(old["recent"])
+    new["early_rows"]["rows"], new["recent_rows"]["rows"] = early, recent
+    rows = recent[1:3]
+    if "replay" in solver and old["count"]:
+        table = solver["replay"]["table"][: 1 + min(old["count"], solver["replay"]["capacity"])]
+        parts = table.split([table.shape[2] - 2 - loss.members, 1, 1, loss.members], 2)
+        names = ["x", "arm", "reward", "perturbations"]
+        new["solver"]["replay"]["rows"] = dict(zip(names, parts, strict=True))
+        rows = parts[1][1:, :, 0].T.long(), parts[2][1:, :, 0].T
+    if loss.noise.measured:
+        _migrate_units(new, units, rows, loss.head.outputs)
+    else:
+        _overlay(new["units"], units)
+    if "members" in new["solver"] and "recursion" in solver:
+        _migrate_recursion(new["solver"]["members"], old, loss)
+    elif loss.noise.measured and "flat" in solver:
+        parts = solver["flat"].split([int(np.prod(shape)) for shape in solver["shapes"].values()])
+        shaped = zip(solver["shapes"].items(), parts, strict=True)
+        new["solver"]["weights_at_refit"] = {n: part.view(shape) for (n, shape), part in shaped}
+
+
+def _migrate_units(new: Fields, old: Fields, rows: tuple[Tensor, ...], outputs: int) -> None:
+    """Version 1 kept only the rewards' range, so their summary starts from the rows at hand."""
+    scale, low, high = (old[name].double() for name in ("scale", "low", "high"))
+    new["units"] |= {"origin": old["first"], "offset": old["offset"].double(), "scale": scale}
+    if not rows:
+        return
+    seen = RewardSummary(1, outputs, torch.device("cpu"))
+    seen.add(rows[0], rows[1].double(), rows[1].double())
+    seen.count = old["floor"]["count"]
+    seen.extremes = torch.cat([low, high], 1).repeat_interleave(MOST_CLIPPED + 1, 1)
+    seen.low, seen.high = low.expand_as(seen.low).clone(), high.expand_as(seen.high).clone()
+    new["units"]["seen"] = state.capture(seen)
+    plays = old["floor"]["plays"]
+    pooled, one_row = (high - low) / 4, torch.ones_like(seen.plays)
+    new["noise"] |= {"pooled": pooled, "errors": one_row * pooled**2, "rows": one_row}
+    new["noise"]["plays"] = torch.constant_pad_nd(plays, (0, outputs - plays.shape[1]))
+
+
+def _migrate_recursion(new: Fields, old: Fields, loss: Loss) -> None:
+    saved = old["solver"]["recursion"]["state"]
+    if not loss.noise.measured:
+        new["root_and_members" if loss.retention == 1 else "factor_and_sums"] = saved
+        return
+    # The columns were the members with no rewards, the rewards alone, and a constant.
+    root, solutions = saved.double().tensor_split([saved.shape[2]], 3)
+    if loss.retention < 1:
+        root = root.inverse()
+        solutions = root @ sum(solutions.chunk(2, 3))
+    members, reward, constant = solutions.split([loss.members, 1, 1], 3)
+    units = old["likelihood"]
+    mean = (reward - units["offset"].double() * constant) / units["scale"].double()
+    new["recursion"]["root_and_members"] = torch.cat([root, members + mean], 3)
+    new["anchors"] = old["loss"]["anchors"]["weight"].double().permute(0, 2, 3, 1)
+
+    # The sums come back from σ²Σ⁻¹ = σ²Σ₀⁻¹ + ΦᵀΦ, and from σ²Σ⁻¹θ = Φᵀy for each column.
+    inverse, prior = root.inverse(), loss.priors["weight"].root().double().cpu().inverse()
+    precision = _NOISE**2 * inverse.mT @ inverse
+    values, vectors = torch.linalg.eigh(precision - _NOISE**2 * prior.T @ prior)
+    pulls, width = precision @ torch.cat([constant, reward], 3), root.shape[2]
+    learned = torch.zeros(*root.shape[:2], width + 2, width + 2, dtype=torch.float64)
+    learned[..., :width, :width] = vectors * values.clamp(min=0).unsqueeze(2) @ vectors.mT
+    learned[..., :width, width:], learned[..., width:, :width] = pulls, pulls.mT
+    remembered = min(old["count"], 1 / (1 - loss.retention) if loss.retention < 1 else np.inf)
+    learned[..., width, width] = remembered / loss.head.outputs
+    if loss.head._has_intercept:
+        learned[..., width, width] = learned[..., width - 1, width - 1]
+    new["learned"] = learned
+    new["explained"] = (mean * (precision @ mean)).sum((2, 3))
