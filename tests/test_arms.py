@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from pytest import approx
+from reference_regrets import stored
 from scipy import stats
 
 from ensemble_torch import Streams, simulate
@@ -188,7 +189,7 @@ def test_short_runs_have_their_exactly_computed_regret():
 
 @pytest.mark.parametrize("kind", ["ts", "ucb", "greedy"])
 def test_long_runs_agree_with_an_independent_programs_figure_and_no_other(kind):
-    figures = {"ts": (19.6, 0.4), "ucb": (87.0, 0.5), "greedy": (358, 11)}
+    figures = {name: stored(f"bernoulli {name}") for name in ("ts", "ucb", "greedy")}
     environment = Bernoulli([0.6, 0.5])
     result = simulate(environment, build_agent({"kind": kind}, environment.task), 10_000, 300)
     for name, (regret, error) in figures.items():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from pytest import approx
+from reference_regrets import stored
 
 from ensemble_torch import Streams, simulate
 from ensemble_torch.agents import ES, EnsemblePlusPlus, EpsilonGreedy, Greedy, LinearTS, LinUCB
@@ -107,10 +108,14 @@ def test_ensemble_plus_plus_updates_its_factor_along_the_unit_sphere():
 @pytest.mark.parametrize(
     ("agent", "regret", "error", "agrees"),
     [
-        (LinearTS(), 130.2, 0.7, True),
-        (EnsemblePlusPlus(3), 145.3, 1.9, True),
-        (EnsemblePlusPlus(10), 129.2, 1.1, True),
-        (ES(3), 145.3, 1.9, False),  # Picking one member instead of mixing them.
+        (LinearTS(), *stored("linear ts"), True),
+        (EnsemblePlusPlus(3), *stored("linear ensemble++ 3"), True),
+        (EnsemblePlusPlus(10), *stored("linear ensemble++ 10"), True),
+        (
+            ES(3),
+            *stored("linear ensemble++ 3"),
+            False,
+        ),  # Picking one member instead of mixing them.
     ],
     ids=["ts", "ensemble++ 3", "ensemble++ 10", "planted fault"],
 )
