@@ -1,0 +1,67 @@
+"""The problems by name, with the length and number of their runs."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import from_files
+import synthetic
+
+from ensemble_torch.environments import Bernoulli, Environment, Wheel
+
+
+class Problem(NamedTuple):
+    make: Callable[..., Environment]
+    """It takes the path of `file`, if there is one."""
+    steps: int = 10_000
+    runs: int = 6
+    file: str | None = None
+
+    def environment(self, data: Path | None) -> Environment:
+        return self.make(data / self.file) if data and self.file else self.make()
+
+
+SCORED = {
+    "mushroom": Problem(from_files.table, file="mushroom.csv"),
+    "shuttle": Problem(from_files.table, file="shuttle.csv.gz"),
+    "magic": Problem(from_files.table, file="magic.csv.gz"),
+    "adult": Problem(from_files.table, file="adult.csv.gz"),
+    "letter": Problem(from_files.table, file="letter.csv.gz"),
+    "pendigits": Problem(from_files.table, file="pendigits.csv"),
+    "covertype": Problem(from_files.table, file="covertype_sample.csv.gz"),
+    "routing": Problem(from_files.routing, 3_080, file="banking77.npz"),
+    "jester": Problem(from_files.jester, file="jester.csv.gz"),
+    "risky-mushroom": Problem(from_files.risky_mushroom, file="mushroom.csv"),
+    "wheel": Problem(partial(Wheel, delta=0.95)),
+    "h1": Problem(partial(synthetic.UnitBall, "h1"), 5_000),
+    "h2": Problem(partial(synthetic.UnitBall, "h2"), 5_000),
+    "h3": Problem(partial(synthetic.UnitBall, "h3"), 5_000),
+    "linear": Problem(partial(synthetic.Projections, 20, arms=8, noise_std=1.0), 5_000),
+    "quadratic": Problem(partial(synthetic.Quadratic, 10, arms=4, noise_std=0.5), 5_000),
+    "heavy-tails": Problem(partial(synthetic.HeavyTails, 5, arms=5), 5_000),
+    "wild-reward": Problem(partial(synthetic.WildReward, 5, arms=5, noise_std=0.5), 5_000),
+    "wild-input": Problem(partial(synthetic.WildInput, 5, arms=5, noise_std=0.5), 5_000),
+    "revenue": Problem(partial(synthetic.Revenue, 10, arms=5)),
+    "clicks": Problem(partial(synthetic.Clicks, 5, arms=6, offset=0)),
+    "rare-clicks": Problem(partial(synthetic.Clicks, 5, arms=6, offset=-3)),
+    # In these two a few runs that lock on decide the mean, so it takes more runs to see them.
+    "segments": Problem(synthetic.Segments, 12_000, runs=48),
+    "useless-context": Problem(
+        partial(synthetic.UselessContext, 3, rates=[0.5, 0.45, 0.4, 0.55]), runs=48
+    ),
+}
+
+# Other shapes and scales, to show whether a setting was fitted to the problems above.
+EXTRA = {
+    "stars": Problem(partial(synthetic.Stars, 12, arms=10), 6_000),
+    "candidate-clicks": Problem(synthetic.CandidateClicks, 8_000),
+    "unequal-noise": Problem(partial(synthetic.UnequalNoise, 6, [0.1, 0.5, 2.0, 8.0]), 6_000),
+    "do-nothing": Problem(synthetic.DoNothing, 4_000, runs=48),
+    "odd-units": Problem(partial(synthetic.OddUnits, 30, arms=3, noise_std=50.0), 6_000),
+    "wheel-0.8": Problem(partial(Wheel, delta=0.8), 4_000),
+    "abn": Problem(partial(Bernoulli, [0.02, 0.0225, 0.025, 0.03]), 50_000, runs=200),
+}
+
+GROUPS = {"scored": SCORED, "extra": EXTRA}
+PROBLEMS = SCORED | EXTRA
