@@ -1,11 +1,10 @@
-"""The examples of extending the library, and the script behind the manual's comparison."""
+"""The examples of extending the library."""
 
 import importlib
 import json
 import math
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
@@ -19,7 +18,6 @@ EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 @pytest.fixture
 def load(monkeypatch):
     """Imports a script by name, as if from its own folder."""
-    monkeypatch.syspath_prepend(EXPERIMENTS)
     monkeypatch.syspath_prepend(EXPERIMENTS / "examples")
     return importlib.import_module
 
@@ -95,73 +93,3 @@ def test_the_convolutional_ensemble_learns_digits(load):
     steps = 400
     ensemble = load("digits").compare(steps, runs=1)["ensemble"]
     assert ensemble.regret < 0.9 * steps - 6 * math.sqrt(0.9 * 0.1 * steps)
-
-
-@pytest.fixture
-def tables(load, tmp_path, capsys):
-    """Runs tables.py on a made-up mushroom table, and returns its status, output and errors."""
-    x = normal(60, 2).numpy()
-    rows = [
-        f"{a},{b},{label}" for (a, b), label in zip(x, np.where(x[:, 0] > 0, "e", "p"), strict=True)
-    ]
-    (tmp_path / "mushroom.csv").write_text("\n".join(["a,b,label", *rows]))
-
-    def run(flags):
-        common = [
-            str(tmp_path),
-            "--out",
-            str(tmp_path / "out"),
-            "--runs",
-            "2",
-            "--search-runs",
-            "1",
-        ]
-        return load("tables").main(common + flags.split()), *capsys.readouterr()
-
-    return run
-
-
-def kept(folder):
-    return [json.loads(path.read_text()) for path in (folder / "out").iterdir()]
-
-
-def test_tables_reports_the_best_setting_on_fresh_runs_and_continues(tables, tmp_path):
-    flags = "--problems mushroom wheel --agents es-linear epsilon-greedy --steps 40"
-    status, report, _ = tables(flags)
-    assert status == 0
-    assert tables(flags) == (0, report, "")
-
-    cells = [cell for cell in kept(tmp_path) if cell["problem"] == "mushroom"]
-    tuned = [cell for cell in cells if "anneal" in cell["agent"]]
-    (final,) = [cell for cell in tuned if cell["seed"] == 0]
-    trials = {c["agent"]["anneal"]: c["regrets"][0] for c in tuned if c["seed"] == 1}
-    assert trials[final["agent"]["anneal"]] == min(trials.values()) < max(trials.values())
-
-    wheel, agent = et.environments.Wheel(), et.agents.ES(head="linear")
-    uniform = et.simulate(wheel, et.agents.Uniform(), 40, 2).regret
-    result = et.simulate(wheel, agent, 40, 2)
-    share, error = 100 * result.regret / uniform, 100 * result.regret_se / uniform
-    row = next(line for line in report.splitlines() if line.startswith("| es-linear"))
-    assert row.replace("*", "").endswith(f"| {share:.1f}% ± {error:.1f} |")
-
-
-def test_every_setting_in_the_tables_grids_can_be_played(tables, load, tmp_path):
-    cells = load("tables_cells")
-    ours = [name for name in cells.AGENTS if name not in cells.PEERS]
-    status, report, _ = tables(f"--problems risky-mushroom --steps 2 --agents {' '.join(ours)}")
-    assert status == 0 and all(f"| {name} |" in report for name in ours)
-
-
-@pytest.mark.parametrize("peer", ["vowpalwabbit", "mabwiser"])
-def test_other_libraries_learn_in_our_loop(peer, load):
-    pytest.importorskip(peer)
-    cells, x, steps = load("tables_cells"), normal(100, 2), 200
-    agent = cells.PEERS[peer](cells.AGENTS[peer].values[0], reward_range=1.0)
-    result = et.simulate(et.environments.Classification(x, x[:, 0] > 0), agent, steps, runs=2)
-    assert result.regrets.max() < steps / 2 - 5 * math.sqrt(steps / 4)
-
-
-def test_tables_names_a_missing_file_before_any_work(tables, tmp_path):
-    status, _, errors = tables("--problems wheel letter")
-    assert status == 2 and "letter.csv" in errors
-    assert not (tmp_path / "out").exists()

@@ -1,0 +1,31 @@
+"""The agents by name. None is told a problem's noise or its true model."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+
+class Entry(NamedTuple):
+    choices: list[dict[str, Any]]
+    """Settings for `build_agent`. Each is played, and the best on each problem counts."""
+    baseline: bool = False
+    patch: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Makes the context in which the agent is built and played."""
+
+
+DEFAULT = {"kind": "es", "head": "mlp"}
+_LINUCB = [{"kind": "ucb", "head": "linear", "alpha": alpha} for alpha in (0.3, 1.0)]
+_VW = [{"kind": "vw", "options": text} for text in ("--squarecb --gamma_scale 1000", "--bag 5")]
+
+USUAL = {
+    "default": Entry([DEFAULT]),
+    "linear": Entry([{"kind": "es", "head": "linear"}]),
+    "adam": Entry([DEFAULT | {"solver": "adam"}]),
+    "greedy": Entry([{"kind": "greedy", "head": "mlp"}], baseline=True),
+    "neural-linear": Entry([{"kind": "neural-linear"}], baseline=True),
+    "linucb": Entry(_LINUCB, baseline=True),
+}
+ON_REQUEST = {
+    "vw": Entry(_VW, baseline=True),
+    "thompson": Entry([{"kind": "ts"}]),  # Beta-Bernoulli on "abn", and linear elsewhere.
+}

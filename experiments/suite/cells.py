@@ -1,0 +1,58 @@
+"""How one setting of one agent is played on one problem, and kept."""
+
+import hashlib
+import json
+import os
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from ablations import ABLATIONS
+from agents import ON_REQUEST, USUAL
+from problems import PROBLEMS
+from vowpal import VowpalWabbit
+
+import ensemble_torch as et
+from ensemble_torch.agents.kinds import build_agent
+
+AGENTS = USUAL | ON_REQUEST | ABLATIONS
+
+
+@dataclass(frozen=True)
+class Cell:
+    """It holds names, so that it can go to another process whatever the agent's patch is."""
+
+    problem: str
+    agent: str
+    settings: dict[str, Any]
+    steps: int
+    runs: int
+    seed: int
+
+    def path(self, out: Path) -> Path:
+        key = hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
+        return out / f"{self.problem}-{self.agent}-{key[:12]}.json"
+
+    def result(self, out: Path) -> et.Result:
+        regrets = json.loads(self.path(out).read_text())["regrets"]
+        return et.Result(torch.tensor(regrets, dtype=torch.float64))
+
+    def play(self, data: Path | None, out: Path) -> str:
+        """Writes the cell, each run's "regrets" and the CPU "seconds". Returns a line to show."""
+        torch.set_num_threads(1)  # Rounding depends on the number of threads, and results must not.
+        environment, start = PROBLEMS[self.problem].environment(data), time.process_time()
+        with AGENTS[self.agent].patch():
+            if self.settings["kind"] == "vw":
+                agent = VowpalWabbit(self.settings["options"], environment)
+            else:
+                agent = build_agent(self.settings, environment.task)
+            result = et.simulate(environment, agent, self.steps, self.runs, self.seed)
+        seconds = time.process_time() - start
+        # A cell that is stopped half written must not pass for a finished one.
+        draft = self.path(out).with_suffix(f".{os.getpid()}")
+        outcome = {"regrets": result.regrets.tolist(), "seconds": seconds}
+        draft.write_text(json.dumps(asdict(self) | outcome))
+        draft.replace(self.path(out))
+        return f"{self.problem} {self.agent}: {result.regret:,.0f} in {seconds:.1f} s"
