@@ -4,6 +4,7 @@ One agent's step is a few small sums, for which a call to torch costs several ti
 call to NumPy. So the functions on that path are written once, for either type.
 """
 
+import weakref
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,16 +17,54 @@ Either = TypeVar("Either", Array, Tensor)
 
 # Up to this many entries NumPy's BLAS stays on one thread, as the rest of a job does.
 _SMALL = 4096
+_VIEWS: dict[int, tuple[int, Array]] = {}
 
 
 def library(array: Array | Tensor) -> Any:
     """numpy or torch, for the functions that both have."""
-    return torch if isinstance(array, Tensor) else np
+    return np if type(array) is np.ndarray else torch
+
+
+def like(tensor: Tensor, other: Array | Tensor) -> Any:
+    """The tensor itself, or its memory as an array if `other` is one."""
+    if type(other) is not np.ndarray:
+        return tensor
+    # Making the view costs more than a small sum, and a step asks for the same few each time.
+    address, view = _VIEWS.get(id(tensor), (None, None))
+    if address != tensor.data_ptr():  # Sending a tensor to another process moves its memory.
+        view = tensor.detach().numpy()
+        _VIEWS[id(tensor)] = tensor.data_ptr(), view
+        weakref.finalize(tensor, _VIEWS.pop, id(tensor), None)
+    return view
+
+
+def cast(array: Any, dtype: torch.dtype) -> Any:
+    """Floating-point numbers in float32 or float64, and not copied if they are so already."""
+    if array.itemsize == dtype.itemsize:
+        return array
+    if type(array) is np.ndarray:
+        return array.astype(np.float64 if dtype is torch.float64 else np.float32)
+    return array.type(dtype)
+
+
+def clamp(array: Any, lowest: Any, highest: Any) -> Any:
+    if type(array) is not np.ndarray:
+        return array.clamp(lowest, highest)
+    return np.minimum(np.maximum(array, lowest), highest)  # Twice as quick as NumPy's own clip.
+
+
+def append_one(array: Any) -> Any:
+    """With one more column, of ones."""
+    if type(array) is not np.ndarray:
+        return torch.constant_pad_nd(array, (0, 1), 1.0)
+    wider = np.empty((*array.shape[:-1], array.shape[-1] + 1), array.dtype)
+    wider[..., :-1], wider[..., -1] = array, 1
+    return wider
 
 
 def product(left: Either, right: Either) -> Either:
     """A batched `@`. For a vector and a small matrix on the CPU, NumPy is up to twice as quick."""
-    if not isinstance(left, Tensor):
+    if isinstance(left, np.ndarray):
         return left @ right
     (_, rows, inner), columns = left.shape, right.shape[2]
     small = min(rows, columns) == 1 and rows * inner * columns <= _SMALL
@@ -34,9 +73,16 @@ def product(left: Either, right: Either) -> Either:
     return torch.bmm(left, right)
 
 
+def squared_length(rows: Any) -> Any:
+    """(runs, 1, 1) for (runs, 1, size). One run's array gives a float, which is quicker still."""
+    if isinstance(rows, np.ndarray):
+        return float(np.vdot(rows, rows))
+    return (rows * rows).sum(2, keepdim=True)
+
+
 def subtract_outer(matrix: Either, column: Either, row: Either) -> None:
     """matrix −= column · row, in place. For many runs, a temporary would double the time."""
-    if isinstance(matrix, Tensor):
-        matrix.addcmul_(column, row, value=-1)
-    else:
+    if isinstance(matrix, np.ndarray):
         matrix -= column * row
+    else:
+        matrix.addcmul_(column, row, value=-1)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,5 +48,11 @@ class Rows(NamedTuple):
 
 
 def join(pieces: Iterable[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
-    """Tuples of (runs, rows, ...) tensors, as one tuple with all their rows."""
-    return tuple(torch.cat(column, 1) for column in zip(*pieces, strict=True))
+    """Tuples of (runs, rows, ...) tensors or arrays, as one tuple of tensors with all the rows."""
+    return tuple(_joined(column) for column in zip(*pieces, strict=True))
+
+
+def _joined(column: tuple[Any, ...]) -> Tensor:
+    if all(isinstance(part, np.ndarray) for part in column):
+        return torch.from_numpy(np.concatenate(column, 1))
+    return torch.cat([torch.as_tensor(part) for part in column], 1)

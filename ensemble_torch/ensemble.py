@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks, _kinds
+from ensemble_torch._arrays import cast
 from ensemble_torch.data import Rows
-from ensemble_torch.heads import Head, played
+from ensemble_torch.heads import Head, LinearHead, MLPHead, played
 from ensemble_torch.model import likelihoods
 from ensemble_torch.model.draws import Draws, Randomness
 from ensemble_torch.model.loss import Loss
 from ensemble_torch.model.noise import MeasuredNoise
 from ensemble_torch.model.schedule import REFITS, Buffer, next_refit
 from ensemble_torch.model.standardizer import Standardizer
+from ensemble_torch.model.units import Units
 from ensemble_torch.solvers.kinds import build_solver
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Streams
@@ -74,10 +76,10 @@ class Ensemble(Stateful):
         )
         self.head = copy.deepcopy(head)
         self.user_units = noise_std is not None or head._has_prior
-        gaussian = likelihood == "gaussian"
-        self.solver = build_solver(
-            solver, head._default_solver(self.user_units) if gaussian else "adam"
-        )
+        default = head._default_solver(self.user_units)
+        if likelihood != "gaussian" and default == "closed-form":
+            default = "last-layer"  # Clicks have no closed form, and need their rows again.
+        self.solver = build_solver(solver, default)
         name = str(dtype or self.solver.dtype).removeprefix("torch.")
         self.dtype = _DTYPES[_checks.choice("dtype", name, _DTYPES)]
         self.likelihood, draws = likelihoods.build(
@@ -89,15 +91,18 @@ class Ensemble(Stateful):
             draws = replace(
                 draws, prior_scale=float(not (head.linear or self.solver._exact_readout))
             )
-        self.randomness = Randomness(
-            draws, runs, self.members, streams, noise_std is None, self.noise.measured
-        )
+        renews = noise_std is None
+        centres = self.noise.measured or (renews and self.solver._exact_readout)
+        self.randomness = Randomness(draws, runs, self.members, streams, renews, centres)
         self.loss = Loss(self.head, self.likelihood, self.randomness, self.dtype, 1 - forgetting)
         self.solver.start(self.loss, streams.open("replay"))
         self.standardizer = Standardizer() if head.standardize and not self.user_units else None
         self.refits = self.solver._refreshes or (REFITS if noise_std is None else 0)
         self.count = 0
         self.early, self.unreviewed, self.recent = Buffer(), Buffer(), Buffer(limit=8)
+        self.takes_arrays = runs == 1 and self.device.type == "cpu" and self.solver._takes_arrays()
+        """Whether `outputs`, and `learn` for one row, also take NumPy arrays, which are quicker."""
+        self.takes_arrays &= type(head) in (LinearHead, MLPHead)
 
     def embed(self, x: Tensor) -> Tensor:
         """(runs, rows, width) rows as the head's `forward` takes them."""
@@ -112,6 +117,8 @@ class Ensemble(Stateful):
 
     def to_reward(self, outputs: Tensor) -> Tensor:
         """Float64 expected rewards for outputs of shape (runs, ...)."""
+        if type(self.units) is Units:
+            return cast(outputs, torch.float64)
         return self.units.to_reward(outputs.double().reshape(self.runs, 1, -1)).view(outputs.shape)
 
     def learn(self, x: Tensor, arm: Tensor, reward: Tensor, noise: Tensor | None = None) -> None:
@@ -146,16 +153,6 @@ class Ensemble(Stateful):
         level = torch.ones(arm.shape, dtype=torch.float64, device=self.device).unsqueeze(1)
         return (level * self.noise.of(arm)).squeeze(1) * self.units.scale
 
-    def noise_std(self) -> Tensor:
-        """(runs,): the rewards' noise as given or as measured, in reward units."""
-        if isinstance(self.noise, MeasuredNoise):
-            return self.noise.pooled[:, 0]
-        return torch.full((self.runs,), float(self.noise.std), dtype=torch.float64)
-
-    def forecast(self, x: Tensor, arm: Tensor) -> Tensor:
-        """(runs, members, rows): the rewards that the members expect of these rows."""
-        return self.to_reward(played(self.outputs(x), arm))
-
     def diagnostics(self) -> dict[str, Tensor]:
         """(runs,) figures: the loss's two terms for each row, and what the model has inferred."""
         if not self.count:
@@ -167,7 +164,7 @@ class Ensemble(Stateful):
             "anchor_loss": self.loss.anchor(self.solver.weights).mean(1) / self.count,
         }
         if isinstance(self.noise, MeasuredNoise):
-            figures["noise_std"] = self.noise_std()
+            figures["noise_std"] = self.noise.pooled[:, 0]
             figures["rewards_clipped"] = self.noise.units.seen.clipped
         return figures | self.solver._own_figures()
 
@@ -227,13 +224,13 @@ class Ensemble(Stateful):
     def _rows(self, batch: _Batch) -> Rows:
         x, arm, reward, noise = batch
         return Rows(
-            self._embed_encoded(x), arm, self._cast(self.units.record(reward)), self._cast(noise)
+            self._embed_encoded(x),
+            arm,
+            cast(self.units.record(reward), self.dtype),
+            cast(noise, self.dtype),
         )
 
     def _embed_encoded(self, x: Tensor) -> Tensor:
         if self.standardizer is not None:
             x = self.standardizer(x)
-        return self.head.embed(self._cast(x))
-
-    def _cast(self, tensor: Tensor) -> Tensor:
-        return tensor if tensor.dtype is self.dtype else tensor.type(self.dtype)
+        return self.head.embed(cast(x, self.dtype))

@@ -70,6 +70,7 @@ def clear_winners(scores: Array, margin: float = 0.0) -> Array | None:
     Ties are rare, and looking for them takes a fifth of the time that sharing them does.
     """
     first = scores.argmax(1)
-    best = scores[np.arange(len(scores)), first, None]
-    close = scores >= (best - margin * np.abs(best) if margin else best)
-    return first if np.count_nonzero(close) == len(scores) else None
+    best = scores[np.arange(len(scores)), first]
+    if margin:
+        best -= margin * abs(best)
+    return first if np.count_nonzero(best <= scores.T) == len(scores) else None

@@ -139,7 +139,7 @@ class ModelAgent(Agent):
 
 
 class PointEstimateAgent(ModelAgent):
-    """Its model has one member and no perturbations. If it is linear, that is the posterior mean."""
+    """Its model has one member and no perturbations: the posterior mean, if it is linear."""
 
     def _draw_settings(self) -> Draws:
         return Draws(perturbation_scale=0.0, prior_scale=None)

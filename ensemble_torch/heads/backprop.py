@@ -1,8 +1,9 @@
 """A perceptron's gradient by hand, which takes a third of autograd's time."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -13,11 +14,12 @@ _aten = torch.ops.aten
 
 
 class Activation(NamedTuple):
-    """Both functions work in place."""
+    """The functions on tensors work in place."""
 
     apply: Callable[[Tensor], Tensor]
     backward: Callable[[Tensor, Tensor], Tensor]
     """Turns the slope after the activation into the slope before it, given its output."""
+    on_array: Callable[[Any], Any]
 
 
 def _relu_backward(slope: Tensor, output: Tensor) -> Tensor:
@@ -33,9 +35,11 @@ def _tanh_backward(slope: Tensor, output: Tensor) -> Tensor:
 
 
 ACTIVATIONS = {
-    "relu": Activation(torch.relu_, _relu_backward),
-    "leaky-relu": Activation(functional.leaky_relu_, _leaky_relu_backward),
-    "tanh": Activation(torch.tanh_, _tanh_backward),
+    "relu": Activation(torch.relu_, _relu_backward, lambda a: np.maximum(a, 0)),
+    "leaky-relu": Activation(
+        functional.leaky_relu_, _leaky_relu_backward, lambda a: np.maximum(a, 0.01 * a)
+    ),
+    "tanh": Activation(torch.tanh_, _tanh_backward, np.tanh),
 }
 
 # MKL is three times slower at a product with fewer columns than this than at its transpose.

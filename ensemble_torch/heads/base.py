@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
+from ensemble_torch._arrays import library
 from ensemble_torch._kinds import Described
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.storage.state import Stateful
@@ -81,7 +82,6 @@ class Head(Stateful, Described, ABC):
         """(runs, members, rows, outputs) from (runs, rows, width) embedded rows."""
 
     def _default_solver(self, user_units: bool) -> str:
-        """For Gaussian rewards."""
         return "closed-form" if self.linear else "adam"
 
     def encode(self, x: Tensor) -> Tensor:
@@ -95,7 +95,8 @@ class Head(Stateful, Described, ABC):
     def last_hidden(self, weights: Weights, x: Tensor) -> Tensor:
         """(runs, members, rows, width): what an arm's `per_arm` weights, joined, multiply."""
         if self.linear:
-            return x.unsqueeze(1).expand(-1, weights["weight"].shape[1], -1, -1)
+            members = weights["weight"].shape[1]
+            return library(x).broadcast_to(x[:, None], (x.shape[0], members, *x.shape[1:]))
         raise ValueError(f"this agent needs a last hidden layer, which {type(self).__name__} lacks")
 
     def backprop(self, weights: Weights, gradient: Weights, rows: int) -> Backprop | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
-from ensemble_torch._arrays import product
+from ensemble_torch._arrays import append_one, like, product
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads.base import OUTPUT_STD, Head, Weights
 from ensemble_torch.streams import Stream
@@ -55,7 +55,7 @@ class LinearHead(Head):
         return {"weight": Gaussian(mean, prior.std, prior.correlation_root)}
 
     def embed(self, x: Tensor) -> Tensor:
-        return torch.constant_pad_nd(x, (0, 1), 1.0) if self.bias else x
+        return append_one(x) if self.bias else x
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
         return linear_outputs(weights["weight"], x)
@@ -98,10 +98,11 @@ class RandomFeaturesHead(LinearHead):
 
 def linear_outputs(weight: Tensor, x: Tensor) -> Tensor:
     """(runs, members, rows, outputs) from a (runs, members, outputs, width) weight and rows x."""
+    weight = like(weight, x)
     if weight.shape[2] == 1:
-        return product(weight.squeeze(2), x.mT).unsqueeze(3)
+        return product(weight[:, :, 0], x.mT)[..., None]
     # Outputs go first, as the exact solvers keep them, so that the weight is not copied.
-    return (x.unsqueeze(1) @ weight.permute(0, 2, 3, 1)).permute(0, 3, 2, 1)
+    return (weight.swapaxes(1, 2) @ x.mT[:, None]).swapaxes(1, 2).mT
 
 
 def unit_prior(width: int, std: float = OUTPUT_STD) -> Gaussian:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
+from ensemble_torch._arrays import append_one, like
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads.backprop import ACTIVATIONS, MLPBackprop
 from ensemble_torch.heads.base import OUTPUT_STD, Backprop, Head, Weights
@@ -87,7 +88,7 @@ class MLPHead(Head):
         return priors
 
     def embed(self, x: Tensor) -> Tensor:
-        return torch.constant_pad_nd(x, (0, 1), 1.0) if self.bias else x
+        return append_one(x) if self.bias else x
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
         if self.linear:
@@ -98,22 +99,24 @@ class MLPHead(Head):
     def last_hidden(self, weights: Weights, x: Tensor) -> Tensor:
         if self.linear:
             return super().last_hidden(weights, x)
-        hidden = self._hidden(weights, x).view(x.shape[0], -1, self.hidden[-1], x.shape[1]).mT
-        return torch.constant_pad_nd(hidden, (0, self.bias), 1.0)
+        hidden = self._hidden(weights, x).reshape(x.shape[0], -1, self.hidden[-1], x.shape[1]).mT
+        return append_one(hidden) if self.bias else hidden
 
     def _hidden(self, weights: Weights, x: Tensor) -> Tensor:
         """The last hidden layer's output, as (runs × members, units, rows)."""
-        activate = ACTIVATIONS[self.activation].apply
-        first = torch.bmm(weights["weight0"].flatten(1, 2), x.mT)
-        hidden = activate(first.view(-1, self.hidden[0], x.shape[1]))
+        activation, weight = ACTIVATIONS[self.activation], like(weights["weight0"], x)
+        activate = activation.apply if isinstance(x, Tensor) else activation.on_array
+        first = weight.reshape(x.shape[0], -1, x.shape[2]) @ x.mT
+        hidden = activate(first.reshape(-1, self.hidden[0], x.shape[1]))
         for layer in range(1, len(self.hidden)):
             hidden = activate(self._layer(layer, weights, hidden))
         return hidden
 
     def _layer(self, layer: int, weights: Weights, below: Tensor) -> Tensor:
-        output = torch.bmm(weights[f"weight{layer}"].flatten(0, 1), below)
+        weight = like(weights[f"weight{layer}"], below)
+        output = weight.reshape(-1, *weight.shape[2:]) @ below
         if self.bias:
-            output += weights[f"bias{layer}"].reshape(output.shape[0], -1, 1)
+            output += like(weights[f"bias{layer}"], below).reshape(output.shape[0], -1, 1)
         return output
 
     def _default_solver(self, user_units: bool) -> str:

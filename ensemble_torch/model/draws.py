@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,7 +56,7 @@ class Draws:
 class Randomness(Stateful):
     """Makes the draws for `members` members in each of `runs` runs.
 
-    With `renews`, solvers may draw the anchors and perturbations afresh at a refit. With
+    With `renews`, the exact solvers draw the anchors and perturbations afresh at a refit. With
     `centres`, such Gaussian draws sum to zero over the members, whose mean is then the posterior's.
     """
 
@@ -77,19 +79,27 @@ class Randomness(Stateful):
         host = replace(streams, device=torch.device("cpu")) if runs == 1 else streams
         self.noise_stream = host.open("perturbations")
 
-    def noise(self, rows: int, afresh: bool = False) -> Tensor:
+    def noise(self, rows: int, afresh: bool = False, as_array: bool = False) -> Any:
         """(runs, rows, members) perturbations in units of the noise.
 
         Those for old rows come from the anchors' stream, and so do not shift those of new rows.
         """
         shape, scale = (self.runs, rows, self.members), self.draws.perturbation_scale
         if not scale:
-            return torch.zeros(shape, dtype=torch.float64, device=self.device)
-        unit = self.draws.perturbation(self.anchor_stream if afresh else self.noise_stream, shape)
-        if not isinstance(unit, Tensor) or unit.shape != shape:
-            raise ValueError(f"a perturbation law must return a tensor of the given shape, {shape}")
-        if unit.dtype is not torch.float64 or unit.device != self.device:
-            unit = unit.to(self.device, torch.float64)
+            return (
+                np.zeros(shape)
+                if as_array
+                else torch.zeros(shape, dtype=torch.float64, device=self.device)
+            )
+        unit: Any
+        stream = self.anchor_stream if afresh else self.noise_stream
+        if as_array and self.draws.perturbation is gaussian:
+            unit = stream.numpy.standard_normal(shape)
+        else:
+            unit = self.draws.perturbation(stream, shape)
+            if not isinstance(unit, Tensor) or unit.shape != shape:
+                raise ValueError(f"a perturbation law must return a tensor of shape {shape} here")
+            unit = unit.double().numpy() if as_array else unit.to(self.device, torch.float64)
         unit = _centred(unit, 2) if self.centres else unit
         return unit if scale == 1 else scale * unit
 
@@ -110,7 +120,8 @@ class Randomness(Stateful):
         return anchors, first
 
 
-def _centred(unit: Tensor, axis: int) -> Tensor:
+def _centred(unit: Any, axis: int) -> Any:
     """Each entry is still a standard normal draw."""
     members = unit.shape[axis]
-    return (unit - unit.mean(axis, keepdim=True)).mul_(math.sqrt(members / (members - 1)))
+    mean = unit.sum(axis, keepdims=True) / members
+    return (unit - mean) * math.sqrt(members / (members - 1))

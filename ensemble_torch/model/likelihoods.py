@@ -14,6 +14,8 @@ from ensemble_torch.model.draws import Draws, gaussian
 from ensemble_torch.model.noise import MeasuredNoise, Noise
 from ensemble_torch.model.units import LearnedUnits, LogOdds, Units
 
+_LONGEST_STEP = 5.0  # In log-odds.
+
 
 class Likelihood(ABC):
     """A formula. What it learns is in its `units` and its `noise`."""
@@ -108,7 +110,22 @@ class CrossEntropy(Likelihood):
         error = self.units.to_reward(output) - rows.reward.unsqueeze(1)
         return 2 * self.units.gain * self._weight(rows) * error
 
-    def _weight(self, rows: Rows) -> Tensor:
+    def linearised(self, output: Tensor, rows: Rows) -> Rows:
+        """Gaussian rows of unit noise whose loss has this one's slope and curvature at `output`.
+
+        `output` is (runs, 1, rows). Solving for them is a step of Newton's method.
+        """
+        rate = self.units.to_reward(output)[:, 0]
+        error = rows.reward - rate
+        # More curvature for a surprising row bounds the step, and does not move the minimum.
+        curvature = torch.maximum(rate * (1 - rate), error.abs() / _LONGEST_STEP).clamp(min=1e-12)
+        weight = self.units.gain**2 * curvature * (1 if rows.weight is None else rows.weight)
+        target = output[:, 0] + error / (self.units.gain * curvature)
+        return Rows(rows.x, rows.arm, target, self.spread * rows.noise, weight)
+
+    def _weight(self, rows: Rows) -> Tensor | float:
+        if not self.spread:
+            return 1.0 if rows.weight is None else rows.weight.unsqueeze(1)
         exponential = -torch.special.log_ndtr(rows.noise.mT)
         if rows.weight is None and self.spread == 1:
             return exponential
@@ -130,7 +147,7 @@ def build(
         if noise_std is not None or draws.perturbation is not gaussian:
             raise ValueError("the Bernoulli likelihood has no noise_std and no perturbation law")
         clicks = CrossEntropy(
-            LogOdds(runs, dtype, device, head._has_prior), draws.perturbation_scale
+            LogOdds(runs, head.outputs, dtype, device, head._has_prior), draws.perturbation_scale
         )
         return clicks, replace(draws, perturbation_scale=1.0)
     likelihood: Likelihood

@@ -1,8 +1,10 @@
 """How noisy the rewards are, in the output's units."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ensemble_torch._arrays import like
 from ensemble_torch.model.units import LearnedUnits
 from ensemble_torch.storage.state import Stateful
 
@@ -27,7 +29,13 @@ class Noise(Stateful):
         """σ for rows with these (runs, rows) arms: a number, or (runs, 1, rows)."""
         if not isinstance(self.std, Tensor):
             return self.std
+        if isinstance(arm, np.ndarray):  # One row of one run.
+            return like(self.std, arm).item(arm.item())
         return (self.std if self.std.shape[1] == 1 else self.std.gather(1, arm)).unsqueeze(1)
+
+    def of_rewards(self) -> Tensor | float:
+        """The rewards' noise as given or as measured, in reward units."""
+        return self.std
 
     def add_arms(self, count: int) -> None:
         """Makes room for more arms."""
@@ -51,6 +59,9 @@ class MeasuredNoise(Noise):
         self.pooled = torch.zeros_like(units.scale)
         self.fitted = torch.full_like(units.scale, _FITTED)
         super().__init__(torch.full_like(self.errors, FIRST_LEVEL, dtype=dtype))
+
+    def of_rewards(self) -> Tensor:
+        return self.pooled
 
     def review(self, arm: Tensor, errors: Tensor, retention: float) -> None:
         """Takes in the (runs, outputs) sums of squared errors on rows with these arms."""
@@ -82,11 +93,15 @@ class MeasuredNoise(Noise):
         self.std = torch.cat([self.std, self._level()[:, -count:]], 1)
 
     def _level(self) -> Tensor:
-        # An arm may be noisier than the pool. One that seems quieter may only have been unlucky.
-        own = torch.maximum(self.errors / self.rows.clamp(min=1e-12), self.pooled**2).sqrt()
+        own = arm_deviation(self.errors, self.rows, self.pooled)
         level = own * spread(self.fitted) * neglect(self.plays)
         level = torch.maximum(level, self.units.seen.hidden_prize()) / self.units.scale
         return torch.where(self.pooled > 0, level, FIRST_LEVEL).to(self.std.dtype)
+
+
+def arm_deviation(errors: Tensor, rows: Tensor, pooled: Tensor) -> Tensor:
+    """An arm may be noisier than the pool. One that seems quieter may only have been unlucky."""
+    return torch.maximum((errors / rows.clamp(min=1e-12)).sqrt(), pooled)
 
 
 def spread(fitted: Tensor) -> Tensor:
@@ -98,6 +113,6 @@ def spread(fitted: Tensor) -> Tensor:
 
 
 def neglect(plays: Tensor) -> Tensor:
-    """1 for an arm that has had its even share of the plays, and slowly more for one that has not."""
+    """1 for an arm that has had its even share of the plays, and slowly more for one with less."""
     even_share = (plays.sum(1, keepdim=True) + 1) / plays.shape[1]
     return 1 + NEGLECT * torch.log(even_share / (plays + 1)).clamp(min=0)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ensemble_torch._arrays import clamp, library, like
 from ensemble_torch.storage.state import Stateful
 
 # Times this, any real difference from a column's only value reaches the limit of ±1.
@@ -25,15 +26,17 @@ class Standardizer(Stateful):
         self.restored()
 
     def restored(self) -> None:
+        self.is_fitted = self.gain.numel() > 0
         self.negative_limit = -self.limit
         # Asking a GPU would stall it.
         self.has_unscaled = not self.gain.is_cpu or bool((self.gain == _UNSCALED).any())
 
     def __call__(self, x: Tensor) -> Tensor:
         """Standardises (runs, rows, features)."""
-        if not self.gain.numel():
-            return x.sign()
-        return (x - self.centre).mul_(self.gain).clamp_(self.negative_limit, self.limit)
+        if not self.is_fitted:
+            return library(x).sign(x)
+        z = (x - like(self.centre, x)) * like(self.gain, x)
+        return clamp(z, like(self.negative_limit, x), like(self.limit, x))
 
     def fit(self, x: Tensor) -> None:
         """The mean and deviation of each column, without wild values such as a code for missing."""
@@ -58,11 +61,13 @@ class Standardizer(Stateful):
 
     def notice(self, x: Tensor) -> None:
         """Gives a scale to the columns that vary for the first time in these rows."""
-        if self.has_unscaled and self.gain.numel():
-            change = (x - self.centre).abs_().amax(1, keepdim=True)
-            new = (change > 0) & (self.gain == _UNSCALED)
-            if not new.is_cpu or new.any():
-                self._set_gain(torch.where(new, 1 / change, self.gain))
+        if self.has_unscaled and self.is_fitted:
+            new = (x != like(self.centre, x)) & (like(self.gain, x) == _UNSCALED)
+            if not self.gain.is_cpu or new.any():
+                change = (torch.as_tensor(x) - self.centre).abs_().amax(1, keepdim=True)
+                self._set_gain(
+                    torch.where(torch.as_tensor(new).any(1, True), 1 / change, self.gain)
+                )
 
     def _set_gain(self, gain: Tensor) -> None:
         self.gain = gain

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ensemble_torch._arrays import cast, clamp, like
 from ensemble_torch.model.rewards import RewardSummary
 from ensemble_torch.storage.state import Stateful
 
@@ -67,16 +68,17 @@ class LearnedUnits(Units):
         self.seen = RewardSummary(runs, outputs, device)
 
     def record(self, reward: Tensor) -> Tensor:
-        return reward - self.origin
+        return reward - like(self.origin, reward)
 
     def target(self, recorded: Tensor) -> Tensor:
-        return self.clip(recorded).sub_(self.offset).div_(self.scale).to(recorded.dtype)
+        target = (self.clip(recorded) - like(self.offset, recorded)) / like(self.scale, recorded)
+        return cast(target, torch.float64 if recorded.itemsize == 8 else torch.float32)
 
     def to_reward(self, output: Tensor) -> Tensor:
         return (self.origin + self.offset)[..., None] + self.scale[..., None] * output
 
     def clip(self, recorded: Tensor) -> Tensor:
-        return recorded.clamp(self.lowest, self.highest)
+        return clamp(recorded, like(self.lowest, recorded), like(self.highest, recorded))
 
     def review(self, arm: Tensor, reward: Tensor) -> None:
         """Takes (runs, rows) rewards into the summary, and moves the clipping limits."""
@@ -101,32 +103,39 @@ class LearnedUnits(Units):
 
 
 class LogOdds(Units):
-    """For clicks: log-odds = offset + gain · output.
+    """For clicks: log-odds = base + gain · output.
 
-    With a prior of the user's, the output is the log-odds itself. Otherwise the offset is the
+    With a prior of the user's, the output is the log-odds itself. Otherwise the base is the
     log-odds of the overall click rate, and the gain widens a head's default prior to suit.
+    `plays` is (runs, outputs).
     """
 
-    _saved = {"count": "count", "clicks": "clicks", "offset": "offset"}
-    offset: Tensor
+    _saved = {"count": "count", "clicks": "clicks", "plays": "plays", "offset": "base"}
     bounds = (0.0, 1.0)
 
-    def __init__(self, runs: int, dtype: torch.dtype, device: torch.device, given: bool) -> None:
+    def __init__(
+        self, runs: int, outputs: int, dtype: torch.dtype, device: torch.device, given: bool
+    ) -> None:
         self.given, self.gain = given, 1.0 if given else 5.0
         self.count = 0
-        self.clicks = torch.zeros(runs, 1, 1, dtype=torch.float64, device=device)
-        self.offset = self.clicks.to(dtype, copy=True)
+        self.plays = torch.zeros(runs, outputs, dtype=torch.float64, device=device)
+        self.clicks = self.plays.new_zeros(runs, 1, 1)
+        self.base = self.clicks.to(dtype, copy=True)
 
     def review(self, arm: Tensor, reward: Tensor) -> None:
         self.count += reward.shape[1]
         self.clicks += reward.sum(1)[:, None, None]
+        self.plays.scatter_add_(1, arm, torch.ones_like(reward))
 
     def refit(self) -> None:
         if not self.given:
-            self.offset = torch.logit((self.clicks + 1) / (self.count + 2)).to(self.offset.dtype)
+            self.base = torch.logit((self.clicks + 1) / (self.count + 2)).to(self.base.dtype)
+
+    def add_arms(self, count: int) -> None:
+        self.plays = torch.constant_pad_nd(self.plays, (0, count))
 
     def to_log_odds(self, output: Tensor) -> Tensor:
-        return self.offset + self.gain * output
+        return self.base + self.gain * output
 
     def to_reward(self, output: Tensor) -> Tensor:
         return torch.sigmoid(self.to_log_odds(output))

@@ -1,6 +1,7 @@
 """Any agent, in one stream of decisions."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -88,6 +89,7 @@ class OnlineAgent(state.Stateful):
         self._rewards = 0
         self._health = Health()
         self._latest: Array | None = None
+        self._takes_arrays = type(self._agent) is ES and self._agent.model.takes_arrays
         self._built = state.needs(self._agent)
 
     def act(
@@ -254,18 +256,19 @@ class OnlineAgent(state.Stateful):
         """(batch, samples, actions): equally likely scores, or the estimates as one sample."""
         agent, x, count = self._agent, seen.x, self._shape["draws"]
         self._show_actions(x)
+        scores: Any
         if exploit:
             with self._looking():
                 scores = agent.batch_estimates(self._tensor(x[None]), count).unsqueeze(2)
         else:
-            scores = agent.batch_samples(self._tensor(x[None]), count)
-        samples = scores.numpy(force=True)[0]
+            scores = agent.batch_samples(self._handed(x), count)
+        samples = (scores if type(scores) is np.ndarray else scores.numpy(force=True))[0]
         if samples.ndim != 3 or samples.shape[2] != agent.task.actions:
             raise ValueError(f"the agent's scores must be (runs, {agent.task.actions})")
-        if samples.dtype.kind == "f" and np.count_nonzero(np.isfinite(samples)) == samples.size:
+        if samples.dtype.kind == "f" and math.isfinite(np.vdot(samples, samples)):
             return samples
         # An infinite score is how UCB1 asks for an arm, but in an ensemble it is an overflow.
-        if np.isnan(samples).any() or type(agent) is ES:
+        if np.isnan(samples).any() or (type(agent) is ES and np.isinf(samples).any()):
             raise ValueError("training has diverged: the scores are not finite")
         return samples.astype(np.float64).clip(-1e300, 1e300)
 
@@ -330,11 +333,16 @@ class OnlineAgent(state.Stateful):
         first, agent = -(self._rewards + 1) % Health.interval, self._agent
         if first >= len(rewards) or not isinstance(agent, ModelAgent):
             return
-        due = slice(first, None, Health.interval)
-        x, arm = (self._tensor(a[None, due]) for a in (played, actions * bool(self.arms)))
-        predictions = agent.model.forecast(x, arm)[0].T.numpy(force=True)
-        for members, reward in zip(predictions, rewards[due].tolist(), strict=True):
-            self._health.check(members, reward, float(agent.model.noise_std()))
+        due, model = slice(first, None, Health.interval), agent.model
+        outputs = model.to_reward(torch.as_tensor(model.outputs(self._handed(played[due]))))
+        rows = outputs.numpy(force=True)[0].swapaxes(0, 1)
+        for row, action, reward in zip(rows, actions[due], rewards[due].tolist(), strict=True):
+            predictions = row[:, action if self.arms else 0]
+            self._health.check(predictions, reward, float(model.noise.of_rewards()))
+
+    def _handed(self, batch: Array) -> Any:
+        """A batch as the agent takes it, with an axis for the one run."""
+        return batch[None] if self._takes_arrays and len(batch) == 1 else self._tensor(batch[None])
 
     def _tensor(self, array: Array) -> Tensor:
         tensor, device = torch.from_numpy(array), self._agent.device

@@ -128,7 +128,7 @@ class EnsembleSampling(OnlineAgent):
         """The perturbations are drawn here, so that they can be read and supplied."""
         model = self._model
         if perturbations is None:
-            noise = model.randomness.noise(len(rewards)).numpy(force=True)[0]
+            noise = model.randomness.noise(len(rewards), as_array=True)[0]
         elif model.user_units and model.likelihood.squared_error:
             noise = self._inputs.perturbations(perturbations, len(rewards), model.members)
             noise /= float(model.noise.std)
@@ -139,5 +139,7 @@ class EnsembleSampling(OnlineAgent):
         return played, arms, rewards, noise
 
     def _teach(self, rows: tuple[Array, ...], converge: bool = False) -> None:
-        teach = self._model.fit if converge else self._model.learn
-        teach(*[self._tensor(part[None]) for part in rows])
+        if converge:
+            self._model.fit(*[self._tensor(part[None]) for part in rows])
+        else:
+            self._model.learn(*map(self._handed, rows))

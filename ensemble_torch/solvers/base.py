@@ -68,6 +68,10 @@ class Solver(Stateful, Described, ABC):
 
     # `Ensemble` calls the rest, and the exact solvers replace them.
 
+    def _takes_arrays(self) -> bool:
+        """Whether one run's single rows may come as NumPy arrays."""
+        return False
+
     def _learn_rows(self, rows: Rows) -> None:
         """`add` and a round of `train` for each row."""
         count = rows.x.shape[1]

@@ -73,6 +73,9 @@ class ClosedForm(Solver):
             copies * self.engine.root.element_size() * outputs * width * (width + self.loss.members)
         )
 
+    def _takes_arrays(self) -> bool:
+        return type(self) is ClosedForm and not isinstance(self.engine, Discounted)
+
     def _learn_rows(self, rows: Rows) -> None:
         self.add(rows)
         self.train()

@@ -87,13 +87,3 @@ class ReplaySolver(Solver):
             return loss.anchors
         hidden = {n: w for n, w in loss.first_draw.items() if n not in loss.head.per_arm}
         return {name: hidden.get(name, own).expand_as(own) for name, own in loss.anchors.items()}
-
-    def _follow_refit(self) -> None:
-        """A linear head's members are drawn afresh. A network could not follow such a jump."""
-        super()._follow_refit()
-        loss = self.loss
-        if loss.randomness.renews and loss.head.linear:
-            self.replay.perturb(loss.randomness.noise(self.replay.stored, afresh=True))
-            if loss.randomness.draws.given_anchors is None:
-                loss.anchors = loss.randomness.anchors(loss.head, loss.dtype)[0]
-            self.restored()

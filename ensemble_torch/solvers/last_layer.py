@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
+from ensemble_torch._arrays import cast, library, like
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import Weights
-from ensemble_torch.heads.base import pick
+from ensemble_torch.heads.base import pick, played
 from ensemble_torch.heads.linear import linear_outputs
-from ensemble_torch.model.likelihoods import SquaredError
+from ensemble_torch.model.likelihoods import CrossEntropy, SquaredError
 from ensemble_torch.model.loss import widen
 from ensemble_torch.model.noise import FIRST_LEVEL, MeasuredNoise, Noise
 from ensemble_torch.solvers.base import Solver
@@ -23,7 +24,8 @@ from ensemble_torch.solvers.sums import cross_products
 
 MOST_INPUTS = 33
 """More inputs than this reach the readout through a random projection of this width."""
-_PULL = 0.15  # The anchor term's weight in the network's loss, as a share of the measured one.
+_PULL = 0.3  # The anchor term's weight in the network's loss, as a share of the measured one.
+_START = 0.4  # Its anchors' size, as a share of a prior draw's, so that the data shape its units.
 _CHUNK = 2**20  # Numbers in the features that a refit holds at once.
 
 
@@ -33,6 +35,7 @@ class LastLayer(Solver):
     One unperturbed `network` is trained by Adam, with the settings given here. The readouts use a
     snapshot of its last hidden layer, and are solved again on a new snapshot `refreshes` times for
     each doubling of the data. Where the noise is measured they also see the inputs themselves.
+    For clicks they minimise the loss's quadratic expansion around the members' mean.
     """
 
     dtype = torch.float32
@@ -65,14 +68,15 @@ class LastLayer(Solver):
     def setup(self) -> None:
         loss, head = self.loss, self.loss.head
         self.names = tuple(name for name in head.per_arm if name in loss.priors)
-        if not self.names or not loss.likelihood.squared_error:
+        self.clicks = loss.likelihood if isinstance(loss.likelihood, CrossEntropy) else None
+        if not self.names or not (loss.likelihood.squared_error or self.clicks):
             raise ValueError(
-                'the "last-layer" solver needs a head that ends in a linear layer, and the '
-                'Gaussian likelihood; use "adam"'
+                'the "last-layer" solver needs a head that ends in a linear layer, and perturbed '
+                'targets; use "adam"'
             )
         self.hidden = [name for name in loss.priors if name not in self.names]
-        loss.anchors |= {name: loss.first_draw[name] for name in self.hidden}
         self._start_network()
+        loss.anchors |= {name: self.network_loss.anchors[name] for name in self.hidden}
         self._take_snapshot()
         row = torch.zeros(loss.runs, 1, head.features, dtype=torch.float64, device=loss.device)
         row = head.embed(head.encode(row).to(loss.dtype))
@@ -95,11 +99,12 @@ class LastLayer(Solver):
         hidden = self.loss.head.last_hidden(self.snapshot, x)[:, 0]
         if not self.inputs:
             return hidden
-        return torch.cat([hidden, x if self.projection is None else x @ self.projection], 2)
+        inputs = x if self.projection is None else x @ like(self.projection, x)
+        return library(x).concatenate([hidden, inputs], 2)
 
     def add(self, rows: Rows) -> None:
         self.network.add(self._to_store(rows))
-        self.readout.add(rows._replace(x=self.features(rows.x)))
+        self.readout.add(self._for_readout(rows))
 
     def clear(self) -> None:
         self.network.clear()
@@ -107,12 +112,15 @@ class LastLayer(Solver):
 
     def converge(self) -> None:
         # With measured noise the priors were weighed on this network, so it must not move on.
-        if self.hidden and not self.loss.noise.measured:
+        if self.loss.noise.measured:
+            return
+        if self.hidden:
             self.network.converge()
+        for _ in range(3 if self.clicks else 1):
             self._follow_refit()
 
     def grow(self) -> None:
-        self.network_loss.anchors = widen(self.network_loss.anchors, self.loss.first_draw)
+        self.network_loss.anchors = widen(self.network_loss.anchors, self._network_anchors())
         self.network_loss.restored()
         self.network.grow()
         self.snapshot = widen(self.snapshot, self.network.weights)
@@ -135,10 +143,18 @@ class LastLayer(Solver):
     def _start_network(self) -> None:
         """Its loss is the members', for one member with no perturbations."""
         self.network_loss = loss = copy.copy(self.loss)
-        loss.members, loss.anchors = 1, self.loss.first_draw
+        loss.members, loss.anchors = 1, self._network_anchors()
         loss.noise = Noise(FIRST_LEVEL if loss.noise.measured else loss.noise.std)
         loss.likelihood = SquaredError(loss.units, loss.noise, perturbed=False)
+        if self.clicks:
+            loss.likelihood = CrossEntropy(self.clicks.units, spread=0.0)
         self.network.start(loss, self.random)
+
+    def _network_anchors(self) -> Weights:
+        loss = self.loss
+        if not loss.randomness.renews or loss.randomness.draws.given_anchors is not None:
+            return loss.first_draw
+        return {n: p.mean.lerp(loss.first_draw[n], _START) for n, p in loss.priors.items()}
 
     def _new_readout(self) -> Readout:
         return make_readout(self.loss, self.names, bool(self.hidden), self.inputs)
@@ -146,9 +162,22 @@ class LastLayer(Solver):
     def _take_snapshot(self) -> None:
         self.snapshot = {name: weight.clone() for name, weight in self.network.weights.items()}
 
+    def _for_readout(self, rows: Rows, output: Tensor | None = None) -> Rows:
+        """Gaussian rows of features. Clicks are linearised at `output`, or the members' mean."""
+        rows = Rows(self.features(rows.x), *rows[1:])
+        if not self.clicks:
+            return rows
+        if output is None:
+            mean = self.readout.solutions.mean(1, keepdim=True)
+            output = played(linear_outputs(mean, rows.x.double()), rows.arm)
+        return self.clicks.linearised(output.double(), rows)
+
     def _to_store(self, rows: Rows) -> Rows:
         """Perturbations that will be drawn afresh need not be kept."""
-        return rows._replace(noise=rows.noise[..., :0]) if self.loss.noise.measured else rows
+        return Rows(*rows[:3], rows.noise[..., :0]) if self.loss.randomness.renews else rows
+
+    def _takes_arrays(self) -> bool:
+        return type(self) is LastLayer and type(self.network) is Adam and not self.clicks
 
     def _learn_rows(self, rows: Rows) -> None:
         before = self.network.replay.count
@@ -161,11 +190,11 @@ class LastLayer(Solver):
             self.network._rehearse(rows, share)
 
     def _member_outputs(self, x: Tensor, member: Tensor | None = None) -> Tensor:
-        (solutions,) = pick({"readout": self.readout.solutions}, member).values()
-        return linear_outputs(solutions, self.features(x).double())
+        solutions = pick({"readout": self.readout.solutions}, member)["readout"]
+        return linear_outputs(solutions, cast(self.features(x), torch.float64))
 
     def _unseen_errors(self, rows: Rows) -> Tensor:
-        return self.readout.unseen_errors(rows._replace(x=self.features(rows.x)))
+        return self.readout.unseen_errors(self._for_readout(rows))
 
     def _weigh_priors(self, fading: float) -> None:
         self.readout.weigh_priors(fading)
@@ -174,22 +203,27 @@ class LastLayer(Solver):
         self.network._replace_rows(self._to_store(rows))
 
     def _follow_refit(self) -> None:
-        loss, replay, noise = self.loss, self.network.replay, self.loss.noise
+        loss, noise = self.loss, self.loss.noise
         if isinstance(noise, MeasuredNoise):
             std = torch.minimum(noise.pooled, noise.units.seen.deviation()) / noise.units.scale
             self.network_std = torch.where(std > 0, math.sqrt(_PULL) * std, FIRST_LEVEL).to(
                 loss.dtype
             )
         self._take_snapshot()
-        size = max(256, _CHUNK // (loss.runs * self.readout.root.shape[2]))
-        products = self._products(replay.span(0, size))
-        for start in range(size, replay.stored, size):
-            products += self._products(replay.span(start, start + size))
-        self.readout.solve(products, repeats=replay.seen / replay.stored)
+        if self.clicks:  # The old readouts mean nothing on new features, so the network's lead.
+            self._solve(from_network=bool(self.hidden))
+        self._solve()
 
-    def _products(self, rows: Rows) -> Tensor:
-        rows, loss = rows._replace(x=self.features(rows.x)), self.loss
-        return cross_products(rows, loss.units, loss.head.outputs, not loss.noise.measured)
+    def _solve(self, from_network: bool = False) -> None:
+        loss, replay, products = self.loss, self.network.replay, torch.zeros(())
+        size = max(256, _CHUNK // (loss.runs * self.readout.root.shape[2]))
+        for start in range(0, replay.stored, size):
+            rows, output = replay.span(start, start + size), None
+            if from_network:
+                output = played(self.network._member_outputs(rows.x), rows.arm)
+            rows, stored_noise = self._for_readout(rows, output), not loss.randomness.renews
+            products = products + cross_products(rows, loss.units, loss.head.outputs, stored_noise)
+        self.readout.solve(products, repeats=replay.seen / replay.stored)
 
     def _own_figures(self) -> dict[str, Tensor]:
         choice = self.readout.choice

@@ -9,10 +9,11 @@ from ensemble_torch.solvers.sums import Sums
 from ensemble_torch.storage.state import Stateful
 
 # A group's variance is that of its share of the output, as a multiple of the noise's.
-HIDDEN_VARIANCES = (1e-9, 0.03, 0.3, 3.0, 30.0)
-INPUT_VARIANCES = (0.01, 0.1, 1.0, 10.0)
+HIDDEN_VARIANCES = (1e-9, 0.1, 2.0, 30.0)
+INPUT_VARIANCES = (0.01, 0.3, 10.0)
 _INTERCEPT_VARIANCE = 1.0
 _EVIDENCE = 0.1  # What a row counts for. At its full ½, one candidate would soon take all.
+_AT_ONCE = 2**20  # Numbers in the matrices that are factorised together.
 _LEAST_SIZE = 0.003  # For a group whose features have hardly varied yet.
 
 
@@ -46,12 +47,11 @@ class PriorChoice(Stateful):
         `scale` is the size of the targets' unit, and `span` the rewards' range; both are (runs, 1).
         """
         errors = []
-        for variances in self.candidates:
-            ridge = self.ridge(learned, variances.expand(len(scale), -1))
-            factor = torch.linalg.cholesky_ex(learned.gram + ridge).L
-            errors.append(unseen.squared_error(_solve(factor, learned.pull)).sum(1))
+        for some in self.candidates.split(max(1, _AT_ONCE // learned.gram.numel())):
+            factor = torch.linalg.cholesky_ex(learned.gram + self.ridge(learned, some[:, None])).L
+            errors.append(unseen.squared_error(_solve(factor, learned.pull)).sum(2))
         self.rows = fading * self.rows + unseen.rows.sum(1, keepdim=True)
-        errors_so_far = fading * self.errors + torch.stack(errors, 1).clamp(min=0) * scale**2
+        errors_so_far = fading * self.errors + torch.cat(errors).T.clamp(min=0) * scale**2
         self.errors = torch.minimum(errors_so_far, self.rows * span**2)
 
     def variances(self) -> Tensor:
@@ -60,19 +60,23 @@ class PriorChoice(Stateful):
         return torch.softmax(-_EVIDENCE * self.rows * errors.log(), 1) @ self.candidates
 
     def ridge(self, sums: Sums, variances: Tensor) -> Tensor:
-        """(runs, 1, width, width): σ² Σ₀⁻¹, for the groups' (runs, 2) variances.
-
-        The intercept's prior is on the output at the mean row, so that features count by how much
-        they vary, and not by their level.
-        """
+        """(..., runs, 1, width, width): σ² Σ₀⁻¹, for the groups' (..., runs, 2) variances."""
         rows = sums.rows.sum(1, keepdim=True).clamp(min=1e-12)
         constant = self.shapes.sum(0) == 0
         mean = (sums.features.sum(1) / rows).masked_fill(constant, 1)
         spread = sums.gram.diagonal(dim1=2, dim2=3).sum(1) / rows - mean**2
         sizes = (spread @ self.shapes.T).clamp(min=_LEAST_SIZE)
         precision = ((variances / sizes) @ self.shapes).reciprocal().masked_fill(constant, 0)
-        at_mean = mean.unsqueeze(2) * mean.unsqueeze(1) / _INTERCEPT_VARIANCE
-        return (torch.diag_embed(precision) + at_mean).unsqueeze(1)
+        return (torch.diag_embed(precision) + intercept_ridge(mean)).unsqueeze(-3)
+
+
+def intercept_ridge(mean: Tensor) -> Tensor:
+    """(runs, width, width), for the (runs, width) mean row.
+
+    The intercept's prior is on the output at that row, so that features count by how much they
+    vary, and not by their level.
+    """
+    return mean.unsqueeze(2) * mean.unsqueeze(1) / _INTERCEPT_VARIANCE
 
 
 def network_share(choice: PriorChoice) -> Tensor:

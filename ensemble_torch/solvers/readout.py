@@ -5,16 +5,21 @@ import math
 import torch
 from torch import Tensor
 
+from ensemble_torch._arrays import cast
 from ensemble_torch.data import Rows
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads import Weights
 from ensemble_torch.heads.base import OUTPUT_STD
+from ensemble_torch.model.likelihoods import CrossEntropy
 from ensemble_torch.model.loss import Loss
-from ensemble_torch.model.noise import MeasuredNoise
+from ensemble_torch.model.noise import MeasuredNoise, neglect, spread
+from ensemble_torch.model.units import LogOdds
 from ensemble_torch.solvers.prior_choice import PriorChoice
 from ensemble_torch.solvers.recursions import Potter
 from ensemble_torch.solvers.sums import Sums, cross_products
 from ensemble_torch.storage.state import Stateful
+
+_BY_ARM = ("anchors", "learned", "unseen", "explained", "click_spread")
 
 
 class Readout(Stateful):
@@ -22,12 +27,12 @@ class Readout(Stateful):
 
     Rows have the features for their x. `prior` is that of the (outputs, width) weights, the first
     of which are the head's weights `names`, and `anchors` is (runs, outputs, width, members). Where
-    the noise is measured, `choice` sets the prior instead, and each refit draws the members afresh.
+    the noise is measured, `choice` sets the prior instead.
 
     `learned` holds the cross products of the rows up to the last refit, and `unseen` of later ones.
     """
 
-    _saved = {n: n for n in ("recursion", "anchors", "learned", "unseen", "explained", "choice")}
+    _saved = {n: n for n in ("recursion", "choice", *_BY_ARM)}
 
     def __init__(
         self,
@@ -44,6 +49,8 @@ class Readout(Stateful):
         self.learned = anchors.new_zeros(runs, outputs, width + 2, width + 2)
         self.unseen = torch.zeros_like(self.learned)
         self.explained = anchors.new_zeros(runs, outputs)
+        self.click_spread = torch.ones_like(self.explained)
+        """For clicks, the factors that a measured noise level has in it."""
 
     @property
     def solutions(self) -> Tensor:
@@ -67,7 +74,11 @@ class Readout(Stateful):
 
     def add(self, rows: Rows) -> None:
         target, std = self.loss.units.target(rows.reward), self.loss.noise.of(rows.arm)
-        self.recursion.update(rows.x.double(), rows.arm, target, rows.noise.double(), std)
+        phi, noise = cast(rows.x, torch.float64), cast(rows.noise, torch.float64)
+        if rows.weight is not None:  # These are linearised clicks.
+            std = rows.weight.rsqrt().unsqueeze(1)
+            noise = noise * self.click_spread.gather(1, rows.arm).unsqueeze(2)
+        self.recursion.update(phi, rows.arm, target, noise, std)
 
     def unseen_errors(self, rows: Rows) -> Tensor:
         """(runs, outputs): Σ e² / (1 + φᵀΣφ/σ²) over these rows, which `add` has just had.
@@ -95,8 +106,8 @@ class Readout(Stateful):
     def solve(self, products: Tensor, repeats: float = 1.0, level: bool = True) -> None:
         """θₘ = (ΦᵀΦ + Λ)⁻¹ (Λθ₀ₘ + Φᵀy + σ Φᵀwₘ), where Λ = σ² Σ₀⁻¹ and wₘ is unit noise.
 
-        Each row behind the `cross_products` stands for `repeats` rows. `level` lets a measured noise
-        level follow the number of parameters that these rows fit.
+        Each row behind the `cross_products` stands for `repeats` rows. `level` lets a measured
+        noise level follow the number of parameters that these rows fit.
         """
         width = self.anchors.shape[2]
         self.learned = repeats * products[..., : width + 2]
@@ -104,18 +115,14 @@ class Readout(Stateful):
         sums = Sums.of(self.learned, self.loss.units)
         if self.choice is None:
             ridge = self._std() ** 2 * _precision(self.prior.root())
-            root = _inverse_root(sums.gram + ridge)
-            std, noise = self._std(), repeats * products[..., :width, width + 2 :]
         else:
             ridge = self.choice.ridge(sums, self.choice.variances())
-            root = _inverse_root(sums.gram + ridge)
-            if level:
-                assert isinstance(self.loss.noise, MeasuredNoise)
-                self.loss.noise.set_level(_fitted_parameters(sums, root))
-            std, noise = self._std(), repeats**0.5 * self._fresh_noise(sums.gram)
-            if self.loss.randomness.draws.given_anchors is None:
-                self.anchors = self._fresh_anchors(std * _inverse_root(ridge))
-                self._publish_anchors()
+        root = _inverse_root(sums.gram + ridge)
+        if level and self.loss.randomness.renews:
+            self._set_level(_fitted_parameters(sums, root))
+        std, noise = self._std(), repeats * products[..., :width, width + 2 :]
+        if self.loss.randomness.renews:
+            noise = repeats**0.5 * self._draw_afresh(sums.gram, std * _inverse_root(ridge))
         members = root @ (root.mT @ (ridge @ self.anchors + sums.pull + std * noise))
         self.recursion = Potter(std * root, members)
         self.explained = self._explained(self.learned)
@@ -127,12 +134,19 @@ class Readout(Stateful):
             self.learned[:, :kept] = old.learned
             self.solve(self.learned, level=False)
         self.recursion.state[:, :kept] = old.recursion.state
-        for name in ("anchors", "learned", "unseen", "explained"):
+        for name in _BY_ARM:
             getattr(self, name)[:, :kept] = getattr(old, name)
         self._publish_anchors()
 
     def _publish_anchors(self) -> None:
         self.loss.anchors = self.loss.anchors | self.as_weights(self.anchors.permute(0, 3, 1, 2))
+
+    def _set_level(self, fitted: Tensor) -> None:
+        noise, units = self.loss.noise, self.loss.units
+        if isinstance(noise, MeasuredNoise):
+            noise.set_level(fitted)
+        elif isinstance(units, LogOdds):  # A prior of the user's asks for the whole posterior.
+            self.click_spread = neglect(units.plays) * (1 if units.given else spread(fitted))
 
     def _std(self) -> Tensor:
         std = torch.as_tensor(self.loss.noise.std, dtype=torch.float64, device=self.loss.device)
@@ -143,17 +157,23 @@ class Readout(Stateful):
         pull = Sums.of(products, self.loss.units).pull
         return (self.recursion.root.mT @ pull / self._std()).square().sum((2, 3))
 
-    def _fresh_noise(self, gram: Tensor) -> Tensor:
-        """Φᵀw for new perturbations w. A root of ΦᵀΦ serves as the rows, which may be gone."""
-        runs, outputs, width, _ = gram.shape
+    def _draw_afresh(self, gram: Tensor, prior_root: Tensor) -> Tensor:
+        """Draws new anchors, and returns Φᵀw for new perturbations w.
+
+        A root of ΦᵀΦ serves as the rows, which may be gone.
+        """
+        (runs, outputs, width, _), randomness = gram.shape, self.loss.randomness
         size = gram.diagonal(dim1=2, dim2=3)
         root = torch.linalg.cholesky_ex(gram + torch.diag_embed(1e-10 * size + 1e-30)).L
-        noise = self.loss.randomness.noise(outputs * width, afresh=True)
-        return root @ noise.reshape(runs, outputs, width, -1)
-
-    def _fresh_anchors(self, root: Tensor) -> Tensor:
-        unit = self.loss.randomness.unit_anchors(*self.anchors.shape[1:3])
-        return self.prior.mean.unsqueeze(2) + root @ unit.permute(0, 2, 3, 1)
+        noise = randomness.noise(outputs * width, afresh=True).reshape(runs, outputs, width, -1)
+        unit = randomness.unit_anchors(outputs, width).permute(0, 2, 3, 1)
+        if isinstance(clicks := self.loss.likelihood, CrossEntropy):
+            share = self.click_spread[..., None, None]
+            unit, noise = share * unit, share * clicks.spread * noise
+        if randomness.draws.given_anchors is None:
+            self.anchors = self.prior.mean.unsqueeze(2) + prior_root @ unit
+            self._publish_anchors()
+        return root @ noise
 
 
 def readout_prior(loss: Loss, names: tuple[str, ...]) -> Gaussian:

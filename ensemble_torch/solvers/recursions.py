@@ -10,11 +10,13 @@ rows, members) unit perturbations, and the noise σ: a number, or (runs, 1, rows
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ensemble_torch._arrays import Either, product, subtract_outer
+from ensemble_torch._arrays import Either, like, product, squared_length, subtract_outer
 from ensemble_torch.storage.state import Stateful
 
 _FEW = 8  # Up to this many rows, rank-one updates are quicker than a factorisation.
@@ -30,7 +32,7 @@ def potter_update(block: Either, a: Either, target: Either, std: Either | float)
     width = a.shape[-1]
     change = product(a, block)
     phi, error = change[..., :width], change[..., width:]
-    variance = product(phi, phi.mT) + std * std
+    variance = squared_length(phi) + std * std
     gain = product(block[..., :width], phi.mT) / variance
     error -= target
     phi /= 1 + std / variance**0.5
@@ -41,7 +43,7 @@ class Potter(Stateful):
     """Keeps a square root of Σ, which unlike Σ itself cannot lose positive definiteness."""
 
     _saved = {"root_and_members": "state"}
-    transient = ("root", "solutions", "arrays", "run")
+    transient = ("root", "solutions", "run")
 
     def __init__(self, root: Tensor, start: Tensor) -> None:
         self.state = torch.cat([root.expand(*start.shape[:2], -1, -1), start], 3)
@@ -52,21 +54,18 @@ class Potter(Stateful):
         self.root = self.state[..., :width]
         self.solutions = self.state[..., width:].permute(0, 3, 1, 2)
         self.run = torch.arange(runs, device=self.state.device)
-        # One run's block for an arm is a view, and NumPy is quicker on it.
-        self.arrays = list(self.state[0, :, None].numpy()) if runs == 1 and self.run.is_cpu else []
 
-    def update(
-        self, a: Tensor, arm: Tensor, target: Tensor, noise: Tensor, std: Tensor | float
-    ) -> None:
-        if a.shape[1] > _FEW:
+    def update(self, a: Any, arm: Any, target: Tensor, noise: Any, std: Any) -> None:
+        if isinstance(a, np.ndarray):  # One row of one run, whose arm's block is a view.
+            potter_update(like(self.state, a)[:, arm.item()], a, target.item() + std * noise, std)
+        elif a.shape[1] > _FEW:
             self._update_by_factorising(a, arm, target, noise, std)
         elif a.shape[1] > 1:
             for row in (slice(n, n + 1) for n in range(a.shape[1])):
                 own = std.expand(-1, -1, a.shape[1])[..., row] if isinstance(std, Tensor) else std
                 self.update(a[:, row], arm[:, row], target[:, row], noise[:, row], own)
-        elif self.arrays:
-            std, block = float(std), self.arrays[int(arm.item())]
-            potter_update(block, a.numpy(), target.item() + std * noise.numpy(), std)
+        elif len(a) == 1 and a.is_cpu:
+            self.update(a.numpy(), arm, target, noise.numpy(), float(std))
         elif self.state.shape[1] == 1:
             potter_update(self.state[:, 0], a, (std * noise).add_(target.unsqueeze(2)), std)
         else:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ensemble_torch._arrays import library, like
 from ensemble_torch.data import Rows
 from ensemble_torch.model.loss import Loss
 from ensemble_torch.storage.state import Stateful
@@ -20,7 +21,7 @@ class Replay(Stateful):
     """
 
     _saved = {"rows_seen": "count", "rows": "fields"}
-    transient = ("run", "newest", "rows")
+    transient = ("run", "rows")
 
     def __init__(self, loss: Loss, capacity: int, random: Stream) -> None:
         self.capacity = capacity
@@ -31,7 +32,6 @@ class Replay(Stateful):
         self.restored()
 
     def restored(self) -> None:
-        self.newest = self.table[0].unsqueeze(1)
         self.rows = self.table.flatten(0, 1)
 
     @property
@@ -45,12 +45,14 @@ class Replay(Stateful):
 
     def add(self, rows: Rows) -> None:
         self.members = rows.noise.shape[2]
-        parts = [rows.x, rows.arm.unsqueeze(2), rows.reward.unsqueeze(2), rows.noise]
-        if rows.x.shape[1] == 1 and 0 < self.count < self.table.shape[0] - 1:  # The usual case.
+        parts = [rows.x, rows.arm[..., None], rows.reward[..., None], rows.noise]
+        packed = library(rows.x).concatenate(parts, 2).swapaxes(0, 1)
+        if packed.shape[0] == 1 and 0 < self.count < self.table.shape[0] - 1:  # The usual case.
             self.count += 1
-            self.table[self.count] = torch.cat(parts, 2, out=self.newest).squeeze(1)
+            table = like(self.table, packed)
+            table[0] = table[self.count] = packed[0]
             return
-        packed = torch.cat(parts, 2).transpose(0, 1)
+        packed = torch.as_tensor(packed, dtype=self.table.dtype)
         count = packed.shape[0]
         fitting = min(count, self.capacity - self.stored)
         if fitting:
@@ -60,11 +62,6 @@ class Replay(Stateful):
         if count > fitting:
             self._replace(packed[fitting:])
         self.table[0] = packed[-1]
-
-    def perturb(self, noise: Tensor) -> None:
-        """Replaces the stored rows' perturbations by (runs, stored, members) others."""
-        if self.stored:
-            self.table[1 : 1 + self.stored, :, -self.members :] = noise.transpose(0, 1)
 
     @property
     def fields(self) -> dict[str, Tensor]:

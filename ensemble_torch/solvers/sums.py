@@ -39,8 +39,8 @@ class Sums(NamedTuple):
         return cls(gram, pull, squares[..., 0], by_one[..., :width], by_one[..., width])
 
     def squared_error(self, weights: Tensor) -> Tensor:
-        """(runs, outputs): |y − Φθ|², for (runs, outputs, width, 1) weights θ."""
-        return self.squares + (weights * (self.gram @ weights - 2 * self.pull)).sum((2, 3))
+        """(..., runs, outputs): |y − Φθ|², for (..., runs, outputs, width, 1) weights θ."""
+        return self.squares + (weights * (self.gram @ weights - 2 * self.pull)).sum((-2, -1))
 
 
 def cross_products(rows: Rows, units: Units, outputs: int, with_noise: bool = False) -> Tensor:
