@@ -137,6 +137,7 @@ class Ensemble(Stateful):
                 self.solver._rehearse(rows.x.shape[1], rows.x.shape[1] / x.shape[1])
         if self.unreviewed.count:
             self._review()
+        if self.refits and self._next_refit(self.count - 1) != self.count:
             self._refit()
         self.solver.converge()
 
@@ -174,7 +175,7 @@ class Ensemble(Stateful):
         noise = self.randomness.noise(total) if noise is None else noise
         batch: _Batch = (self.head.encode(x), arm, reward, noise)
         while start < total:
-            due = next_refit(self.count, self.refits, self.loss.retention) if self.refits else 0
+            due = self._next_refit(self.count) if self.refits else 0
             stop = min(total, start + due - self.count) if due else total
             piece = batch if stop - start == total else tuple(a[:, start:stop] for a in batch)
             if self.standardizer is not None:
@@ -185,10 +186,13 @@ class Ensemble(Stateful):
             yield rows
             if due:
                 self.unreviewed.append(piece)
-                if self.count == due or self.unreviewed.count >= _REVIEW:
+                if self.count == due or max(self.unreviewed.count, total) >= _REVIEW:
                     self._review()
                 if self.count == due:
                     self._refit()
+
+    def _next_refit(self, count: int) -> int:
+        return next_refit(count, self.refits, self.loss.retention)
 
     def _review(self) -> None:
         """Measures the model on the latest rows, which it had not learned at the last refit."""

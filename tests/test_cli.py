@@ -158,3 +158,5 @@ def test_the_demo_shows_what_it_claims(tmp_path, capsys):
     assert beats(linear["es-30"], linear["es-3"])
     assert linear["es-30"]["regret"] == pytest.approx(linear["thompson"]["regret"], rel=0.25)
     assert beats(wheel["neural-es"], wheel["neural-greedy"])
+    noisy = agents(tmp_path / "noisy")
+    assert beats(noisy["default"], noisy["adam"]) and beats(noisy["default"], noisy["greedy"])

@@ -113,8 +113,10 @@ def test_the_reference_lists_every_public_name(name):
 
 
 def test_the_reference_lists_the_agents_methods_and_the_commands():
-    methods = {name for name in vars(et.EnsembleSampling) if not name.startswith("_")}
-    assert methods - {"transient"} <= {span.split("(")[0] for span in code_in_reference("`et`")}
+    methods = {name for name in dir(et.EnsembleSampling) if not name.startswith("_")}
+    assert methods - {"transient", "restored"} <= {
+        span.split("(")[0] for span in code_in_reference("`et`")
+    }
     assert set(cli.COMMANDS) <= {span.split()[0] for span in code_in_reference("Commands")}
 
 

@@ -112,3 +112,18 @@ def test_an_agent_stops_growing_at_the_replay_bound(tmp_path):
             yield (tmp_path / "agent").stat().st_size
 
     assert np.diff(list(sizes(100))) < 500 < 20_000 < np.diff(list(sizes(100_000)))
+
+
+def test_a_network_that_forgets_follows_a_late_change_as_quickly_as_an_early_one():
+    """Were the learning rate to go on falling, it would take six times as long."""
+
+    def progress(rows_before):
+        head, still = et.LinearHead(1, 1, bias=False), {"prior_scale": 0, "perturbation_scale": 0}
+        solver = Adam(batch_size=8)
+        agent = et.EnsembleSampling(head, 1, 0.1, solver, seed=0, forgetting=0.1, **still)
+        agent.observe(np.ones((50, 1)), np.zeros(50), np.zeros(50))
+        agent._model.solver.taken = rows_before  # As if it had been running for that long.
+        agent.observe(np.ones((40, 1)), np.zeros(40), np.full(40, 5.0))
+        return agent.weights.item()
+
+    assert progress(12_000) == pytest.approx(progress(50), rel=0.01)

@@ -43,6 +43,14 @@ def test_predictions_that_dwarf_the_rewards_warn_of_divergence_once():
 
 
 @pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("options", [{"noise_std": 100.0}, {"perturbation_scale": 300.0}])
+def test_far_too_much_doubt_warns_that_nothing_is_learned(head, options):
+    agent = et.EnsembleSampling(HEADS[head], 5, seed=0, **options)
+    (warning,) = warnings_of(agent, lambda mean, noise: 0.3 * mean + 0.1 * noise)
+    assert "explores without learning" in str(warning.message) and warning.filename == __file__
+
+
+@pytest.mark.parametrize("head", HEADS)
 def test_overflow_warns_once_and_then_no_action_is_chosen(head):
     agent = et.EnsembleSampling(HEADS[head], 5, 0.5, SGD(learning_rate=1e3), seed=0)
     x = np.random.default_rng(0).normal(size=(100, 4))

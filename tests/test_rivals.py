@@ -241,3 +241,14 @@ def test_runs_are_independent(kind):
 def test_refuses_settings_that_it_cannot_honour(spec, message):
     with pytest.raises(ValueError, match=message):
         et.simulate(Wheel(), build_agent(spec, Wheel().task), 1)
+
+
+def test_the_hypermodels_factor_has_its_networks_rows_when_the_scales_change():
+    agent = et.agents.Hypermodel(3)
+    agent.start(et.Task(3, 2), 1, et.Streams(0))
+    for x in 100 + 10 * normal(20, 1, 3):
+        agent.learn(x, x[:, :2].argmax(1), x[:, 0])
+    network, factor = (
+        s.replay.everything() for s in (agent._solvers().network, agent._solvers().factor)
+    )
+    assert torch.equal(network.x, factor.x) and torch.equal(network.arm, factor.arm)

@@ -20,7 +20,7 @@ from ensemble_torch.model.loss import Loss
 from ensemble_torch.model.units import Units
 from ensemble_torch.solvers import Solver
 from ensemble_torch.solvers.kinds import build_solver
-from ensemble_torch.solvers.readout import readout_prior
+from ensemble_torch.solvers.readout import readout_names, readout_prior
 from ensemble_torch.streams import Stream, Streams
 
 
@@ -33,7 +33,7 @@ class _Column(Head):
         row = torch.zeros(loss.runs, 1, self.features, dtype=torch.float64, device=loss.device)
         row = loss.head.embed(loss.head.encode(row).to(loss.dtype))
         loss.head.last_hidden(network.weights, row)  # A head with no such layer says so now.
-        prior = readout_prior(loss, loss.head.per_arm).to(loss.device, loss.dtype)
+        prior = readout_prior(loss, readout_names(loss)).to(loss.device, loss.dtype)
         # The prior's shape moves into φ, because a solver is quickest with one deviation for all.
         root = prior.root()
         self.mixing = root / root[0, 0]

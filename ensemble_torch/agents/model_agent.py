@@ -157,7 +157,7 @@ class NetworkAgent(ModelAgent):
 
     def refuse_forgetting(self) -> None:
         if self.forgetting:
-            raise ValueError('this agent cannot forget; "es", "bootstrap" and "hypermodel" can')
+            raise ValueError('this agent cannot forget; "es" and "neural-linear" can')
 
     def _make_solver(self, streams: Streams) -> _kinds.Spec:
         if isinstance(self.solver, Solver):

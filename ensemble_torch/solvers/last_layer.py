@@ -19,7 +19,7 @@ from ensemble_torch.solvers.base import Solver
 from ensemble_torch.solvers.gradient import Adam
 from ensemble_torch.solvers.iterative import ReplaySolver
 from ensemble_torch.solvers.prior_choice import network_share
-from ensemble_torch.solvers.readout import Readout, make_readout
+from ensemble_torch.solvers.readout import Readout, make_readout, readout_names
 from ensemble_torch.solvers.sums import cross_products
 
 MOST_INPUTS = 33
@@ -67,7 +67,7 @@ class LastLayer(Solver):
 
     def setup(self) -> None:
         loss, head = self.loss, self.loss.head
-        self.names = tuple(name for name in head.per_arm if name in loss.priors)
+        self.names = readout_names(loss)
         self.clicks = loss.likelihood if isinstance(loss.likelihood, CrossEntropy) else None
         if not self.names or not (loss.likelihood.squared_error or self.clicks):
             raise ValueError(
@@ -143,7 +143,8 @@ class LastLayer(Solver):
     def _start_network(self) -> None:
         """Its loss is the members', for one member with no perturbations."""
         self.network_loss = loss = copy.copy(self.loss)
-        loss.members, loss.anchors = 1, self._network_anchors()
+        loss.anchors = loss.first_draw = self._network_anchors()
+        loss.members = 1
         loss.noise = Noise(FIRST_LEVEL if loss.noise.measured else loss.noise.std)
         loss.likelihood = SquaredError(loss.units, loss.noise, perturbed=False)
         if self.clicks:

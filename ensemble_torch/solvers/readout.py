@@ -176,6 +176,11 @@ class Readout(Stateful):
         return root @ noise
 
 
+def readout_names(loss: Loss) -> tuple[str, ...]:
+    """The weights of a head's linear last layer; none if it has no such layer."""
+    return tuple(name for name in loss.head.per_arm if name in loss.priors)
+
+
 def readout_prior(loss: Loss, names: tuple[str, ...]) -> Gaussian:
     """The prior of the (outputs, width) weights that multiply a head's `last_hidden`."""
     priors = loss.head.priors()

@@ -1,5 +1,6 @@
 """Checks a head and a solver against the paper's update."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from ensemble_torch import _checks, _kinds, reference
 from ensemble_torch._arrays import Array
 from ensemble_torch.data import Rows
-from ensemble_torch.heads import Head, LinearHead, Weights
+from ensemble_torch.heads import BackboneHead, Head, LinearHead, Weights
 from ensemble_torch.online.ensemble_sampling import EnsembleSampling
 from ensemble_torch.solvers import LastLayer
 from ensemble_torch.solvers.readout import readout_prior
@@ -58,6 +59,9 @@ def verify(
     """
     random = Streams(_checks.whole("seed", seed, 0)).open("environment").numpy
     head = _awkward_head(random) if head is None else head
+    if isinstance(head, BackboneHead):  # A frozen one would otherwise keep its own precision.
+        head = copy.deepcopy(head)
+        head.module.double()
     noise_std = _checks.positive("noise_std", noise_std)
     agent = EnsembleSampling(head, members, noise_std, solver, seed, torch.float64, device)
     twin, gaps, other_actions = _Twin(agent, noise_std), [], 0

@@ -19,7 +19,7 @@ Spec = dict[str, Any]
 MAX_NAME_LENGTH = 60
 MAX_STEPS = 10**10
 MAX_FILE_BYTES = 10**7
-_CODE_SETTINGS = ("kind", "head", "solver", "factory", "backbone")
+_CODE_SETTINGS = ("kind", "head", "solver", "perturbation", "factory", "backbone")
 """The settings whose value may be "file.py:name"."""
 
 

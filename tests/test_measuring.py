@@ -1,0 +1,235 @@
+"""Without `noise_std`: the measured noise, robust scales, and the draws made afresh."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import ensemble_torch as et
+from ensemble_torch.agents import ES
+from ensemble_torch.environments import Environment, Round, Wheel
+from ensemble_torch.model import noise, rewards
+
+HEADS = {
+    "linear": (et.LinearHead(3, 2), None),
+    "last layer": (et.MLPHead(3, 2, (16,)), None),
+    "adam": (et.MLPHead(3, 2, (16,)), "adam"),
+}
+every_head = pytest.mark.parametrize("name", HEADS)
+PROBE = np.array([[1.0, 0.0, 0.0], [-1.0, 0.0, 0.0]])
+
+
+def make(name, **options):
+    head, solver = HEADS[name]
+    return et.EnsembleSampling(head, solver=solver, seed=0, **options)
+
+
+def log(rows, noise_std=0.5, seed=0):
+    """Arm 0 pays x₀ and arm 1 pays −x₀."""
+    rng = np.random.default_rng(seed)
+    x, arms = rng.normal(size=(rows, 3)), np.arange(rows) % 2
+    return x, arms, (1 - 2 * arms) * x[:, 0] + noise_std * rng.normal(size=rows)
+
+
+def has_learned(agent, probe=PROBE):
+    found = agent.predict(probe).mean(1).flatten()
+    return found.tolist() == pytest.approx([1, -1, -1, 1], abs=0.35)
+
+
+@every_head
+@pytest.mark.parametrize("noise_std", [0.5, 20.0])
+def test_the_noise_is_measured(name, noise_std):
+    agent, rows = make(name), 1024
+    agent.observe(*log(rows, noise_std))
+    # The fading sums are worth about half the rows. A network's own errors add to the noise.
+    error = 4 / math.sqrt(rows)
+    most = 1 + error + (0.3 if name == "adam" else 0.05)
+    assert 1 - error < agent.diagnostics()["noise_std"] / noise_std < most
+
+
+def test_errors_are_those_on_rows_not_yet_learned():
+    """With more features than rows, a network's errors on its own rows say nothing."""
+    rng = np.random.default_rng(0)
+    agent = et.EnsembleSampling(et.MLPHead(200, 1), seed=0)
+    x, paid = rng.normal(size=(128, 200)), rng.normal(size=128)
+    agent.fit(x, np.zeros(128), paid)
+    own_errors = agent.predict(x).mean(1)[:, 0].numpy() - paid
+    assert agent.diagnostics()["noise_std"] > 2 * own_errors.std()
+
+
+def test_the_sum_of_errors_is_that_of_one_row_at_a_time():
+    agent, (x, arms, paid) = make("linear", prior_scale=0, perturbation_scale=0), log(288)
+    agent.observe(x[:256], arms[:256], paid[:256])
+    model, expected = agent._model, np.zeros(2)
+    before = model.noise.errors.clone()
+    for row, arm, reward in zip(x[256:-1], arms[256:-1], paid[256:-1], strict=True):
+        spread = model.embed(torch.tensor(row)[None, None]) @ model.solver.covariance_root()[:, arm]
+        doubt = (spread.square().sum() / model.noise.std[0, arm] ** 2).item()
+        expected[arm] += (reward - agent.predict(row)[0, arm].item()) ** 2 / (1 + doubt)
+        agent.observe(row, arm, reward)
+    model._review()
+    assert (model.noise.errors - before)[0].tolist() == pytest.approx(expected)
+
+
+@every_head
+@pytest.mark.parametrize("place", [0, 100, 1050])
+def test_one_wild_reward_is_clipped(name, place):
+    agent, (x, arms, paid) = make(name), log(1152)
+    paid[place] = 1e9
+    agent.observe(x, arms, paid)
+    assert has_learned(agent)
+    assert agent.diagnostics()["rewards_clipped"] == 1 and agent.diagnostics()["noise_std"] < 1
+
+
+@every_head
+@pytest.mark.parametrize("place", [0, 1050])
+def test_a_sentinel_does_not_blind_a_column(name, place):
+    agent, (x, arms, paid) = make(name), log(1152)
+    x[place, 0] = 99_999
+    agent.observe(x, arms, paid)
+    assert has_learned(agent)
+    assert torch.equal(agent.predict([1e3, 0, 0]), agent.predict([1e6, 0, 0]))
+
+
+def test_a_rare_category_counts_no_more_than_a_common_one():
+    """Divided by its deviation, the rare column would be five times the other's size."""
+    agent, rows = make("linear"), np.arange(256)
+    agent.observe(np.c_[rows % 100 == 0, rows % 2, 0 * rows], rows // 2 % 2, np.sin(rows))
+    change = agent._model.embed(torch.eye(3).double()[None]).diff(dim=1)[0, 0]
+    assert change[:2].tolist() == pytest.approx([-1, 1])
+
+
+def test_a_column_that_first_varies_late_is_learned_in_its_own_units():
+    agent, (x, arms, paid) = make("linear"), log(1600, 0.1)
+    x[:1100, 0], paid[:1100] = 0, paid[:1100] - (1 - 2 * arms[:1100]) * x[:1100, 0]
+    x[1100, 0], paid[1100] = 1, 1
+    agent.observe(x * [1e-4, 1, 1], arms, paid)
+    found = agent.predict(PROBE * [0.3e-4, 1, 1]).mean(1).flatten()
+    assert found.tolist() == pytest.approx([0.3, -0.3, -0.3, 0.3], abs=0.1)
+
+
+def test_it_relies_on_the_network_only_where_that_predicts_better():
+    x, arms, linear = log(1024)
+    shares = []
+    for paid in (linear, np.abs(x[:, 1]) * 3 + linear):
+        agent = make("last layer")
+        agent.observe(x, arms, paid)
+        shares.append(agent.diagnostics()["network_share"])
+    assert shares[0] < 0.5 < shares[1]
+
+
+def test_fit_on_logged_clicks_does_not_learn_their_noise():
+    def errors(seed):
+        rng = np.random.default_rng(seed)
+        x, arms = np.c_[rng.integers(2, size=3000), rng.normal(size=(3000, 9))], np.arange(3000) % 2
+        rates = np.where(x[:, :1] == [0, 1], 0.1, 0.03)
+        clicks = rng.random(3000) < rates[range(3000), arms]
+        agent = et.EnsembleSampling(et.MLPHead(10, 2), seed=seed).fit(x, arms, clicks)
+        return np.sqrt(np.square(agent.predict(x).mean(1).numpy() - rates).mean()) / rates.std()
+
+    ratios = np.array([errors(seed) for seed in range(4)])
+    assert ratios.mean() + 4 * ratios.std(ddof=1) / 2 < 1
+
+
+@pytest.mark.parametrize("name", ["linear", "last layer"])
+def test_the_members_mean_is_the_posteriors_and_they_are_drawn_afresh(name):
+    agent, still = make(name), make(name, prior_scale=0, perturbation_scale=0)
+    for each in (agent, still):
+        each.observe(*log(70))
+    torch.testing.assert_close(
+        agent.predict(PROBE).mean(1), still.predict(PROBE)[:, 0], atol=1e-5, rtol=0
+    )
+    before = agent.anchors
+    agent.observe(*log(1))
+    assert torch.equal(agent.anchors, before)
+    agent.observe(*log(1))  # Row 72 is a refit.
+    assert (agent.anchors[:, -2:] != before[:, -2:]).all()
+
+
+def test_fresh_members_have_the_law_of_the_posterior_that_is_in_use():
+    def worst_error(**scales):
+        agent = et.EnsembleSampling(et.LinearHead(3, 2), members, seed=0, **scales)
+        agent.observe(*log(12))
+        weights, root = agent.weights[:, :4], agent._model.solver.covariance_root()[0, 0]
+        white = torch.linalg.solve(root, (weights - weights.mean(0)).T)
+        return ((white.cov() - torch.eye(4)) / (1 + torch.eye(4)).sqrt()).abs().max() * members**0.5
+
+    members = 8000
+    assert worst_error() < 4
+    assert worst_error(prior_scale=0) > 6 and worst_error(perturbation_scale=0.9) > 6
+
+
+class SteadyOrBetter(Environment):
+    """Arm 0 always pays 0, and arm 1 pays 0.5 on average with much noise."""
+
+    task = et.Task(features=1, actions=2)
+
+    def next_round(self):
+        means = torch.tensor([0.0, 0.5], dtype=torch.float64).expand(self.runs, -1)
+        return Round(means.new_ones(self.runs, 1), means)
+
+    def reward(self, action, mean):
+        return mean + 3 * action * self.random.normal(self.runs)
+
+
+@pytest.mark.parametrize(
+    ("environment", "head", "steps", "runs", "mechanism"),
+    [
+        (Wheel(0.9), "linear", 1000, 64, (rewards, "PRIZE", 0.0)),
+        (SteadyOrBetter(), "linear", 1000, 400, (noise, "arm_deviation", lambda e, r, pool: pool)),
+        (SteadyOrBetter(), "linear", 1000, 400, (noise, "NEGLECT", 0.0)),
+    ],
+    ids=["rare prizes", "each arm's noise", "neglect"],
+)
+def test_each_guard_against_locking_on_lowers_regret(
+    environment, head, steps, runs, mechanism, monkeypatch
+):
+    held = et.simulate(environment, ES(head=head), steps, runs).regrets
+    monkeypatch.setattr(*mechanism)
+    gain = et.Result(et.simulate(environment, ES(head=head), steps, runs).regrets - held)
+    assert gain.regret > 3 * gain.regret_se
+
+
+MODES = {
+    "paper": (et.LinearHead(3, 2), {"noise_std": 0.5}),
+    "measured": (et.LinearHead(3, 2), {}),
+    "clicks": (et.LinearHead(3, 2), {"likelihood": "bernoulli"}),
+    "last layer": (et.MLPHead(3, 2, (16,)), {}),
+    "adam": (et.MLPHead(3, 2, (16,)), {"solver": "adam"}),
+    "adam with noise_std": (et.MLPHead(3, 2, (16,)), {"noise_std": 0.3}),
+    "adam on clicks": (et.MLPHead(3, 2, (16,)), {"solver": "adam", "likelihood": "bernoulli"}),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_scales_multiply_the_members_deviations(mode):
+    def predictions(prior_scale, perturbation_scale):
+        head, options = MODES[mode]
+        scales = {"prior_scale": prior_scale, "perturbation_scale": perturbation_scale}
+        agent = et.EnsembleSampling(head, seed=0, **options, **scales)
+        x, arms, paid = log(200)
+        agent.observe(x, arms, paid > 0)
+        return agent.predict(PROBE)
+
+    neither, both = predictions(0, 0), predictions(1, 1)
+    assert neither.std(1).max() < 1e-5
+    assert neither[0, 0, 0] - neither[0, 0, 1] > 0.4  # It still learns.
+    assert min(predictions(1, 0).std(1).min(), predictions(0, 1).std(1).min()) > 1e-5
+    if mode in ("paper", "measured", "last layer"):  # A member is linear in its draws.
+        torch.testing.assert_close(
+            predictions(2, 2) - neither, 2 * (both - neither), atol=1e-5, rtol=0
+        )
+
+
+def test_a_perturbation_law_is_a_function():
+    def constant(random, shape):
+        return torch.arange(3.0).expand(shape)
+
+    agent = et.EnsembleSampling(et.LinearHead(1), 3, 2.0, perturbation=constant, prior_scale=0)
+    agent.observe([[2.0]], 0, 1.0)
+    assert agent.perturbations.tolist() == [[0, 2, 4]]
+    assert agent.weights.flatten().tolist() == pytest.approx([0.25, 0.75, 1.25])
+    broken = et.EnsembleSampling(et.LinearHead(1), perturbation=lambda random, shape: torch.ones(2))
+    with pytest.raises(ValueError, match="must return a tensor of shape"):
+        broken.observe([[2.0]], 0, 1.0)
