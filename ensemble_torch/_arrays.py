@@ -17,6 +17,7 @@ Either = TypeVar("Either", Array, Tensor)
 
 # Up to this many entries NumPy's BLAS stays on one thread, as the rest of a job does.
 _SMALL = 4096
+_SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 _VIEWS: dict[int, tuple[int, Array]] = {}
 
 
@@ -39,12 +40,11 @@ def like(tensor: Tensor, other: Array | Tensor) -> Any:
 
 
 def cast(array: Any, dtype: torch.dtype) -> Any:
-    """Floating-point numbers in float32 or float64, and not copied if they are so already."""
-    if array.itemsize == dtype.itemsize:
-        return array
-    if type(array) is np.ndarray:
-        return array.astype(np.float64 if dtype is torch.float64 else np.float32)
-    return array.type(dtype)
+    """In float32 or float64, and not copied if it is so already."""
+    if type(array) is not np.ndarray:
+        return array if array.dtype is dtype else array.type(dtype)
+    wanted = _DOUBLE if dtype is torch.float64 else _SINGLE
+    return array if array.dtype is wanted else array.astype(wanted)
 
 
 def clamp(array: Any, lowest: Any, highest: Any) -> Any:

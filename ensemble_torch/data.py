@@ -42,7 +42,7 @@ class Rows(NamedTuple):
     reward: Tensor
     """(runs, rows): as the likelihood recorded it."""
     noise: Tensor
-    """(runs, rows, members): each perturbation in units of the noise, drawn once and for good."""
+    """(runs, rows, members): each perturbation in units of the noise."""
     weight: Tensor | None = None
     """(runs, rows): what forgetting has left of each row, or None for all of it."""
 

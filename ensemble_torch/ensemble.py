@@ -173,7 +173,7 @@ class Ensemble(Stateful):
         """The rows for the solver, in pieces between which any refit that is due takes place."""
         start, total = 0, x.shape[1]
         noise = self.randomness.noise(total) if noise is None else noise
-        batch: _Batch = (self.head.encode(x), arm, reward, noise)
+        batch: _Batch = (self.head.encode(x), arm, cast(reward, torch.float64), noise)
         while start < total:
             due = self._next_refit(self.count) if self.refits else 0
             stop = min(total, start + due - self.count) if due else total

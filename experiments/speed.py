@@ -99,12 +99,38 @@ def linear_runs() -> Iterator[Row]:
         yield name, "bayesianbandits' NormalRegressor TS", mine, peer[0]
 
 
+def largest_of_seven(steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """Contexts of nine features, and the seven arms' rewards."""
+    xs = np.random.default_rng(0).normal(size=(steps, 9))
+    return xs, np.eye(7)[xs[:, :7].argmax(1)]
+
+
 def mlp_agent() -> Iterator[Row]:
-    xs = np.random.default_rng(0).normal(size=(2000, 9))
-    means = np.eye(7)[xs[:, :7].argmax(1)]
-    ours = agent_loop(et.EnsembleSampling(et.MLPHead(9, 7), seed=0), xs, means)
-    mine, plain = race(ours, baselines.module_per_member(xs[:200], means[:200]))
-    yield "One default MLP agent", "a module and an Adam per member", mine, plain
+    """Refits are most frequent at first, so each turn starts a new agent."""
+    xs, means = largest_of_seven(10_000)
+
+    def new_agent(steps: int) -> Work:
+        return lambda: agent_loop(
+            et.EnsembleSampling(et.MLPHead(9, 7), seed=0), xs[:steps], means[:steps]
+        )()
+
+    baseline = baselines.module_per_member(xs[:200], means[:200])
+    whole, start, plain = race(new_agent(10_000), new_agent(2_000), baseline)
+    yield "One default MLP agent, 10,000 steps", "a module and an Adam per member", whole, plain
+    yield "Its first 2,000 steps", "the same", start, plain
+
+
+def long_run() -> Iterator[Row]:
+    agent, steps, updates = et.EnsembleSampling(et.MLPHead(9, 7), seed=0), [], []
+    for x, mean in zip(*largest_of_seven(100_000), strict=True):
+        start, decision = time.process_time(), agent.act(x)
+        chosen = time.process_time()
+        agent.update(decision, mean[decision.action])
+        updates.append(time.process_time() - chosen)
+        steps.append(time.process_time() - start)
+    late, early = float(np.mean(steps[50_000:])), float(np.mean(steps[5_000:10_000]))
+    yield "Its steps 50,001 to 100,000", "steps 5,001 to 10,000", late, early
+    yield "Its slowest update in 100,000", "a quarter of a second", max(updates), 0.25
 
 
 def linear_agent() -> Iterator[Row]:
@@ -163,7 +189,9 @@ def sweep() -> Iterator[Row]:
 
 
 def main() -> None:
-    works = {w.__name__: w for w in (linear_runs, mlp_agent, linear_agent, network, sweep)}
+    works = {
+        w.__name__: w for w in (linear_runs, mlp_agent, long_run, linear_agent, network, sweep)
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("work", nargs="*", help=f"any of: {', '.join(works)}; all by default")
     chosen = parser.parse_args().work or list(works)

@@ -189,3 +189,15 @@ def test_clicks_reach_the_mode_that_newtons_method_finds():
         for solver in ("last-layer", "newton")
     ]
     torch.testing.assert_close(*found, rtol=0, atol=0.01)
+
+
+def test_huge_collinear_columns_are_solved():
+    x, arms, rewards, _ = data(130)
+    x = 1e6 * x[:, [0, 1, 1, 2]]
+    found = [
+        et.EnsembleSampling(et.LinearHead(4, 3), 5, 0.01, solver, seed=0, dtype="float64")
+        .fit(x, arms, rewards)
+        .predict(x)
+        for solver in ("last-layer", "closed-form")
+    ]
+    torch.testing.assert_close(*found, rtol=0, atol=1e-3)

@@ -231,5 +231,19 @@ def test_a_perturbation_law_is_a_function():
     assert agent.perturbations.tolist() == [[0, 2, 4]]
     assert agent.weights.flatten().tolist() == pytest.approx([0.25, 0.75, 1.25])
     broken = et.EnsembleSampling(et.LinearHead(1), perturbation=lambda random, shape: torch.ones(2))
-    with pytest.raises(ValueError, match="must return a tensor of shape"):
+    with pytest.raises(ValueError, match="must return finite numbers of shape"):
         broken.observe([[2.0]], 0, 1.0)
+
+
+@pytest.mark.parametrize("name", ["linear", "last layer"])
+def test_rewards_whose_squares_underflow_do_no_harm(name):
+    agent, (x, arms, paid) = make(name), log(300)
+    agent.observe(x[:3], arms[:3], 1e-170 * paid[:3])
+    agent.observe(x, arms, paid)
+    assert has_learned(agent)
+
+
+def test_a_rate_that_suits_sgd_stays_stable_as_the_measured_noise_falls():
+    agent = et.EnsembleSampling(et.LinearHead(3, 2), solver=et.solvers.SGD(0.003), seed=0)
+    agent.observe(*log(800, noise_std=0))
+    assert has_learned(agent) and agent.diagnostics()["noise_std"] < 0.1

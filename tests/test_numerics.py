@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -114,3 +115,11 @@ def test_a_copy_continues_identically_and_apart(clone, head, options):
     assert torch.equal(agent.weights, before) and not torch.equal(twin.weights, before)
     assert play(agent, 1) == decisions
     assert torch.equal(agent.weights, twin.weights)
+
+
+def test_a_copy_for_another_process_shares_no_memory():
+    agent = et.EnsembleSampling(et.LinearHead(1, 2), noise_std=0.5, seed=0)
+    before = agent.weights
+    twin = pickle.loads(ForkingPickler.dumps(agent))
+    twin.observe([1.0], 0, 100.0)
+    assert torch.equal(agent.weights, before) and not torch.equal(twin.weights, before)

@@ -294,6 +294,16 @@ def test_the_users_own_head_is_asked_for(tmp_path):
     assert behaviour(et.load(tmp_path / "agent", head=Own(3, 2))) == behaviour(agent)
 
 
+def test_what_a_user_adds_to_an_agent_is_kept(tmp_path):
+    class Labelled(et.EnsembleSampling):
+        pass
+
+    agent = Labelled(et.LinearHead(3, 2), seed=0)
+    agent.label = "spring"
+    agent.save(tmp_path / "agent")
+    assert et.load(tmp_path / "agent").label == "spring"
+
+
 def test_a_solver_is_not_silently_passed_over():
     with pytest.raises(ValueError, match="leave solver= out"):
         et.load(RELEASED / "mlp.safetensors", solver="newton")

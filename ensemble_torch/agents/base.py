@@ -74,6 +74,8 @@ class Agent(Stateful, Described, ABC):
     def act(self, x: Tensor) -> Tensor:
         """(runs,) actions, uniform among the tied best."""
         scores = self.scores(x)
+        if scores.shape != (self.runs, self.task.actions):
+            raise ValueError(f"scores must be (runs, actions), not {tuple(scores.shape)}")
         if epsilon := self._total_exploration():
             scores = explore(scores, self.random.uniform(self.runs, 1) < epsilon)
         return best_action(scores, self.ties.uniform(self.runs))

@@ -23,6 +23,7 @@ class _Chain(GradientSolver):
     """
 
     _saved = {"mean_square": "mean_square"}
+    _normalises_steps = True
 
     def __init__(self, temperature: float, **settings: Any) -> None:
         super().__init__(**settings)

@@ -1,6 +1,7 @@
 """A perceptron's gradient by hand, which takes a third of autograd's time."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,15 +31,17 @@ def _leaky_relu_backward(slope: Tensor, output: Tensor) -> Tensor:
     return _aten.leaky_relu_backward.grad_input(slope, output, 0.01, True, grad_input=slope)
 
 
+def _leaky_relu_on_array(array: Any) -> Any:
+    return np.maximum(array, 0.01 * array)
+
+
 def _tanh_backward(slope: Tensor, output: Tensor) -> Tensor:
     return _aten.tanh_backward.grad_input(slope, output, grad_input=slope)
 
 
 ACTIVATIONS = {
-    "relu": Activation(torch.relu_, _relu_backward, lambda a: np.maximum(a, 0)),
-    "leaky-relu": Activation(
-        functional.leaky_relu_, _leaky_relu_backward, lambda a: np.maximum(a, 0.01 * a)
-    ),
+    "relu": Activation(torch.relu_, _relu_backward, partial(np.maximum, 0)),
+    "leaky-relu": Activation(functional.leaky_relu_, _leaky_relu_backward, _leaky_relu_on_array),
     "tanh": Activation(torch.tanh_, _tanh_backward, np.tanh),
 }
 

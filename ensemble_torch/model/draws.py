@@ -96,9 +96,10 @@ class Randomness(Stateful):
         if as_array and self.draws.perturbation is gaussian:
             unit = stream.numpy.standard_normal(shape)
         else:
-            unit = self.draws.perturbation(stream, shape)
-            if not isinstance(unit, Tensor) or unit.shape != shape:
-                raise ValueError(f"a perturbation law must return a tensor of shape {shape} here")
+            unit = torch.as_tensor(self.draws.perturbation(stream, shape))
+            is_users = self.draws.perturbation not in LAWS.values()
+            if unit.shape != shape or (is_users and unit.is_cpu and not unit.isfinite().all()):
+                raise ValueError(f"a perturbation law must return finite numbers of shape {shape}")
             unit = unit.double().numpy() if as_array else unit.to(self.device, torch.float64)
         unit = _centred(unit, 2) if self.centres else unit
         return unit if scale == 1 else scale * unit

@@ -12,6 +12,7 @@ SPREAD = 0.7
 NEGLECT = 0.5
 FIRST_LEVEL = 0.1  # In the output's units, until there is something to measure.
 _FITTED = 5.0  # The parameters that a solver is taken to fit, unless it can count them.
+_LEAST_LEVEL = 1e-6  # For rewards so small that their squares are 0.
 _QUIETEST = 1e-3  # As a share of the rewards' range. It keeps the loss finite on exact rewards.
 
 
@@ -96,7 +97,9 @@ class MeasuredNoise(Noise):
         own = arm_deviation(self.errors, self.rows, self.pooled)
         level = own * spread(self.fitted) * neglect(self.plays)
         level = torch.maximum(level, self.units.seen.hidden_prize()) / self.units.scale
-        return torch.where(self.pooled > 0, level, FIRST_LEVEL).to(self.std.dtype)
+        return torch.where(self.pooled > 0, level.clamp(min=_LEAST_LEVEL), FIRST_LEVEL).to(
+            self.std.dtype
+        )
 
 
 def arm_deviation(errors: Tensor, rows: Tensor, pooled: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ _MARGIN = 0.5
 PRIZE = 10.0  # At first, a beaten arm may hide rewards this many times its shortfall.
 _PRIZE_PATIENCE = 400  # Rows until that doubt has halved.
 _PRIZE_PLAYS = 12
+_FAIR_TRIAL = 32
 
 
 class RewardSummary(Stateful):
@@ -90,8 +91,18 @@ class RewardSummary(Stateful):
     def hidden_prize(self) -> Tensor:
         """A noise level that leaves room for rare rewards, in contexts that have not come yet.
 
-        It follows how far all of one arm's rewards are below all of another's, and it fades.
+        It follows how far all of one arm's rewards are below all of another's, and it fades. A
+        leader that always pays the same shows no sign that anything varies, so it casts doubt only
+        on arms that have hardly been tried.
         """
-        leader = torch.where(self.plays >= _PRIZE_PLAYS, self.low, -torch.inf).amax(1, keepdim=True)
-        beaten = self.tame_high.nan_to_num(neginf=torch.inf).amin(1, keepdim=True)
-        return PRIZE * (leader - beaten).clamp(min=0) / (1 + (self.count / _PRIZE_PATIENCE) ** 2)
+        leads = self.plays >= _PRIZE_PLAYS
+        gaps = [
+            self._gap(leads & (self.low < self.high), self.plays > 0),
+            self._gap(leads, self.plays < _FAIR_TRIAL),
+        ]
+        return PRIZE * torch.maximum(*gaps) / (1 + (self.count / _PRIZE_PATIENCE) ** 2)
+
+    def _gap(self, leaders: Tensor, beaten: Tensor) -> Tensor:
+        top = self.low.masked_fill(~leaders, -torch.inf).amax(1, keepdim=True)
+        best = self.tame_high.nan_to_num(neginf=torch.inf).masked_fill(~beaten, torch.inf)
+        return (top - best.amin(1, keepdim=True)).clamp(min=0)

@@ -8,7 +8,7 @@ from ensemble_torch._arrays import cast, clamp, like
 from ensemble_torch.model.rewards import RewardSummary
 from ensemble_torch.storage.state import Stateful
 
-_DEVIATIONS = 3.0  # The learned scale, in deviations of the rewards. Default priors suit it.
+DEVIATIONS = 3.0  # The learned scale, in deviations of the rewards. Default priors suit it.
 
 
 class Units(Stateful):
@@ -95,7 +95,7 @@ class LearnedUnits(Units):
     def refit(self) -> None:
         """The offset gives every arm one vote, so that an arm in favour does not raise it."""
         self.offset = self.seen.mean_of_arms()
-        scale = _DEVIATIONS * torch.maximum(self.seen.deviation(), self.seen.hidden_prize())
+        scale = DEVIATIONS * torch.maximum(self.seen.deviation(), self.seen.hidden_prize())
         self.scale = torch.where(scale > 0, scale, 1)
 
     def add_arms(self, count: int) -> None:

@@ -53,7 +53,17 @@ class OnlineAgent(state.Stateful):
         "rewards": "_rewards",
         "health": "_health",
     }
-    transient = ("listeners", "encoding", "_template", "_shape", "_inputs", "_latest", "_built")
+    _open_to_users = True
+    transient = (
+        "listeners",
+        "encoding",
+        "_template",
+        "_shape",
+        "_inputs",
+        "_latest",
+        "_built",
+        "_takes_arrays",
+    )
 
     def __init__(
         self,
@@ -199,6 +209,10 @@ class OnlineAgent(state.Stateful):
     @exploration_floor.setter
     def exploration_floor(self, value: float) -> None:
         self._agent._exploration_floor = _checks.number("exploration_floor", value, 0, 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, because torch would share the tensors' memory with another process."""
+        return copy.deepcopy(vars(self), {id(self): self})
 
     def _task(self, actions: int) -> Task:
         shape, conjugate = self._shape, None

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from ensemble_torch.data import join
 from ensemble_torch.model.loss import Loss
-from ensemble_torch.model.rewards import MOST_CLIPPED, RewardSummary
+from ensemble_torch.model.rewards import MOST_CLIPPED
+from ensemble_torch.model.units import DEVIATIONS
 from ensemble_torch.online.agent import OnlineAgent
+from ensemble_torch.solvers import ClosedForm, ReplaySolver, Solver
 from ensemble_torch.storage import state
 from ensemble_torch.storage.state import OWN, Fields
 
@@ -28,7 +30,8 @@ _OLD_NAMES = {
     "perturbation_stream": "noise_stream",
     "columns": "standardizer",
 }
-_RETIRED = {"arguments", "has_prior", "recursion"}
+_AGENTS_OWN = {"_model", "encoding", "_floor", "_inputs", "_run", "_choice", "_ties"}
+_AGENTS_OWN |= {"_evaluation", "_retired", "_health", "_noise"}
 _NOISE = 0.1  # Without noise_std, σ was this share of the rewards' scale.
 
 
@@ -38,7 +41,7 @@ def header(old: dict[str, Any]) -> dict[str, Any]:
 
 def migrate(old: Fields, agent: OnlineAgent) -> Fields:
     """The old state in today's form. `agent` is new, and has the same settings."""
-    new, old_model, loss = state.capture(agent), old["_model"], agent._agent.model.loss  # type: ignore[attr-defined]
+    new, old_model = state.capture(agent), old["_model"]
     new["agent"]["choice_stream"]["generator"] = old["_choice"]
     new["agent"]["tie_stream"]["generator"] = old["_ties"]
     new["evaluation_stream"]["generator"] = old["_evaluation"]
@@ -46,7 +49,8 @@ def migrate(old: Fields, agent: OnlineAgent) -> Fields:
     new["rewards"] = old_model["count"]
     new["latest_perturbations"] = np.zeros(len(old["_noise"]), int), old["_noise"]
     _overlay(new["health"], old["_health"])
-    _migrate_model(new["agent"]["model"], old_model, loss)
+    new[OWN] = {name: old[name] for name in old.keys() - _AGENTS_OWN}
+    _migrate_model(new["agent"]["model"], old_model, agent._agent.model.solver)  # type: ignore[attr-defined]
     return new
 
 
@@ -62,60 +66,59 @@ def _overlay(new: Any, old: Any) -> Any:
     for key, name in names.items():
         if name in old:
             new[key] = _overlay(new[key], old[name])
-    for name in old.keys() - names.values() - _RETIRED if OWN in new else ():
+    for name in old.keys() - names.values() if OWN in new else ():
         if old[name] is not state.REBUILT:
             new[OWN][name] = _overlay(new[OWN].get(name), old[name])
     return new
 
 
-def _migrate_model(new: Fields, old: Fields, loss: Loss) -> None:
+def _migrate_model(new: Fields, old: Fields, solver: Solver) -> None:
+    loss, units = solver.loss, old["likelihood"]
+    recursion = old["solver"].pop("recursion") if isinstance(solver, ClosedForm) else None
     _overlay(new, old)
     _overlay(new["randomness"], old)
-    solver, units = old["solver"], old["likelihood"]
-    early = join(old["early"])
-    if early:
+    if early := join(old["early"]):
         early = (*early[:2], early[2].double() + units.get("first", 0), early[3].double())
-    recent = join(old["recent"])
-    new["early_rows"]["rows"], new["recent_rows"]["rows"] = early, recent
-    rows = recent[1:3]
-    if "replay" in solver and old["count"]:
-        table = solver["replay"]["table"][: 1 + min(old["count"], solver["replay"]["capacity"])]
+    new["early_rows"]["rows"], new["recent_rows"]["rows"] = early, join(old["recent"])
+    if loss.noise.measured:
+        _migrate_units(new, units, loss.head.outputs)
+    else:
+        _overlay(new["units"], units)
+    if recursion is not None:
+        _migrate_recursion(new["solver"]["members"], recursion["state"], old, loss)
+    if isinstance(solver, ReplaySolver) and old["count"]:
+        replay = old["solver"]["replay"]
+        table = replay["table"][: 1 + min(replay["count"], replay["capacity"])]
         parts = table.split([table.shape[2] - 2 - loss.members, 1, 1, loss.members], 2)
         names = ["x", "arm", "reward", "perturbations"]
         new["solver"]["replay"]["rows"] = dict(zip(names, parts, strict=True))
-        rows = parts[1][1:, :, 0].T.long(), parts[2][1:, :, 0].T
-    if loss.noise.measured:
-        _migrate_units(new, units, rows, loss.head.outputs)
-    else:
-        _overlay(new["units"], units)
-    if "members" in new["solver"] and "recursion" in solver:
-        _migrate_recursion(new["solver"]["members"], old, loss)
-    elif loss.noise.measured and "flat" in solver:
-        parts = solver["flat"].split([int(np.prod(shape)) for shape in solver["shapes"].values()])
-        shaped = zip(solver["shapes"].items(), parts, strict=True)
-        new["solver"]["weights_at_refit"] = {n: part.view(shape) for (n, shape), part in shaped}
+        if loss.noise.measured:
+            new["solver"]["weights_at_refit"] = solver.unpack(old["solver"]["flat"])
 
 
-def _migrate_units(new: Fields, old: Fields, rows: tuple[Tensor, ...], outputs: int) -> None:
-    """Version 1 kept only the rewards' range, so their summary starts from the rows at hand."""
-    scale, low, high = (old[name].double() for name in ("scale", "low", "high"))
-    new["units"] |= {"origin": old["first"], "offset": old["offset"].double(), "scale": scale}
-    if not rows:
+def _migrate_units(new: Fields, old: Fields, outputs: int) -> None:
+    """The rewards so far are summed up as if they had led to the old units, which then drift."""
+    offset, scale, low, high = (old[name].double() for name in ("offset", "scale", "low", "high"))
+    new["units"] |= {"origin": old["first"], "offset": offset, "scale": scale}
+    if not (count := old["floor"]["count"]):
         return
-    seen = RewardSummary(1, outputs, torch.device("cpu"))
-    seen.add(rows[0], rows[1].double(), rows[1].double())
-    seen.count = old["floor"]["count"]
-    seen.extremes = torch.cat([low, high], 1).repeat_interleave(MOST_CLIPPED + 1, 1)
-    seen.low, seen.high = low.expand_as(seen.low).clone(), high.expand_as(seen.high).clone()
-    new["units"]["seen"] = state.capture(seen)
-    plays = old["floor"]["plays"]
-    pooled, one_row = (high - low) / 4, torch.ones_like(seen.plays)
-    new["noise"] |= {"pooled": pooled, "errors": one_row * pooled**2, "rows": one_row}
+    each_arm = torch.ones(1, outputs, dtype=torch.float64)
+    plays = each_arm * count / outputs
+    new["units"]["seen"] |= {
+        "count": count,
+        "extremes": torch.cat([low, high], 1).repeat_interleave(MOST_CLIPPED + 1, 1),
+        "plays": plays,
+        "total": plays * offset,
+        "squares": plays * (offset**2 + (scale / DEVIATIONS) ** 2),
+        "low": each_arm * low,
+        "high": each_arm * high,
+    }
+    pooled, plays = (high - low) / 4, old["floor"]["plays"]
+    new["noise"] |= {"pooled": pooled, "errors": each_arm * pooled**2, "rows": each_arm}
     new["noise"]["plays"] = torch.constant_pad_nd(plays, (0, outputs - plays.shape[1]))
 
 
-def _migrate_recursion(new: Fields, old: Fields, loss: Loss) -> None:
-    saved = old["solver"]["recursion"]["state"]
+def _migrate_recursion(new: Fields, saved: Tensor, old: Fields, loss: Loss) -> None:
     if not loss.noise.measured:
         new["root_and_members" if loss.retention == 1 else "factor_and_sums"] = saved
         return

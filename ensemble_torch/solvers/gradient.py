@@ -5,11 +5,13 @@ from abc import abstractmethod
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ensemble_torch import _checks
 from ensemble_torch.data import Rows
 from ensemble_torch.heads.base import Backprop
 from ensemble_torch.model.loss import Loss
+from ensemble_torch.model.noise import FIRST_LEVEL
 from ensemble_torch.solvers.iterative import ReplaySolver
 
 _PLATEAU = 300  # Steps before the rate has fallen by √2.
@@ -25,6 +27,7 @@ class GradientSolver(ReplaySolver):
 
     dtype = torch.float32
     _negligible_weight = 0.01
+    _normalises_steps = False
     _saved = {"steps_taken": "taken"}
     transient = ("gradient", "gradients", "anchor", "curvature", "backprop", "backprop_rows")
 
@@ -107,6 +110,11 @@ class GradientSolver(ReplaySolver):
             torch.sub(self.flat, self.anchor, out=self.gradient)
             keep = {name: curvature / seen for name, curvature in self.curvature.items()}
             self.backprop.backward(slope, 1 / size, keep)
+        if isinstance(std := loss.noise.std, Tensor) and not self._normalises_steps:
+            # The gradient grows as a measured σ falls, and a rate that was stable would diverge.
+            shrink = (std.amin(1) / FIRST_LEVEL).square().clamp(max=1)
+            for gradient in self.gradients.values():
+                gradient.flatten(1).mul_(shrink.unsqueeze(1))
         self.taken += 1
         self.step(rate)
 
@@ -125,6 +133,7 @@ class Adam(GradientSolver):
     """Adam (Kingma and Ba, 2015), in one fused call for all runs, members and layers."""
 
     _saved = {"first_moment": "momentum", "second_moment": "second_moment", "moment_steps": "clock"}
+    _normalises_steps = True
 
     def setup(self) -> None:
         super().setup()

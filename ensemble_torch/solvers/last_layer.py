@@ -111,7 +111,7 @@ class LastLayer(Solver):
         self.readout = self._new_readout()
 
     def converge(self) -> None:
-        # With measured noise the priors were weighed on this network, so it must not move on.
+        # A refit has just weighed the priors on these features, so they must not move on.
         if self.loss.noise.measured:
             return
         if self.hidden:

@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from ensemble_torch.solvers.sums import Sums
+from ensemble_torch.solvers.sums import Sums, factorise
 from ensemble_torch.storage.state import Stateful
 
 # A group's variance is that of its share of the output, as a multiple of the noise's.
@@ -48,7 +48,7 @@ class PriorChoice(Stateful):
         """
         errors = []
         for some in self.candidates.split(max(1, _AT_ONCE // learned.gram.numel())):
-            factor = torch.linalg.cholesky_ex(learned.gram + self.ridge(learned, some[:, None])).L
+            factor = factorise(learned.gram + self.ridge(learned, some[:, None]))
             errors.append(unseen.squared_error(_solve(factor, learned.pull)).sum(2))
         self.rows = fading * self.rows + unseen.rows.sum(1, keepdim=True)
         errors_so_far = fading * self.errors + torch.cat(errors).T.clamp(min=0) * scale**2
@@ -86,6 +86,6 @@ def network_share(choice: PriorChoice) -> Tensor:
 
 
 def _solve(factor: Tensor, right: Tensor) -> Tensor:
-    """(L Lᵀ)⁻¹ right. Unlike `cholesky_solve`, it never waits for a GPU."""
-    half = torch.linalg.solve_triangular(factor, right, upper=False)
-    return torch.linalg.solve_triangular(factor.mT, half, upper=True)
+    """(UᵀU)⁻¹ right. Unlike `cholesky_solve`, it never waits for a GPU."""
+    half = torch.linalg.solve_triangular(factor.mT, right, upper=False)
+    return torch.linalg.solve_triangular(factor, half, upper=True)

@@ -16,7 +16,7 @@ from ensemble_torch.model.noise import MeasuredNoise, neglect, spread
 from ensemble_torch.model.units import LogOdds
 from ensemble_torch.solvers.prior_choice import PriorChoice
 from ensemble_torch.solvers.recursions import Potter
-from ensemble_torch.solvers.sums import Sums, cross_products
+from ensemble_torch.solvers.sums import Sums, cross_products, factorise
 from ensemble_torch.storage.state import Stateful
 
 _BY_ARM = ("anchors", "learned", "unseen", "explained", "click_spread")
@@ -164,7 +164,7 @@ class Readout(Stateful):
         """
         (runs, outputs, width, _), randomness = gram.shape, self.loss.randomness
         size = gram.diagonal(dim1=2, dim2=3)
-        root = torch.linalg.cholesky_ex(gram + torch.diag_embed(1e-10 * size + 1e-30)).L
+        root = factorise(gram + torch.diag_embed(1e-10 * size + 1e-30)).mT
         noise = randomness.noise(outputs * width, afresh=True).reshape(runs, outputs, width, -1)
         unit = randomness.unit_anchors(outputs, width).permute(0, 2, 3, 1)
         if isinstance(clicks := self.loss.likelihood, CrossEntropy):
@@ -223,9 +223,7 @@ def _fitted_parameters(sums: Sums, root: Tensor) -> Tensor:
 def _inverse_root(matrix: Tensor) -> Tensor:
     """S, such that S Sᵀ is the matrix's inverse."""
     identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
-    return torch.linalg.solve_triangular(
-        torch.linalg.cholesky_ex(matrix).L.mT, identity, upper=True
-    )
+    return torch.linalg.solve_triangular(factorise(matrix), identity, upper=True)
 
 
 def _precision(root: Tensor) -> Tensor:

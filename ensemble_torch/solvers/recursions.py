@@ -143,14 +143,17 @@ def by_output(table: Tensor, arm: Tensor, outputs: int) -> Iterator[tuple[int, T
     if outputs == 1:
         yield 0, table
         return
-    run = torch.arange(len(arm), device=arm.device).unsqueeze(1)
-    for output in range(outputs):
-        played = (arm == output).to(table.dtype)
-        if not arm.is_cpu:  # Counting the rows would stall a GPU.
-            yield output, table * played.unsqueeze(2)
-        elif most := int(played.sum(1).max()):
-            kept, row = played.topk(most, sorted=False)
-            yield output, table[run, row].mul_(kept.unsqueeze(2))
+    if not arm.is_cpu:  # Counting the rows would stall a GPU.
+        yield from ((n, table * (arm == n).unsqueeze(2)) for n in range(outputs))
+        return
+    run, order = torch.arange(len(arm)).unsqueeze(1), arm.argsort(dim=1, stable=True)
+    counts = arm.new_zeros(len(arm), outputs).scatter_add_(1, arm, torch.ones_like(arm))
+    starts = counts.cumsum(1) - counts
+    for output, most in enumerate(counts.amax(0).tolist()):
+        if most:
+            place = torch.arange(most)
+            row = order.gather(1, (starts[:, output, None] + place).clamp_(max=arm.shape[1] - 1))
+            yield output, table[run, row].mul_((place < counts[:, output, None]).unsqueeze(2))
 
 
 def _whitened(a: Tensor, target: Tensor, std: Tensor | float) -> Tensor:

@@ -40,7 +40,18 @@ class Sums(NamedTuple):
 
     def squared_error(self, weights: Tensor) -> Tensor:
         """(..., runs, outputs): |y − Φθ|², for (..., runs, outputs, width, 1) weights θ."""
-        return self.squares + (weights * (self.gram @ weights - 2 * self.pull)).sum((-2, -1))
+        fitted = torch.einsum("roij,...rojk->...roik", self.gram, weights)
+        return self.squares + (weights * (fitted - 2 * self.pull)).sum((-2, -1))
+
+
+def factorise(matrix: Tensor) -> Tensor:
+    """The upper triangular U with UᵀU = matrix, which takes half as long as the lower one.
+
+    The diagonal is raised by a little more than its rounding, which collinear columns need.
+    """
+    raised = matrix.clone()
+    raised.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-13)
+    return torch.linalg.cholesky_ex(raised, upper=True).L
 
 
 def cross_products(rows: Rows, units: Units, outputs: int, with_noise: bool = False) -> Tensor:

@@ -26,6 +26,7 @@ class Stateful:
     """
 
     _saved: ClassVar[dict[str, str]]
+    _open_to_users: ClassVar[bool] = False  # Whether attributes that users add are saved too.
     transient: ClassVar[tuple[str, ...]] = ()
     """Attributes not to save automatically: constants, and views that `restored` makes again."""
 
@@ -117,6 +118,10 @@ class _Walk:
             return value.item()
         if value is None or type(value) in (bool, int, float, str):
             return value
+        if isinstance(value, torch.dtype | torch.device):
+            return REBUILT
+        if isinstance(value, torch.Size):
+            return tuple(value)
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             return value
         if isinstance(value, Tensor) and value.layout is torch.strided:
@@ -193,7 +198,8 @@ def _transient(value: Stateful) -> set[str]:
 
 def _automatic(value: Stateful) -> list[str] | None:
     """The attributes to save under their own names; None for a class that lists its state."""
-    if hasattr(type(value), "_saved") and type(value).__module__.startswith("ensemble_torch."):
+    is_built_in = type(value).__module__.startswith("ensemble_torch.")
+    if is_built_in and hasattr(value, "_saved") and not value._open_to_users:
         return None
     skipped = {"_arguments", *_transient(value), *_listed(value).values()}
     return [name for name in vars(value) if name not in skipped]
