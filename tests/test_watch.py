@@ -51,10 +51,19 @@ def test_the_charts_account_for_every_reward(tmp_path):
         counts[: len(value.histo.bucket)] += value.histo.bucket
     assert counts.tolist() == np.bincount([*actions, 3, 3]).tolist()
     figures = agent.diagnostics()
-    for name in ("disagreement", "data_loss", "anchor_loss"):
+    for name in ("disagreement", "data_loss", "anchor_loss", "noise_std", "rewards_clipped"):
         assert shown(tmp_path, chart(name)[0])[-1] == (59, pytest.approx(figures[name]))
     assert shown(tmp_path, chart("speed")[0])[-1][1] > 0
     assert hparams(tmp_path)["agent.members"] == 5
+
+
+def test_any_online_agent_can_be_watched(tmp_path):
+    agent = et.OnlineAgent(et.agents.NeuralLinear(), 3, 4, seed=0, draws=5)
+    with et.watch(agent, tmp_path):
+        loop(agent, 20)
+    share = agent.diagnostics()["network_share"]
+    assert shown(tmp_path, chart("network_share")[0])[-1] == (20, pytest.approx(share))
+    assert hparams(tmp_path)["agent.refreshes"] == 8
 
 
 def test_the_last_point_is_written_even_after_a_crash(tmp_path):

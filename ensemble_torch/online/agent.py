@@ -1,7 +1,6 @@
 """Any agent, in one stream of decisions."""
 
 import copy
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -54,6 +53,7 @@ class OnlineAgent(state.Stateful):
         "health": "_health",
     }
     _open_to_users = True
+    _builds_its_agent = False
     transient = (
         "listeners",
         "encoding",
@@ -182,7 +182,8 @@ class OnlineAgent(state.Stateful):
     def save(self, path: files.PathLike) -> None:
         """Writes everything that `ensemble_torch.load` needs to go on bit for bit."""
         state.capture(self._agent, self._built)
-        saving.write(path, self._header(), self._settings(), state.capture(self))
+        online = None if self._builds_its_agent else self._shape
+        saving.write(path, self._agent, online, self.encoding, state.capture(self))
 
     def diagnostics(self) -> dict[str, float]:
         """The agent's figures, some of which are about the latest decision."""
@@ -239,20 +240,6 @@ class OnlineAgent(state.Stateful):
             limit = 1e15 if agent.model.user_units and agent.model.dtype.itemsize == 4 else limit
         return inputs.Inputs(shape, agent.task.candidates, limit, agent.reward_bounds())
 
-    def _settings(self) -> dict[str, Any]:
-        """The agent's arguments, with the defaults that it took."""
-        agent = self._agent
-        settings = _kinds.settings_of(agent) | {"seed": agent.streams.seed}
-        if isinstance(agent, ModelAgent):
-            settings |= {"head": agent.model.head, "solver": agent._solver_setting()}
-            settings["dtype"] = str(agent.model.dtype).removeprefix("torch.")
-        return settings
-
-    def _header(self) -> dict[str, Any]:
-        encoding = None if self.encoding is None else self.encoding.to_dict()
-        name, shapes = saving.class_name(self._agent), saving.shapes(self._agent)
-        return {"agent": name, "online": self._shape, "shapes": shapes, "encoding": encoding}
-
     def _observe(self, x: Any, mask: Any = None, least: int = 1) -> Observation:
         seen = self._inputs.observation(x, self.encoding)
         if mask is None and not self._retired and least == 1:
@@ -279,12 +266,8 @@ class OnlineAgent(state.Stateful):
         samples = (scores if type(scores) is np.ndarray else scores.numpy(force=True))[0]
         if samples.ndim != 3 or samples.shape[2] != agent.task.actions:
             raise ValueError(f"the agent's scores must be (runs, {agent.task.actions})")
-        if samples.dtype.kind == "f" and math.isfinite(np.vdot(samples, samples)):
-            return samples
         # An infinite score is how UCB1 asks for an arm, but in an ensemble it is an overflow.
-        if np.isnan(samples).any() or (type(agent) is ES and np.isinf(samples).any()):
-            raise ValueError("training has diverged: the scores are not finite")
-        return samples.astype(np.float64).clip(-1e300, 1e300)
+        return inputs.finite_scores(samples, allow_infinite=type(agent) is not ES)
 
     def _comparable(self, samples: Array, seen: Observation) -> Array:
         if seen.candidates is not None:
@@ -312,20 +295,14 @@ class OnlineAgent(state.Stateful):
         return played, actions.reshape(-1), self._inputs.rewards(reward, shape)
 
     def _learn(self, played: Array, actions: Array, rewards: Array, perturbations: Any) -> None:
-        for piece in self._pieces(self._rows(played, actions, rewards, perturbations)):
+        for piece in Health.pieces(
+            self._rows(played, actions, rewards, perturbations), self._rewards
+        ):
             self._check_health(*piece[:3])
             self._teach(piece)
             self._count(piece[2])
         for listener in self.listeners:
             listener(actions, rewards)
-
-    def _pieces(self, rows: tuple[Array, ...]) -> list[tuple[Array, ...]]:
-        """A batch in pieces that double, so that no row is checked against stale members."""
-        size = max(Health.interval, self._rewards)
-        if len(rows[0]) <= size:
-            return [rows]
-        cuts = size * (2 ** np.arange(1, (len(rows[0]) // size).bit_length() + 1) - 1)
-        return list(zip(*(np.split(a, cuts[cuts < len(a)]) for a in rows), strict=True))
 
     def _rows(
         self, played: Array, actions: Array, rewards: Array, perturbations: Any

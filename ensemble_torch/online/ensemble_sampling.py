@@ -46,6 +46,7 @@ class EnsembleSampling(OnlineAgent):
     """
 
     _saved = {"latest_perturbations": "_perturbations"}
+    _builds_its_agent = True
     _agent: ES
 
     def __init__(
@@ -118,9 +119,6 @@ class EnsembleSampling(OnlineAgent):
     @property
     def _model(self) -> Ensemble:
         return self._agent.model
-
-    def _header(self) -> dict[str, Any]:
-        return super()._header() | {"online": None}
 
     def _rows(
         self, played: Array, actions: Array, rewards: Array, perturbations: Any

@@ -136,6 +136,15 @@ def split_frame(x: Any, actions: Any, rewards: Any, encoding: Any) -> tuple[Any,
     return x, actions, rewards
 
 
+def finite_scores(samples: Array, allow_infinite: bool) -> Array:
+    """An agent's scores as floats, leaving −∞ free to stand for a masked action."""
+    if samples.dtype.kind == "f" and math.isfinite(np.vdot(samples, samples)):
+        return samples
+    if np.isnan(samples).any() or (not allow_infinite and np.isinf(samples).any()):
+        raise ValueError("training has diverged: the scores are not finite")
+    return samples.astype(np.float64).clip(-1e300, 1e300)
+
+
 def equalise_twins(samples: Array, candidates: Array) -> None:
     """Gives equal (batch, actions, features) candidates equal scores, where rounding parts them.
 

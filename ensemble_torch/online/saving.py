@@ -26,33 +26,42 @@ class _UsersCode(Exception):
 
 
 def write(
-    path: files.PathLike, header: dict[str, Any], settings: dict[str, Any], saved: state.Fields
+    path: files.PathLike,
+    agent: agents.Agent,
+    online: dict[str, Any] | None,
+    encoding: Any,
+    saved: state.Fields,
 ) -> None:
+    """`online` holds an `OnlineAgent`'s own arguments, and is None for `EnsembleSampling`."""
     tree, tensors = trees.encode(saved, "state")
-    if header["agent"] is None:  # The user passes the whole agent again.
-        settings = {"seed": settings["seed"]}
-    described: dict[str, Any] = {}
+    kind = next((name for name in agents.__all__ if getattr(agents, name) is type(agent)), None)
+    # A user's own agent is passed whole to `load`, with its settings.
+    settings: dict[str, Any] = settings_of(agent) if kind else {"seed": agent.streams.seed}
     for name, value in settings.items():
         try:
-            described[name] = _describe(value, f"settings.{name}", tensors)
+            settings[name] = _describe(value, f"settings.{name}", tensors)
         except _UsersCode:
             if name not in PARTS:
                 raise ValueError(f"cannot save the setting {name} = {value!r}") from None
-            described[name] = None
-    parts = {name: described.pop(name) for name in PARTS if name in described}
-    online = {"online": _describe(header["online"], "online", tensors)}
-    files.write(
-        path,
-        "agent",
-        VERSION,
-        header | online | parts | {"settings": described, "state": tree},
-        tensors,
-    )
+            settings[name] = None
+    header = {name: settings.pop(name) for name in PARTS if name in settings} | {
+        "agent": kind,
+        "online": _describe(online, "online", tensors),
+        "shapes": shapes(agent),
+        "settings": settings,
+        "encoding": None if encoding is None else encoding.to_dict(),
+        "state": tree,
+    }
+    files.write(path, "agent", VERSION, header, tensors)
 
 
-def class_name(agent: agents.Agent) -> str | None:
-    """Its name in `ensemble_torch.agents`; None for the user's own class."""
-    return next((name for name in agents.__all__ if getattr(agents, name) is type(agent)), None)
+def settings_of(agent: agents.Agent) -> dict[str, Any]:
+    """A started agent's arguments, with the defaults that it took."""
+    settings = _kinds.settings_of(agent) | {"seed": agent.streams.seed}
+    if isinstance(agent, agents.ModelAgent):
+        settings |= {"head": agent.model.head, "solver": agent._solver_setting()}
+        settings["dtype"] = str(agent.model.dtype).removeprefix("torch.")
+    return settings
 
 
 def shapes(agent: agents.Agent) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from ensemble_torch.heads import Head
 from ensemble_torch.lab.results.curves import MAX_BINS
 from ensemble_torch.lab.tensorboard.board import Board
 from ensemble_torch.online.agent import OnlineAgent
+from ensemble_torch.online.saving import settings_of
 from ensemble_torch.solvers import Solver
 from ensemble_torch.storage.files import PathLike
 
@@ -113,7 +114,7 @@ class _Deaf:
 def _settings(agent: OnlineAgent) -> dict[str, Any]:
     settings = {
         name: type(value).__name__ if isinstance(value, Head | Solver) else value
-        for name, value in agent._settings().items()
+        for name, value in settings_of(agent._agent).items()
     }
     return {
         name: value for name, value in settings.items() if isinstance(value, int | float | str)
