@@ -135,8 +135,8 @@ def test_a_version_1_agent_keeps_its_rows_and_goes_on_learning(name):
     assert agent.predict(probe).flatten().tolist() == pytest.approx(expected, abs=1e-3)
 
     # Only arm 1 gets new rows, so what is known of arm 0 through the refits comes from old ones.
-    x = np.random.default_rng(5).normal(size=(1500, 3))
-    agent.observe(x, np.ones(1500), 50 - 10 * x[:, 0] + np.random.default_rng(6).normal(size=1500))
+    x = np.random.default_rng(5).normal(size=(400, 3))
+    agent.observe(x, np.ones(400), 50 - 10 * x[:, 0] + np.random.default_rng(6).normal(size=400))
     assert agent.predict(probe).mean(1).flatten().tolist() == pytest.approx([60, 40, 40, 60], abs=3)
 
 

@@ -113,7 +113,7 @@ def _migrate_units(new: Fields, old: Fields, outputs: int) -> None:
         "low": each_arm * low,
         "high": each_arm * high,
     }
-    pooled, plays = (high - low) / 4, old["floor"]["plays"]
+    pooled, plays = _NOISE * (high - low), old["floor"]["plays"]
     new["noise"] |= {"pooled": pooled, "errors": each_arm * pooled**2, "rows": each_arm}
     new["noise"]["plays"] = torch.constant_pad_nd(plays, (0, outputs - plays.shape[1]))
 
