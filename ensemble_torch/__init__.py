@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ensemble_torch import agents, environments, heads, lab, reference, solvers, theory
+    from ensemble_torch import agents, environments, heads, lab, nn, reference, solvers, theory
     from ensemble_torch.data import Task
     from ensemble_torch.ensemble import Ensemble
     from ensemble_torch.gaussian import Gaussian
@@ -56,6 +56,7 @@ __all__ = [
     "heads",
     "lab",
     "load",
+    "nn",
     "reference",
     "simulate",
     "solvers",

@@ -12,9 +12,11 @@ from torch import is_autocast_enabled, is_grad_enabled, is_inference_mode_enable
 
 def are_ordinary() -> bool:
     """A quick test, so that a single step need not pay for `ordinary`."""
-    return is_grad_enabled() and not (
-        is_inference_mode_enabled() or is_autocast_enabled("cpu") or is_autocast_enabled("cuda")
-    )
+    return is_grad_enabled() and not (is_inference_mode_enabled() or is_autocasting())
+
+
+def is_autocasting() -> bool:
+    return is_autocast_enabled("cpu") or is_autocast_enabled("cuda")
 
 
 @contextmanager

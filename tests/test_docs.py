@@ -129,7 +129,8 @@ def test_the_reference_lists_the_agents_methods_and_the_commands():
 @pytest.mark.parametrize("name", MODULES)
 def test_the_reference_gives_the_real_signatures(name):
     """A default that is shown as ... stands for any."""
-    owners = [MODULES[name], et.EnsembleSampling]
+    classes = [et.nn.Ensemble, et.nn.ExactLinear] if name == "et.nn" else [et.EnsembleSampling]
+    owners = [MODULES[name], *classes]
     for span in code_in_reference(f"`{name}`"):
         called, bracket, _ = span.partition("(")
         real = next((getattr(owner, called) for owner in owners if hasattr(owner, called)), None)

@@ -11,7 +11,8 @@ from torch import nn
 
 import ensemble_torch as et
 from ensemble_torch.model.loss import Loss
-from ensemble_torch.solvers import Adam, Newton, recursions
+from ensemble_torch.nn import recursion
+from ensemble_torch.solvers import Adam, Newton
 
 
 def random_prior(rng, features):
@@ -145,11 +146,10 @@ def test_verify_refuses_a_head_that_is_not_linear(make):
         et.verify(make(), "adam")
 
 
-@pytest.mark.parametrize("name", ["potter_update", "Potter._update_by_factorising"])
+@pytest.mark.parametrize("name", ["potter_update", "factorising_update"])
 def test_verify_runs_the_updates_that_an_agent_runs(name, monkeypatch):
-    owner, name = (recursions.Potter, name.split(".")[1]) if "." in name else (recursions, name)
-    real = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *given: real(*given[:-1], 1.01 * given[-1]))
+    real = getattr(recursion, name)
+    monkeypatch.setattr(recursion, name, lambda *given: real(*given[:-1], 1.01 * given[-1]))
     assert et.verify(solver="closed-form", steps=10).weights > 1e-4
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.tensorboard import SummaryWriter
 
 import ensemble_torch as et
 from ensemble_torch.environments import Linear
@@ -92,3 +94,16 @@ def test_the_convolutional_ensemble_learns_digits(load):
     steps = 200
     ensemble = load("digits").compare(steps, runs=1)["ensemble"]
     assert ensemble.regret < 0.9 * steps - 6 * math.sqrt(0.9 * 0.1 * steps)
+
+
+def test_the_members_disagree_more_about_unseen_digits(load, tmp_path):
+    with torch.random.fork_rng(), SummaryWriter(tmp_path) as board:
+        figures = load("unseen_digits").compare(0, board, epochs=8)
+    # By chance alone, with about 100 unseen and 400 seen rows, these would be 1/2 and 1/8.
+    assert figures["AUROC/members' disagreement"] > 0.5 + 4 * math.sqrt(501 / (12 * 100 * 400))
+    assert figures["accuracy/ensemble"] > 1 / 8 + 20 * math.sqrt(1 / 8 * 7 / 8 / 400)
+    events = EventAccumulator(str(tmp_path)).Reload()
+    for name, value in figures.items():
+        assert [event.step for event in events.Scalars(name)] == list(range(8))
+        assert events.Scalars(name)[-1].value == pytest.approx(value)
+    assert len((EXPERIMENTS / "examples" / "unseen_digits.py").read_text("utf-8").splitlines()) < 60

@@ -8,7 +8,7 @@ from torch import nn
 
 import ensemble_torch as et
 from ensemble_torch.environments import Classification
-from ensemble_torch.heads.stacking import seeded
+from ensemble_torch.nn.global_random import seeded
 from ensemble_torch.storage import files
 
 IMAGE = (1, 4, 4)

@@ -12,6 +12,7 @@ from ensemble_torch.heads import stacking
 from ensemble_torch.heads.base import Backprop, Weights
 from ensemble_torch.heads.module import prior_around
 from ensemble_torch.heads.wrapper import Wrapper, build_inner
+from ensemble_torch.nn.global_random import seeded
 from ensemble_torch.streams import Stream
 
 _PREFIX = "backbone."
@@ -36,7 +37,7 @@ class BackboneHead(Wrapper):
         trained: bool = False,
     ) -> None:
         shape, self.trained = stacking.input_shape(features), _checks.flag("trained", trained)
-        with stacking.seeded(0):
+        with seeded(0):
             if isinstance(backbone, nn.Module):
                 self.module = copy.deepcopy(backbone).eval()
             else:

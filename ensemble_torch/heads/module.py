@@ -9,6 +9,8 @@ from ensemble_torch import _checks
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads import stacking
 from ensemble_torch.heads.base import OUTPUT_STD, Head, Weights
+from ensemble_torch.nn.building import own_size
+from ensemble_torch.nn.global_random import seeded
 from ensemble_torch.streams import Stream
 
 _BUILDS = 8
@@ -42,9 +44,9 @@ class ModuleHead(Head):
         shape = stacking.input_shape(features)
         super().__init__(math.prod(shape), arms)
         self.input_shape, self.standardize = shape, _checks.flag("standardize", standardize)
-        with stacking.seeded(0):  # If the factory starts CUDA, only later builds can be seeded.
+        with seeded(0):  # If the factory starts CUDA, only later builds can be seeded.
             stacking.build(factory)
-        with stacking.seeded(0):
+        with seeded(0):
             trial = (torch.randn if standardize else torch.rand)(_TRIAL_ROWS, *shape)
             builds = [stacking.build(factory) for _ in range(_BUILDS)]
             self.module = builds[0]
@@ -113,8 +115,8 @@ class ModuleHead(Head):
 
 
 def prior_around(weight: Tensor) -> Gaussian:
-    """For a weight that starts at given values: it may move by about their own size."""
-    return Gaussian(weight.double(), float(weight.square().mean().sqrt()) or 1.0)
+    """For a weight that starts at given values."""
+    return Gaussian(weight.double(), own_size(weight))
 
 
 def _prior_like(draws: Tensor) -> Gaussian:

@@ -1,8 +1,7 @@
 """Builds the user's torch modules, and calls them on stacked weights."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +9,8 @@ from torch import Tensor, nn
 
 from ensemble_torch import _checks, _kinds
 from ensemble_torch.heads.base import Weights
+from ensemble_torch.nn import building
+from ensemble_torch.nn.global_random import torch_generators
 
 Factory = Callable[[], nn.Module] | str
 """A function of no arguments that returns a new module, or its name as "file.py:name"."""
@@ -23,43 +24,11 @@ def input_shape(features: Shape) -> tuple[int, ...]:
     return tuple(_checks.whole("features", size) for size in sizes)
 
 
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Layers can only initialise from torch's global generators, so they are lent and put back."""
-    lent = _generators()
-    states = [generator.get_state() for generator in lent]
-    for generator in lent:
-        generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        for generator, state in zip(lent, states, strict=True):
-            generator.set_state(state)
-        for generator in _generators()[len(lent) :]:  # CUDA started meanwhile: undo its draws.
-            generator.manual_seed(generator.initial_seed())
-
-
-def _generators() -> list[torch.Generator]:
-    """The CPU's, and each GPU's once CUDA has started. A module on the CPU must not start it."""
-    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    return [torch.default_generator, *on_gpus]
-
-
 def build(factory: Factory) -> nn.Module:
     """A new module, in evaluation mode. Call it under `seeded`."""
     if isinstance(factory, str) and ":" in factory:
         factory = _kinds.find("factory", factory, {})
-    wanted = (
-        "a factory is a function of no arguments that returns a new torch.nn.Module, such as "
-        'lambda: nn.Linear(4, 2), or its name as "file.py:name"'
-    )
-    try:
-        module = None if isinstance(factory, nn.Module) or not callable(factory) else factory()
-    except TypeError as error:
-        raise ValueError(f"{wanted}; but {error}") from error
-    if not isinstance(module, nn.Module):
-        raise ValueError(f"{wanted}; not {factory!r}")
-    return module.eval()
+    return building.build(factory, ', or its name as "file.py:name"').eval()
 
 
 def trainable(module: nn.Module) -> Weights:
@@ -88,7 +57,7 @@ def try_rows(module: nn.Module, x: Tensor) -> Tensor:
 
 def require_repeatable(module: nn.Module, x: Tensor) -> None:
     """Call it under `seeded`, once lazy layers have their weights."""
-    before = [(generator, generator.get_state()) for generator in _generators()]
+    before = [(generator, generator.get_state()) for generator in torch_generators()]
     try_rows(module, x)
     if not all(torch.equal(generator.get_state(), state) for generator, state in before):
         raise ValueError("the module must not draw random numbers in evaluation mode")

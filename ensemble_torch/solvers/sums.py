@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ensemble_torch.data import Rows
 from ensemble_torch.model.units import Units
-from ensemble_torch.solvers.recursions import by_output
+from ensemble_torch.nn.recursion import by_output
 
 
 class Sums(NamedTuple):

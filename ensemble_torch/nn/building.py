@@ -1,0 +1,166 @@
+"""Builds members from a user's factory, and finds their prior."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ensemble_torch.nn.global_random import seeded
+from ensemble_torch.nn.replica import Attributes, Replica, Tensors, own_attributes
+
+_FEWEST_BUILDS = 8  # To measure an initialisation's spread, however few the members are.
+_POWER_ITERATIONS = 15  # As many as torch's spectral norm takes when it is built.
+
+
+class Members(NamedTuple):
+    module: nn.Module
+    """The factory's module, with a first axis of members on its trained weights and its buffers."""
+    attributes: list[Attributes]
+    """For each member, the plain attributes in which its build differed from the first."""
+    spreads: Tensor
+    """(weights,): each trained weight's prior deviation, as the initialisation implies it."""
+
+
+def build(factory: Any, other_forms: str = "") -> nn.Module:
+    """A new module. Call it under `seeded`."""
+    wanted = (
+        "a factory is a function of no arguments that returns a new torch.nn.Module, such as "
+        f"lambda: nn.Linear(4, 2){other_forms}"
+    )
+    try:
+        module = None if isinstance(factory, nn.Module) or not callable(factory) else factory()
+    except TypeError as error:
+        raise ValueError(f"{wanted}; but {error}") from error
+    if not isinstance(module, nn.Module):
+        raise ValueError(f"{wanted}; not {factory!r}")
+    return module
+
+
+def build_members(
+    factory: Callable[[], nn.Module], members: int, prior_std: float | None, seed: int
+) -> Members:
+    """Each member is one build, whose weights are drawn again if there is a `prior_std`.
+
+    The factory's own modules are left as they were, since it may have used one of the user's.
+    """
+    count = max(members, _FEWEST_BUILDS)
+    seeds = np.random.SeedSequence(seed, spawn_key=(0,)).generate_state(count + 1).tolist()
+    with seeded(0):  # If the factory starts CUDA, only later builds can be seeded.
+        _require_usable(build(factory))
+    first, builds, attributes = _build_all(factory, seeds[1:])
+    draws = {name: torch.stack([own.pop(name) for own in builds]) for name in list(builds[0])}
+    trained = [name for name, weight in first.named_parameters() if weight.requires_grad]
+    stacks = {name: draw[:members].clone() for name, draw in draws.items()}
+    if prior_std is not None:
+        with seeded(seeds[0]):
+            pretrained = _pretrained_layers({name: draws[name] for name in trained})
+            for name in trained:
+                if _layer_of(name) not in pretrained:
+                    stacks[name] = prior_std * torch.randn_like(stacks[name])
+            for member in range(members):
+                _settle(Replica(first, {n: s[member] for n, s in stacks.items()}, {}).module)
+    for name, weight in first.named_parameters():
+        values = stacks[name] if name in stacks else weight.detach().clone()
+        stacks[name] = nn.Parameter(values, weight.requires_grad)
+    spreads = torch.tensor([_spread(draws[name]) for name in trained])
+    return Members(Replica(first, stacks, {}).module, attributes[:members], spreads)
+
+
+def own_size(weight: Tensor) -> float:
+    """The prior deviation of a weight that starts at given values: about their own size."""
+    return float(weight.abs().square().mean().sqrt()) or 1.0
+
+
+def _build_all(
+    factory: Callable[[], nn.Module], seeds: list[int]
+) -> tuple[nn.Module, list[Tensors], list[Attributes]]:
+    """The first build, and what each has of its own. Only two are ever in memory whole."""
+    builds, attributes, redrawn = [], [], set()
+    for index, seed in enumerate(seeds):
+        with seeded(seed):
+            module = build(factory)
+        if not index:
+            first = module
+        if _structure(module) != _structure(first):
+            raise ValueError("the factory must return the same layers and shapes every time")
+        weights = dict(module.named_parameters())
+        frozen = {name for name, weight in weights.items() if not weight.requires_grad}
+        redrawn |= {n for n in frozen if not torch.equal(weights[n], first.get_parameter(n))}
+        tensors = weights | dict(module.named_buffers())
+        builds.append({n: tensor.detach() for n, tensor in tensors.items() if n not in frozen})
+        attributes.append(_differences(first, module))
+    if redrawn:
+        warnings.warn(
+            f"the factory draws the frozen parameter {min(redrawn)!r} anew each time, but all "
+            "members share the first draw; to give each its own, as in a prior network, make it a "
+            "buffer, and to share it, build that layer outside the factory",
+            stacklevel=5,
+        )
+    return first, builds, attributes
+
+
+def _require_usable(module: nn.Module) -> None:
+    for name, layer in module.named_modules():
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise ValueError(f"layer {name!r} is TorchScript; use the module before scripting")
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name!r} has no shape yet; call the module once in the factory")
+    if not any(weight.requires_grad for weight in module.parameters()):
+        raise ValueError("the factory's module has no weights to train")
+
+
+def _structure(module: nn.Module) -> list[Any]:
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    layers = [(name, type(layer).__name__) for name, layer in module.named_modules()]
+    return [*layers, *((name, tensor.shape, tensor.requires_grad) for name, tensor in tensors)]
+
+
+def _differences(first: nn.Module, other: nn.Module) -> Attributes:
+    """The numbers and unregistered tensors that `other` was built with and `first` was not."""
+    found: Attributes = {}
+    for (path, layer), own in zip(first.named_modules(), other.modules(), strict=True):
+        for name, value in own_attributes(own).items():
+            old = vars(layer).get(name)
+            if isinstance(value, Tensor) and isinstance(old, Tensor):
+                if not torch.equal(old, value):
+                    found[path, name] = value.detach()
+            elif isinstance(value, int | float) and value != old:
+                found[path, name] = value
+    return found
+
+
+def _spread(draws: Tensor) -> float:
+    """One deviation for all the entries of a weight's (builds, *shape) draws."""
+    if _is_fixed(draws):
+        return own_size(draws[0])
+    return float(draws.to(torch.promote_types(draws.dtype, torch.float32)).var(0).mean().sqrt())
+
+
+def _is_fixed(draws: Tensor) -> bool:
+    return bool((draws == draws[0]).all())
+
+
+def _pretrained_layers(draws: Tensors) -> set[str]:
+    """Those with a weight that is the same in every build, and is not one number throughout."""
+    return {
+        _layer_of(name)
+        for name, draw in draws.items()
+        if _is_fixed(draw) and not _is_fixed(draw.flatten())
+    }
+
+
+def _layer_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+@torch.no_grad()
+def _settle(module: nn.Module) -> None:
+    """Lets a parametrisation's buffers, such as a spectral norm's, catch up with new weights."""
+    for layer in module.train().modules():
+        if isinstance(layer, nn.utils.parametrize.ParametrizationList):
+            for _ in range(_POWER_ITERATIONS):
+                layer()

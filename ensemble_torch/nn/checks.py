@@ -1,0 +1,56 @@
+"""Checks on the tensors that a user's loop hands in. Each raises a ValueError that names them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def tensor(name: str, value: Any) -> Tensor:
+    """Through NumPy, since torch would round a list of floats to float32."""
+    if isinstance(value, Tensor):
+        return value
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries; leave those rows out")
+    try:
+        return torch.from_numpy(np.array(value))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{name} must be numbers in a regular shape: {error}") from error
+
+
+def real(name: str, value: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """In this precision, and small enough that sums of their squares are finite in it."""
+    given = tensor(name, value)
+    if given.is_complex():
+        raise ValueError(f"{name} must be real numbers, not {given.dtype}")
+    result, limit = given.to(device, dtype), torch.finfo(dtype).max ** 0.4
+    if not (within := result.abs() <= limit).all():
+        where = (~within).nonzero()[0].tolist()
+        raise ValueError(
+            f"{name} must be finite and within ±{limit:.0e}, "
+            f"but is {given[tuple(where)].item()} at index {where}"
+        )
+    return result
+
+
+def integers(name: str, value: Any) -> Tensor:
+    """As int64 on the host. Floats are refused, since they may already have merged large keys."""
+    given = tensor(name, value)
+    is_integer = not (given.is_floating_point() or given.is_complex() or given.dtype is torch.bool)
+    if given.numel() and not is_integer:
+        raise ValueError(f"{name} must be integers, not {given.dtype}")
+    return given.to("cpu", torch.int64)
+
+
+def shaped(name: str, value: Tensor, shape: tuple[int, ...], meaning: str) -> Tensor:
+    """In this shape. It may come with or without trailing axes of size 1."""
+    if _trimmed(value.shape) != _trimmed(shape):
+        raise ValueError(
+            f"{name} must have the shape {meaning} = {tuple(shape)}, not {tuple(value.shape)}"
+        )
+    return value if value.shape == shape else value.reshape(shape)
+
+
+def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return _trimmed(shape[:-1]) if shape and shape[-1] == 1 else tuple(shape)

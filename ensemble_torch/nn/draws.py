@@ -1,0 +1,51 @@
+"""Random numbers that are a function of a member's key and a row's id, and so are never stored.
+
+Keys and ids are int64 tensors that broadcast against each other. The draws are float64, with one
+more axis for a row's outputs. Saved modules rely on these values, so they must never change.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# SplitMix64's constants (Steele, Lea and Flood, 2014), as the signed integers that torch has.
+_STEP = 0x9E3779B97F4A7C15 - 2**64
+_MULTIPLIERS = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
+_BITS = 52
+
+
+def member_keys(seed: int, members: int) -> Tensor:
+    """(members,). A member's key does not depend on how many others there are."""
+    keys = np.random.SeedSequence(seed).generate_state(members, np.uint64)
+    return torch.from_numpy(keys.view(np.int64))
+
+
+def normal(keys: Tensor, ids: Tensor, outputs: int = 1) -> Tensor:
+    """(..., outputs) draws from N(0, 1)."""
+    return torch.special.ndtri(_uniform(keys, ids, outputs))
+
+
+def exponential(keys: Tensor, ids: Tensor) -> Tensor:
+    """(...) draws from Exp(1), whose mean and variance are both 1."""
+    return -_uniform(keys, ids, 1).squeeze(-1).log()
+
+
+def _uniform(keys: Tensor, ids: Tensor, outputs: int) -> Tensor:
+    """Strictly between 0 and 1. Each pair of a key and an id starts a SplitMix64 sequence."""
+    # Without the inner mixing, one member's draws would be another's at shifted ids.
+    start = keys ^ _mixed(ids * _STEP)
+    steps = torch.arange(1, outputs + 1, device=start.device) * _STEP
+    bits = _shifted(_mixed(start.unsqueeze(-1) + steps), 64 - _BITS)
+    return (bits.double() + 0.5) / 2**_BITS
+
+
+def _mixed(bits: Tensor) -> Tensor:
+    """One to one, and each bit of the input flips about half of the output's. Products wrap."""
+    for shift, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
+        bits = (bits ^ _shifted(bits, shift)) * multiplier
+    return bits ^ _shifted(bits, 31)
+
+
+def _shifted(bits: Tensor, places: int) -> Tensor:
+    """To the right, with zeros in place of the sign."""
+    return (bits >> places) & (2 ** (64 - places) - 1)

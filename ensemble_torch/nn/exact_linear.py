@@ -1,0 +1,127 @@
+"""The paper's closed-form update, as a layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ensemble_torch import _checks, _memory, _modes
+from ensemble_torch.nn import checks, draws, recursion
+from ensemble_torch.streams import Streams
+
+
+class ExactLinear(nn.Module):
+    """Linear members that `update` keeps at the exact minimum of their loss, with no optimiser.
+
+    Each output has the prior N(0, prior_std² I) on its weights, and no bias. The layer has only
+    buffers, which are float64 until you cast them, and their size does not grow with the rows.
+    """
+
+    _state: Tensor
+    """(outputs, features, features + members): one run's state in `recursion`."""
+    _keys: Tensor
+    _rows: Tensor
+
+    @_modes.ordinary()
+    def __init__(
+        self,
+        features: int,
+        outputs: int = 1,
+        members: int = 10,
+        noise_std: float = 1.0,
+        prior_std: float = 1.0,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        self.features = _checks.whole("features", features)
+        self.outputs = _checks.whole("outputs", outputs)
+        self.members = _checks.whole("members", members)
+        self.noise_std = _checks.positive("noise_std", noise_std)
+        prior_std, seed = _checks.positive("prior_std", prior_std), _checks.whole("seed", seed, 0)
+        size = 8 * self.outputs * self.features * (self.features + self.members)
+        _memory.require("this layer", 2 * size, "cpu")
+        anchors = Streams(seed).open("anchors").normal(members, outputs, features).permute(1, 2, 0)
+        root = torch.eye(features, dtype=torch.float64, device="cpu").expand(outputs, -1, -1)
+        self.register_buffer("_state", prior_std * torch.cat([root, anchors], 2))
+        self.register_buffer("_keys", draws.member_keys(seed, members))
+        self.register_buffer("_rows", torch.tensor(0))
+        self.to(torch.get_default_device())
+
+    @property
+    def weight(self) -> Tensor:
+        """(members, outputs, features): a view of the members, which start at their anchors."""
+        return self._state[..., self.features :].permute(2, 0, 1)
+
+    def forward(self, phi: Any) -> Tensor:
+        """(members, ..., outputs) for (..., features), in the precision of floating-point `phi`."""
+        phi = self._with_width(checks.tensor("phi", phi))
+        dtype = phi.dtype if phi.is_floating_point() else self._state.dtype
+        # With a copy, the backward pass is right even if an update comes before it.
+        weight = self.weight.to(dtype, copy=phi.requires_grad)
+        return torch.einsum("...f,mof->m...o", phi.to(dtype), weight)
+
+    def update(self, phi: Any, targets: Any, output: Any = None, perturbations: Any = None) -> None:
+        """Learns from (batch, features) rows, or from one row without any batch axis.
+
+        `targets` is (batch,), and `output` says which output each row is for. With several outputs
+        and no `output`, `targets` is (batch, outputs). `perturbations` is (members, *the targets'
+        shape) in their units. By default they are drawn, and a row's id is its place in the order.
+        """
+        state = self._state
+        if state.dtype not in (torch.float32, torch.float64):
+            raise ValueError(
+                f"the update needs float32 or float64, not {state.dtype}: use .float()"
+            )
+        phi = self._with_width(checks.real("phi", phi, state.device, state.dtype).detach())
+        if phi.ndim > 2:
+            raise ValueError(f"phi must have the shape (batch, features), not {tuple(phi.shape)}")
+        output = self._outputs_of_rows(output, phi.shape[:-1])
+        targets = checks.real("targets", targets, state.device, state.dtype).detach()
+        meaning = "(batch,)" if output.ndim < phi.ndim else "(batch, outputs), or come with output"
+        targets = checks.shaped("targets", targets, output.shape, meaning)
+        phi = phi.reshape(-1, self.features)
+        if not len(phi):
+            return
+        noise = self._unit_noise(perturbations, targets, len(phi))
+        a = phi.repeat_interleave(targets.numel() // len(phi), 0)
+        by_run = a[None], output.reshape(1, -1), targets.reshape(1, -1), noise.T[None]
+        with torch.autocast(state.device.type, enabled=False):
+            recursion.update(state[None], *by_run, self.noise_std)
+        self._rows += len(phi)
+
+    def extra_repr(self) -> str:
+        names = "features", "outputs", "members", "noise_std"
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+    def _with_width(self, phi: Tensor) -> Tensor:
+        if phi.shape[-1:] != (self.features,):
+            raise ValueError(
+                f"phi must end in an axis of {self.features} features, "
+                f"but has the shape {tuple(phi.shape)}"
+            )
+        return phi
+
+    def _outputs_of_rows(self, output: Any, batch: torch.Size) -> Tensor:
+        """The output that each target is for: (*batch,), or (*batch, outputs) for all of them."""
+        if output is None:
+            return (
+                torch.arange(self.outputs, device=self._state.device).expand(*batch, -1).squeeze(-1)
+            )
+        index = checks.integers("output", output)
+        index = (
+            checks.shaped("output", index, batch, "(batch,)") if index.ndim else index.expand(batch)
+        )
+        _checks.indices("output", index, self.outputs)
+        return index.to(self._state.device)
+
+    def _unit_noise(self, perturbations: Any, targets: Tensor, rows: int) -> Tensor:
+        """(members, targets): the perturbations, in units of the noise."""
+        if perturbations is None:
+            ids = int(self._rows) + torch.arange(rows, device="cpu")
+            unit = draws.normal(self._keys.cpu().unsqueeze(1), ids, targets.numel() // rows)
+            return unit.flatten(1).to(targets.dtype).to(targets.device)
+        given = checks.real("perturbations", perturbations, targets.device, targets.dtype).detach()
+        given = checks.shaped(
+            "perturbations", given, (self.members, *targets.shape), "(members, batch)"
+        )
+        return given.reshape(self.members, -1) / self.noise_std

@@ -1,0 +1,556 @@
+"""Any module can be a member of `et.nn.Ensemble`, and computes there what it would alone."""
+
+import copy
+import functools
+import pickle
+import random
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations
+from torch.nn.utils.rnn import pack_padded_sequence
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+import ensemble_torch as et
+from ensemble_torch.nn import perceptron
+from ensemble_torch.nn.stack import Stack
+
+pytestmark = [
+    pytest.mark.filterwarnings("error"),
+    pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated"),
+    pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad"),
+]
+MEMBERS = 3
+
+
+def normal(*shape):
+    return et.Streams(0).open("test").normal(*shape)
+
+
+TABLE, SEQUENCES, IMAGES = normal(6, 4), normal(6, 5, 4), normal(6, 1, 5, 5)
+TOKENS = torch.arange(30).view(6, 5) % 7
+
+
+def around(layer):
+    return nn.Sequential(nn.Linear(4, 4), layer, nn.Linear(4, 2))
+
+
+def normed(wrap):
+    return lambda: around(wrap(nn.Linear(4, 4)))
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(4, 4), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.head(self.body(x).tanh())
+
+
+class Branches(Net):
+    def forward(self, x):
+        hidden = self.body(x)
+        return self.head(hidden.relu() if hidden.sum() > 0 else hidden.sin())
+
+
+class KeepsFeatures(Net):
+    def forward(self, x):
+        self.features = self.body(x)
+        return self.head(self.features)
+
+
+class CachesFromWeights(Net):
+    cached = None
+
+    def forward(self, x):
+        if self.cached is None:
+            self.cached = self.body.weight.detach().sum()
+        return super().forward(x) * self.cached
+
+
+class Remembers(Net):
+    """It changes a number, a list, a dict and an unregistered tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.sums, self.table, self.total = 0, [], {}, torch.zeros(())
+
+    def forward(self, x):
+        self.calls += 1
+        self.sums.append(self.body(x).sum().detach())
+        self.table.setdefault("first", self.sums[0])
+        self.total += 1
+        return super().forward(x) * self.calls + sum(self.sums) + self.table["first"] * self.total
+
+
+class CountsInPlace(Net):
+    def __init__(self):
+        super().__init__()
+        self.calls = torch.zeros(())
+
+    def forward(self, x):
+        return super().forward(x) * float(self.calls.add_(1))
+
+
+class ReplacesBuffers(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4))
+        self.register_buffer("late", None, persistent=False)
+
+    def forward(self, x):
+        self.mean = 0.5 * self.mean + self.body(x).mean(0).detach()
+        if self.late is None:
+            self.late = self.mean.sum()
+        return super().forward(x + self.mean) + self.late
+
+
+class RefersToItself(Net):
+    def __init__(self):
+        super().__init__()
+        self.steps = [self.body, lambda x: self.body(x).sin(), self.squash]
+        self.last = functools.partial(nn.functional.linear, weight=self.head.weight)
+
+    def squash(self, x):
+        return self.body(x).tanh()
+
+    def forward(self, x):
+        for step in self.steps:
+            x = step(x)
+        return self.last(x) + self.head.bias
+
+
+class Hooked(Net):
+    def __init__(self):
+        super().__init__()
+        self.seen = seen = {}
+        self.body.register_forward_hook(lambda _, __, output: seen.update(body=output))
+
+    def forward(self, x):
+        return super().forward(x) + self.seen["body"].sum()
+
+
+class Checkpointed(Net):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        return checkpoint(lambda h: self.head(h.tanh()), self.body(x), use_reentrant=self.reentrant)
+
+
+class EditsItsInput(Branches):
+    def forward(self, x):
+        return super().forward(x.mul_(2))
+
+
+class Tied(Net):
+    def __init__(self):
+        super().__init__()
+        self.again, self.twin = self.body, nn.Linear(4, 4)
+        self.twin.weight = self.body.weight
+
+    def forward(self, x):
+        return super().forward(self.twin(self.again(x)))
+
+
+class ManyArguments(Net):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(7, 4, padding_idx=0)
+
+    def forward(self, batch, repeats, mask=None, *, how="sum"):
+        assert type(repeats) is int and batch["ids"].dtype is torch.int64 and mask is None
+        tokens = getattr(self.embedding(batch["ids"] - 2**60), how)(1)
+        output = super().forward(tokens + batch["dense"][0])
+        return {"mean": output * repeats, "rest": (output.argmax(1), None)}
+
+
+class Packed(nn.GRU):
+    def forward(self, x):
+        self.flatten_parameters()
+        return super().forward(pack_padded_sequence(x, [5, 4, 4, 2, 1, 1], batch_first=True))[1]
+
+
+class Fourier(Net):
+    def __init__(self):
+        super().__init__()
+        self.mixing = nn.Parameter(torch.randn(3, dtype=torch.complex128))
+
+    def forward(self, x):
+        return super().forward(torch.fft.irfft(torch.fft.rfft(x) * self.mixing))
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def cnn():
+    return nn.Sequential(nn.Conv2d(1, 3, 3), nn.BatchNorm2d(3), nn.MaxPool2d(3), nn.Flatten())
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
+    return nn.TransformerEncoder(layer, 2)
+
+
+def attention():
+    return nn.MultiheadAttention(4, 2, batch_first=True)
+
+
+PERCEPTRON, STACKED, LOOPED, EITHER = "perceptron", "stacked", "looped", "either"
+ARGUMENTS = {"ids": TOKENS + 2**60, "dense": [TABLE]}, 3
+# The factory, its arguments, and how the members must run in training.
+KINDS = {
+    "linear": (lambda: nn.Linear(4, 2, bias=False), (TABLE,), PERCEPTRON),
+    "perceptron": (
+        lambda: nn.Sequential(nn.ELU(inplace=True), around(nn.GELU())),
+        (TABLE,),
+        PERCEPTRON,
+    ),
+    "perceptron on sequences": (lambda: around(nn.ReLU()), (SEQUENCES,), STACKED),
+    "perceptron on one row": (lambda: around(nn.ReLU()), (TABLE[0],), STACKED),
+    "subclass of Linear": (lambda: around(Doubled(4, 4)), (TABLE,), STACKED),
+    "own forward": (Net, (TABLE,), STACKED),
+    "batch norm": (lambda: around(nn.BatchNorm1d(4)), (TABLE,), STACKED),
+    "batch norm first": (lambda: nn.BatchNorm1d(4), (TABLE,), EITHER),
+    "averaging batch norm": (lambda: around(nn.BatchNorm1d(4, momentum=None)), (TABLE,), LOOPED),
+    "instance norm": (
+        lambda: around(nn.InstanceNorm1d(5, track_running_stats=True)),
+        (SEQUENCES,),
+        EITHER,
+    ),
+    "layer norm": (lambda: around(nn.LayerNorm(4)), (TABLE,), STACKED),
+    "cnn": (cnn, (IMAGES,), STACKED),
+    "lstm": (lambda: nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True), (SEQUENCES,), LOOPED),
+    "gru": (lambda: nn.GRU(4, 3), (SEQUENCES,), LOOPED),
+    "packed gru": (lambda: Packed(4, 3), (SEQUENCES,), LOOPED),
+    "lstm cell": (lambda: nn.LSTMCell(4, 3), (TABLE,), EITHER),
+    "attention": (attention, (SEQUENCES,) * 3, STACKED),
+    "transformer": (transformer, (SEQUENCES,), EITHER),
+    "spectral norm": (normed(parametrizations.spectral_norm), (TABLE,), EITHER),
+    "weight norm": (normed(parametrizations.weight_norm), (TABLE,), EITHER),
+    "orthogonal": (normed(parametrizations.orthogonal), (TABLE,), EITHER),
+    "older spectral norm": (normed(nn.utils.spectral_norm), (TABLE,), LOOPED),
+    "older weight norm": (normed(nn.utils.weight_norm), (TABLE,), LOOPED),
+    "bounded embedding": (
+        lambda: nn.Sequential(nn.Embedding(7, 4, max_norm=1.0), Net()),
+        (TOKENS,),
+        EITHER,
+    ),
+    "sparse embedding": (lambda: nn.Embedding(7, 4, sparse=True), (TOKENS,), EITHER),
+    "embedding bag": (lambda: nn.EmbeddingBag(7, 4), (TOKENS,), EITHER),
+    "branch": (Branches, (TABLE,), LOOPED),
+    "kept features": (KeepsFeatures, (TABLE,), LOOPED),
+    "cache of weights": (CachesFromWeights, (TABLE,), LOOPED),
+    "memory": (Remembers, (TABLE,), LOOPED),
+    "count in place": (CountsInPlace, (TABLE,), LOOPED),
+    "replaced buffers": (ReplacesBuffers, (TABLE,), STACKED),
+    "references to itself": (RefersToItself, (TABLE,), STACKED),
+    "hook": (Hooked, (TABLE,), LOOPED),
+    "checkpoint": (lambda: Checkpointed(False), (TABLE,), LOOPED),
+    "reentrant checkpoint": (lambda: Checkpointed(True), (TABLE,), LOOPED),
+    "edited input": (EditsItsInput, (TABLE,), LOOPED),
+    "tied weights": (Tied, (TABLE,), STACKED),
+    "dicts and integers": (ManyArguments, ARGUMENTS, STACKED),
+    "complex weights": (Fourier, (TABLE,), EITHER),
+}
+
+
+@pytest.fixture
+def ways(monkeypatch):
+    """The ways in which members have run, in order."""
+    taken = []
+
+    def spy(owner, name, way):
+        def spied(*args):
+            result = real(*args)
+            taken.append(way)
+            return result
+
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, spied)
+
+    spy(perceptron, "outputs", PERCEPTRON)
+    spy(Stack, "_together", STACKED)
+    spy(Stack, "_in_turn", LOOPED)
+    return taken
+
+
+def build(factory, **settings):
+    return et.nn.Ensemble(factory, MEMBERS, **settings).double()
+
+
+def alone(factory, ensemble):
+    """New modules from the factory, with each member's state, that know nothing of the ensemble."""
+    modules = [factory().double() for _ in range(ensemble.members)]
+    for index, module in enumerate(modules):
+        module.load_state_dict({n: t[index] for n, t in ensemble.module.state_dict().items()})
+    return modules
+
+
+def tensors(output):
+    return [leaf for leaf in tree_leaves(output) if leaf is not None]
+
+
+def backward(output):
+    sum(leaf.sin().sum() for leaf in tensors(output) if leaf.requires_grad).backward()
+
+
+def assert_computes_as_alone(ensemble, modules, args):
+    """Outputs, gradients and buffers."""
+    before = tree_map_only(torch.Tensor, torch.clone, args)
+    for module in (ensemble, *modules):
+        module.zero_grad()
+    backward(output := ensemble(*args))
+    assert_close(args, before)
+    for index, module in enumerate(modules):
+        backward(own := module(*tree_map_only(torch.Tensor, torch.clone, args)))
+        assert_close([leaf[index] for leaf in tensors(output)], tensors(own))
+        for name, weight in module.named_parameters():
+            stacked = ensemble.module.get_parameter(name)
+            assert_close(stacked.grad.to_dense()[index], weight.grad.to_dense())
+        assert_close(
+            {n: b[index] for n, b in ensemble.module.named_buffers()}, dict(module.named_buffers())
+        )
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_members_compute_what_separate_modules_do(name, ways):
+    factory, args, way = KINDS[name]
+    ensemble = build(factory)
+    modules = alone(factory, ensemble)
+    for _ in range(3):
+        assert_computes_as_alone(ensemble, modules, args)
+    assert way in (EITHER, ways[-1])
+    for module in (ensemble, *modules):
+        module.eval()
+    assert_computes_as_alone(ensemble, modules, args)
+    with torch.no_grad():
+        for index, module in enumerate(modules):
+            own = tensors(module(*copy.deepcopy(args)))
+            assert_close(tensors(ensemble.member(index)(*copy.deepcopy(args))), own)
+
+
+@pytest.mark.parametrize("name", [name for name in KINDS if KINDS[name][2] != LOOPED])
+def test_the_stacked_and_the_looped_way_agree(name, ways):
+    factory, args, _ = KINDS[name]
+    ensemble, looped = build(factory), build(factory)
+    looped.module.register_forward_hook(lambda *_: None)
+    outputs = [each(*args) for each in (ensemble, looped)]
+    assert ways[-1] == LOOPED
+    assert_close(*map(tensors, outputs))
+    for output in outputs:
+        backward(output)
+    assert_close(ensemble.state_dict(), looped.state_dict())
+    assert_close(*([weight.grad for weight in each.parameters()] for each in (ensemble, looped)))
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in KINDS if name not in ("references to itself", "hook")]
+)
+def test_a_copy_made_after_a_call_goes_on_alone(name):
+    """A lambda that holds a module's parts is shared by its deep copies, here as in any module."""
+    factory, args, _ = KINDS[name]
+    ensemble = build(factory)
+    ensemble(*args)
+    twin = copy.deepcopy(ensemble)
+    expected = tensors(ensemble(*args))
+    for weight in ensemble.parameters():
+        weight.detach().zero_()
+    assert_close(tensors(twin(*args)), expected)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_every_kind_trains_and_then_predicts_in_inference_mode(name):
+    factory, args, _ = KINDS[name]
+    ensemble = build(factory)
+    optimizer = torch.optim.Adam(ensemble.parameters(), 0.01)
+    for _ in range(2):
+        output = tensors(ensemble(*args))[0]
+        optimizer.zero_grad()
+        ensemble.loss(output, torch.ones(output.shape[1:]), range(output.shape[1]), 99).backward()
+        optimizer.step()
+    name, anchor = next(iter(ensemble.anchors.items()))
+    assert (ensemble.module.get_parameter(name) != anchor).flatten(1).any(1).all()
+    ensemble.eval()
+    with torch.inference_mode():
+        assert all(output.isfinite().all() for output in tensors(ensemble(*args)))
+
+
+def test_keyword_arguments_and_the_outputs_layout_are_kept():
+    ensemble = build(ManyArguments)
+    output = ensemble(ARGUMENTS[0], repeats=2, how="mean")
+    assert_close(output["mean"][1], ensemble.member(1)(ARGUMENTS[0], 2, how="mean")["mean"])
+    assert output["rest"][0].dtype is torch.int64 and output["rest"][1] is None
+
+
+def test_an_output_that_is_not_a_tensor_comes_as_a_list():
+    class Probabilistic(Net):
+        def forward(self, x):
+            return torch.distributions.Normal(super().forward(x)[:, 0], 1.0, validate_args=False)
+
+    ensemble = build(Probabilistic)
+    laws, y, ids = ensemble(TABLE), TABLE[:, 0], torch.arange(6)
+    assert_close(laws[2].mean, ensemble.member(2)(TABLE).mean)
+    means = torch.stack([law.mean for law in laws])
+    expected = ensemble.loss(means, y, ids, 9, lambda mean, y: -type(laws[0])(mean, 1).log_prob(y))
+    assert_close(ensemble.loss(laws, y, ids, 9, lambda law, y: -law.log_prob(y)), expected)
+
+
+@pytest.mark.parametrize("last", [nn.Identity, lambda: nn.LayerNorm(1), lambda: nn.GRUCell(1, 1)])
+def test_each_member_has_its_own_dropout_mask(last):
+    class Dropped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.dropout, self.last = nn.Dropout(0.5), nn.Sequential(nn.Linear(1, 1), last())
+
+        def forward(self, x):
+            return self.dropout(x) + 0 * self.last(x[:, :1])
+
+    def plain():
+        layer = nn.Linear(1, 1, bias=False)
+        return nn.Sequential(nn.Dropout(0.5), layer)
+
+    ensemble, x = build(plain if last is nn.Identity else Dropped), torch.ones(4000, 1).double()
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        kept = ensemble(x) != 0
+        torch.manual_seed(0)
+        assert torch.equal(ensemble(x) != 0, kept), "the first call's trial drew no numbers"
+    for share in (kept[0], kept[0] == kept[1], kept[1] == kept[2]):
+        assert abs(share.double().mean() - 0.5) < 4 * 0.5 / 4000**0.5
+    assert ensemble.eval()(x).all()
+
+
+def test_a_later_call_may_take_a_branch_that_cannot_be_stacked(ways):
+    class Sometimes(Net):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(4)
+
+        def forward(self, x, branch):
+            x = self.norm(self.body(x))
+            return self.head(-x if branch and x[0, 0] > 0 else x)
+
+    ensemble = build(Sometimes)
+    modules = alone(Sometimes, ensemble)
+    for branch, way in ((False, STACKED), (True, LOOPED)):
+        assert_computes_as_alone(ensemble, modules, (TABLE, branch))
+        assert ways[-1] == way
+
+
+@pytest.mark.parametrize("calls", [0, 1])
+def test_a_call_that_fails_raises_the_modules_error_and_changes_nothing(calls, ways):
+    ensemble = build(lambda: nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Linear(3, 1)))
+    for _ in range(calls):
+        ensemble(IMAGES)
+    before = copy.deepcopy(ensemble.state_dict())
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        ensemble(IMAGES[..., :4])
+    assert_close(ensemble.state_dict(), before)
+    ensemble(IMAGES)
+    assert ways[-1] == STACKED
+
+
+def test_each_member_keeps_what_its_own_build_drew():
+    class Drawn(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("shift", torch.randn(4))
+            self.plain, self.scale = torch.randn(4), random.random() + np.random.rand()
+
+        def forward(self, x):
+            return torch.stack([self.shift[0], self.plain[0], torch.tensor(self.scale)])
+
+    output = build(Drawn)(TABLE)
+    assert all(len(set(column.tolist())) == MEMBERS for column in output.T)
+    assert_close(build(Drawn)(TABLE), output)
+
+
+@pytest.mark.parametrize("prior_std", [None, 3.0])
+def test_each_members_spectral_norm_is_its_own(prior_std):
+    ensemble = build(lambda: parametrizations.spectral_norm(nn.Linear(3, 9)), prior_std=prior_std)
+    for index in range(MEMBERS):
+        norm = torch.linalg.matrix_norm(ensemble.eval().member(index).weight.detach(), 2)
+        assert float(norm) == pytest.approx(1, abs=0.05)
+
+
+def test_a_hook_and_a_layers_own_mode_reach_every_member():
+    ensemble, seen = build(lambda: around(nn.BatchNorm1d(4))), []
+    ensemble(TABLE)
+    ensemble.module[0].register_forward_hook(lambda _, __, output: seen.append(output))
+    for layer in ensemble.modules():
+        if isinstance(layer, nn.BatchNorm1d):
+            layer.eval()
+    ensemble(TABLE)
+    assert_close(seen[2], nn.functional.linear(TABLE, *ensemble.member(2)[0].parameters()))
+    assert len(seen) == MEMBERS and ensemble.module[1].num_batches_tracked.tolist() == [1] * MEMBERS
+
+
+@pytest.mark.parametrize("name", ["perceptron", "own forward", "cnn", "gru"])
+def test_autocast_gives_what_it_gives_one_module(name):
+    factory, (x,), _ = KINDS[name]
+    ensemble = et.nn.Ensemble(factory, MEMBERS)
+    with torch.autocast("cpu"):
+        output, own = (tensors(each(x.float()))[0] for each in (ensemble, ensemble.member(1)))
+        loss = ensemble.loss(output, torch.zeros(output.shape[1:]), range(6), rows=6)
+    assert_close(output[1], own, atol=0.02, rtol=0.02)
+    loss.backward()
+    assert {loss.dtype, *(weight.grad.dtype for weight in ensemble.parameters())} == {torch.float32}
+
+
+@pytest.mark.parametrize("name", ["perceptron", "batch norm", "branch"])
+def test_each_member_can_have_rows_of_its_own_as_separate_runs_do(name, ways):
+    factory, _, way = KINDS[name]
+    ensemble, x = build(factory), normal(MEMBERS, 6, 4)
+    expected = [
+        module(rows.clone()) for module, rows in zip(alone(factory, ensemble), x, strict=True)
+    ]
+    assert_close(ensemble._run(((x,), {}), each=True), torch.stack(expected))
+    assert ways[-1] == way
+
+
+@pytest.mark.parametrize("factory", [Net, Branches])
+def test_threads_may_predict_at_once(factory):
+    ensemble = build(factory).eval()
+    expected = ensemble(TABLE)
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(list(pool.map(ensemble, [TABLE] * 60)), [expected] * 60)
+
+
+@pytest.mark.parametrize("factory", [KeepsFeatures, KINDS["lstm"][0]])
+def test_an_ensemble_can_be_pickled_without_its_factory(factory):
+    ensemble = build(lambda: factory())
+    expected = ensemble(SEQUENCES)
+    assert_close(pickle.loads(pickle.dumps(ensemble))(SEQUENCES), expected)
+
+
+def scripted():
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.script(nn.Linear(2, 1))
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (nn.Linear(2, 1), "a factory is a function"),
+        (nn.Linear, "missing 2 required"),
+        (lambda: 3, "a factory is a function"),
+        (nn.ReLU, "no weights to train"),
+        (lambda: nn.LazyLinear(2), "call the module once in the factory"),
+        (scripted, "TorchScript"),
+        (lambda: nn.Linear(2, random.randint(1, 99)), "same layers and shapes"),
+    ],
+)
+def test_an_unusable_factory_is_refused_with_the_fix(factory, message):
+    with pytest.raises(ValueError, match=message):
+        et.nn.Ensemble(factory)
