@@ -122,6 +122,44 @@ def mlp_agent() -> Iterator[Row]:
     yield "Its first 2,000 steps", "the same", start, plain
 
 
+class OwnForward(torch.nn.Module):
+    """The same perceptron, which as a user's own class runs under vmap."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hidden, _, self.output = baselines.perceptron(9, 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.output(self.hidden(x).relu())
+
+
+def nn_ensemble() -> Iterator[Row]:
+    """Both sides take Adam steps on the same minibatches of 32 rows."""
+    x, batches = torch.randn(1000, 9), torch.randint(1000, (200, 32))
+    y = x[:, :1].sin()
+
+    def training(factory: Callable[[], torch.nn.Module]) -> Work:
+        ensemble = et.nn.Ensemble(factory, members=10)
+        optimiser = torch.optim.Adam(ensemble.parameters(), lr=0.01)
+
+        def work() -> int:
+            for ids in batches:
+                optimiser.zero_grad()
+                ensemble.loss(ensemble(x[ids]), y[ids], ids, rows=len(x)).backward()
+                optimiser.step()
+            return len(batches)
+
+        return work
+
+    ours = training(lambda: baselines.perceptron(9, 1)), training(OwnForward)
+    lists = (baselines.list_of_modules(x, y, batches, anchored) for anchored in (True, False))
+    sequential, own_class, anchored, bare = race(*ours, *lists)
+    name, baseline = "`et.nn.Ensemble` of ten MLPs", "ten modules with an Adam each"
+    yield name, baseline, sequential, anchored
+    yield "The same", "the same, with no anchor term", sequential, bare
+    yield "The same, as a class with its own `forward`", baseline, own_class, anchored
+
+
 def long_run() -> Iterator[Row]:
     agent, steps, updates = et.EnsembleSampling(et.MLPHead(9, 7), seed=0), [], []
     for x, mean in zip(*largest_of_seven(100_000), strict=True):
@@ -228,7 +266,17 @@ def sweep() -> Iterator[Row]:
 
 
 def main() -> None:
-    every = linear_runs, mlp_agent, long_run, batches, large_fit, linear_agent, network, sweep
+    every = (
+        linear_runs,
+        mlp_agent,
+        nn_ensemble,
+        long_run,
+        batches,
+        large_fit,
+        linear_agent,
+        network,
+        sweep,
+    )
     works = {work.__name__: work for work in every}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("work", nargs="*", help=f"any of: {', '.join(works)}; all by default")

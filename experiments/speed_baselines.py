@@ -63,17 +63,51 @@ def peer_agent(steps: int = 1000) -> int:
     return steps
 
 
+def perceptron(features: int, outputs: int) -> torch.nn.Module:
+    return torch.nn.Sequential(
+        torch.nn.Linear(features, 64), torch.nn.ReLU(), torch.nn.Linear(64, outputs)
+    )
+
+
+def separate_members(
+    features: int, outputs: int, members: int
+) -> tuple[list[torch.nn.Module], list[torch.optim.Optimizer], list[list[torch.Tensor]]]:
+    """Each member's module, optimiser and anchors."""
+    nets = [perceptron(features, outputs) for _ in range(members)]
+    optimisers = [torch.optim.Adam(net.parameters(), lr=0.01) for net in nets]
+    return nets, optimisers, [[w.detach().clone() for w in net.parameters()] for net in nets]
+
+
+def squared_distance(net: torch.nn.Module, anchors: list[torch.Tensor]) -> torch.Tensor:
+    pairs = zip(net.parameters(), anchors, strict=True)
+    return sum((weight - anchor).square().sum() for weight, anchor in pairs)
+
+
+def list_of_modules(
+    x: torch.Tensor, y: torch.Tensor, batches: torch.Tensor, anchored: bool, members: int = 10
+) -> Callable[[], int]:
+    """Supervised training on perturbed targets, which are drawn beforehand and stored."""
+    parts = separate_members(x.shape[1], y.shape[1], members)
+    perturbed = y + 0.5 * torch.randn(members, *y.shape)
+
+    def work() -> int:
+        for ids in batches:
+            for net, optimiser, anchors, targets in zip(*parts, perturbed, strict=True):
+                loss = torch.nn.functional.mse_loss(net(x[ids]), targets[ids])
+                if anchored:
+                    loss = loss + squared_distance(net, anchors) / len(x)
+                optimiser.zero_grad()
+                loss.backward()
+                optimiser.step()
+        return len(batches)
+
+    return work
+
+
 def module_per_member(xs: np.ndarray, means: np.ndarray, members: int = 10) -> Callable[[], int]:
     """Neural ensemble sampling in plain PyTorch, with a module and an optimiser per member."""
     features, arms, steps = xs.shape[1], means.shape[1], len(xs)
-    nets = [
-        torch.nn.Sequential(
-            torch.nn.Linear(features, 64), torch.nn.ReLU(), torch.nn.Linear(64, arms)
-        )
-        for _ in range(members)
-    ]
-    optimisers = [torch.optim.Adam(net.parameters(), lr=0.01) for net in nets]
-    anchors = [[weight.detach().clone() for weight in net.parameters()] for net in nets]
+    nets, optimisers, anchors = separate_members(features, arms, members)
     contexts = torch.tensor(xs, dtype=torch.float32)
     played, targets = torch.zeros(steps, 1, dtype=torch.long), torch.zeros(steps, members)
 
@@ -86,8 +120,7 @@ def module_per_member(xs: np.ndarray, means: np.ndarray, members: int = 10) -> C
             x, arm, target = contexts[batch], played[batch], targets[batch]
             for member, (net, optimiser) in enumerate(zip(nets, optimisers, strict=True)):
                 error = net(x).gather(1, arm)[:, 0] - target[:, member]
-                pairs = zip(net.parameters(), anchors[member], strict=True)
-                distance = sum((weight - anchor).square().sum() for weight, anchor in pairs)
+                distance = squared_distance(net, anchors[member])
                 optimiser.zero_grad()
                 (error.square().mean() + 0.1 * distance / (step + 1)).backward()
                 optimiser.step()
