@@ -6,6 +6,7 @@ import pickle
 import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -125,6 +126,18 @@ class RefersToItself(Net):
         for step in self.steps:
             x = step(x)
         return self.last(x) + self.head.bias
+
+
+class HoldsHelpers(Net):
+    def __init__(self):
+        super().__init__()
+        layers = [self.head]
+        self.law = torch.distributions.Normal(self.body.bias, 1.0, validate_args=False)
+        self.tools = SimpleNamespace(inner=SimpleNamespace(layers=[self.body]))
+        self.wrapped = torch.enable_grad()(lambda x, body=self.body: layers[0](body(x)))
+
+    def forward(self, x):
+        return self.wrapped(self.law.log_prob(self.tools.inner.layers[0](x)))
 
 
 class Hooked(Net):
@@ -255,6 +268,7 @@ KINDS = {
     "count in place": (CountsInPlace, (TABLE,), LOOPED),
     "replaced buffers": (ReplacesBuffers, (TABLE,), STACKED),
     "references to itself": (RefersToItself, (TABLE,), STACKED),
+    "helpers": (HoldsHelpers, (TABLE,), STACKED),
     "hook": (Hooked, (TABLE,), LOOPED),
     "checkpoint": (lambda: Checkpointed(False), (TABLE,), LOOPED),
     "reentrant checkpoint": (lambda: Checkpointed(True), (TABLE,), LOOPED),
@@ -355,7 +369,7 @@ def test_the_stacked_and_the_looped_way_agree(name, ways):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in KINDS if name not in ("references to itself", "hook")]
+    "name", [name for name in KINDS if name not in ("references to itself", "helpers", "hook")]
 )
 def test_a_copy_made_after_a_call_goes_on_alone(name):
     """A lambda that holds a module's parts is shared by its deep copies, here as in any module."""
@@ -532,6 +546,39 @@ def test_an_ensemble_can_be_pickled_without_its_factory(factory):
     ensemble = build(lambda: factory())
     expected = ensemble(SEQUENCES)
     assert_close(pickle.loads(pickle.dumps(ensemble))(SEQUENCES), expected)
+
+
+def test_a_compiled_member_is_its_own():
+    ensemble, plain = build(lambda: torch.compile(Net(), backend="eager")), build(Net)
+    assert_close(ensemble(TABLE), plain(TABLE))
+
+
+def test_a_hook_of_the_users_own_object_reaches_that_object():
+    class Probe:
+        def __init__(self, layer):
+            self.layer, self.last = layer, None
+            layer.register_forward_hook(self.record)
+
+        def record(self, layer, inputs, output):
+            self.last = output
+
+    ensemble = build(Net)
+    probe = Probe(ensemble.module.head)
+    assert_close(ensemble(TABLE)[-1], probe.last)
+
+
+def test_torch_func_and_export_take_an_ensemble_with_buffers():
+    ensemble = build(KINDS["batch norm"][0]).eval()
+    found = torch.func.grad(lambda x: ensemble(x).sum())(TABLE)
+    x = TABLE.clone().requires_grad_()
+    assert_close(found, torch.autograd.grad(ensemble(x).sum(), x)[0])
+    assert_close(torch.export.export(ensemble, (TABLE,)).module()(TABLE), ensemble(TABLE))
+
+
+def test_a_memory_format_leaves_the_stacked_weights_as_fused_optimisers_need_them():
+    ensemble = nn.Sequential(build(cnn)).to(torch.float32, memory_format=torch.channels_last)
+    assert all(weight.is_contiguous() for weight in ensemble.parameters())
+    assert_close(ensemble(IMAGES.float()), build(cnn)(IMAGES).float())
 
 
 def scripted():

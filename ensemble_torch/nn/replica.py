@@ -6,8 +6,9 @@ pass, would find the wrong weights. So each call gets a light copy of its own.
 """
 
 from collections import OrderedDict, defaultdict, deque
+from copy import copy
 from functools import partial
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ Attributes = dict[tuple[str, str], Any]
 _DICTS = {dict, OrderedDict, defaultdict}
 _MUTABLE = {*_DICTS, list, deque, set}
 _PLAIN = {type(None), bool, int, float, str}
+_DEEPEST = 4  # Steps from an attribute to a layer. With no bound, a logger could lead anywhere.
 # Torch's own records. A recurrent layer rewrites its last two whenever its weights are new.
 _NOT_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
 
@@ -28,8 +30,8 @@ _NOT_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
 class Replica:
     """`module` is a copy of the original, with these `tensors` and `attributes` in it.
 
-    It shares the parameters and buffers that are not given, and any object of a class that is not
-    known here, such as a configuration.
+    It shares the parameters and buffers that are not given, and any object that does not refer
+    to its layers or tensors, such as a configuration.
     """
 
     def __init__(self, original: nn.Module, tensors: Tensors, attributes: Attributes) -> None:
@@ -41,6 +43,7 @@ class Replica:
             for name, own in (*layer._parameters.items(), *layer._buffers.items()):
                 if own is not None:
                     self.twins.setdefault(id(own), tensors.get(f"{path}.{name}".lstrip("."), own))
+        self.parts = set(self.twins)
         for (path, name), value in attributes.items():
             if type(old := vars(self.layers[path]).get(name)) in _MUTABLE:
                 self.twins[id(old)] = value  # A hook may hold the same container.
@@ -79,29 +82,49 @@ class Replica:
             return deque(map(self._twin, value), value.maxlen)
         if kind in (list, tuple, set):
             return kind(map(self._twin, value))
+        if kind is Tensor:
+            return value.detach().clone()
         if kind is MethodType:
-            return MethodType(value.__func__, self._twin(value.__self__))
+            return MethodType(self._twin(value.__func__), self._held(value.__self__))
         if kind is partial:
-            function, args, keywords = map(self._twin, (value.func, value.args, value.keywords))
-            return partial(function, *args, **keywords)
-        if kind is FunctionType and value.__closure__:
+            keywords = {name: self._held(item) for name, item in value.keywords.items()}
+            return partial(self._held(value.func), *map(self._held, value.args), **keywords)
+        if kind is FunctionType:
             return self._rebound(value)
-        return value.detach().clone() if kind is Tensor else value
+        if not hasattr(value, "__dict__") or not self._leads_to_part(value, _DEEPEST):
+            return value
+        twin = self.twins[id(value)] = copy(value)  # Such as a distribution on two parameters.
+        vars(twin).update({name: self._twin(item) for name, item in vars(value).items()})
+        return twin
 
     def _rebound(self, function: FunctionType) -> FunctionType:
-        """A lambda or a hook that refers to the copy's layers. All else that it holds stays."""
-        cells = tuple(
-            CellType(self.twins[id(cell.cell_contents)])
-            if cell != CellType() and id(cell.cell_contents) in self.twins
-            else cell
-            for cell in function.__closure__ or ()
-        )
-        twin = FunctionType(
-            function.__code__, function.__globals__, None, function.__defaults__, cells
-        )
-        twin.__kwdefaults__ = function.__kwdefaults__
+        """A lambda, hook or wrapper that refers to the copy's layers in place of the original's."""
+        self.twins[id(function)] = function  # It may refer to itself.
+        cells = tuple(map(self._cell, function.__closure__ or ()))
+        defaults = tuple(map(self._held, function.__defaults__ or ()))
+        twin = FunctionType(function.__code__, function.__globals__, None, defaults, cells)
+        twin.__kwdefaults__ = {n: self._held(v) for n, v in (function.__kwdefaults__ or {}).items()}
         vars(twin).update(vars(function))
         return twin
+
+    def _cell(self, cell: CellType) -> CellType:
+        if cell == CellType() or (own := self._held(cell.cell_contents)) is cell.cell_contents:
+            return cell
+        return CellType(own)
+
+    def _held(self, value: Any) -> Any:
+        """For what a function holds. The user may be reading it, as with a hook's list."""
+        is_ours = type(value) in (FunctionType, MethodType, partial) or (
+            type(value) in (list, tuple) and self._leads_to_part(value, 1)
+        )
+        return self._twin(value) if is_ours else self.twins.get(id(value), value)
+
+    def _leads_to_part(self, value: Any, depth: int) -> bool:
+        if id(value) in self.parts or not depth or isinstance(value, Tensor | ModuleType | type):
+            return id(value) in self.parts
+        inside = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
+        items = inside.values() if isinstance(inside, dict) else inside
+        return any(self._leads_to_part(item, depth - 1) for item in items)
 
     def _is_twin(self, old: Any, new: Any) -> bool:
         """Whether `new` is still as it was made from `old`."""

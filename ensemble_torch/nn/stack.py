@@ -1,10 +1,10 @@
 """Runs many members of one module: together under `torch.vmap`, or else one after another."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from operator import itemgetter
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -63,6 +63,14 @@ class Stack(nn.Module):
         """A tensor that `forward` kept cannot be copied together with its graph."""
         return super().__getstate__() | {"_attributes": _detached(self._attributes)}
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A memory format would take the axis of members for the batch's, so it is kept out."""
+
+        def convert(tensor: Tensor) -> Tensor:
+            return fn(tensor.flatten()).view(tensor.shape) if tensor.ndim > 3 else fn(tensor)
+
+        return super()._apply(convert, recurse)
+
     def _weights(self) -> Tensors:
         weights = dict(self.module.named_parameters())
         return {name: weights[name] for name in self._stacked}
@@ -76,7 +84,8 @@ class Stack(nn.Module):
         is_table = isinstance(x, Tensor) and x.layout is torch.strided and x.ndim == 2 + each
         if alike and is_table and all(map(perceptron.suits, layers)):
             return perceptron.outputs(self.module, args[0].expand(self.members, -1, -1))
-        if alike and not _modes.is_autocasting():  # Autocast has no effect under vmap.
+        # Autocast has no effect under vmap, and an export would record the trial.
+        if alike and not (_modes.is_autocasting() or torch.compiler.is_exporting()):
             mode = (torch.is_grad_enabled(), *(layer.training for layer in layers))
             outputs, buffers = self._together_if_possible(mode, inputs, each)
         else:
@@ -98,10 +107,10 @@ class Stack(nn.Module):
 
     def _passes_trial(self, inputs: Inputs, each: bool) -> bool:
         """Whether a stacked pass works, backward too, with no operation that vmap must emulate."""
-        weights = {name: w.detach().requires_grad_() for name, w in self._weights().items()}
         with seeded(0), warnings.catch_warnings():
             warnings.filterwarnings("error", "There is a performance drop")
             try:
+                weights = {n: w.detach().requires_grad_() for n, w in self._weights().items()}
                 outputs = tree_leaves(self._together(weights, inputs, each)[0])
                 if ends := [end for end in outputs if end is not None and end.requires_grad]:
                     ones = [torch.ones_like(end) for end in ends]
@@ -157,7 +166,7 @@ class Stack(nn.Module):
             if name not in layer._buffers:
                 layer.register_buffer(name, None, persistent=False)
             if (old := layer._buffers[name]) is not None and old.shape == new.shape:
-                old.copy_(new.detach())
+                _overwrite(old, new.detach())
             else:
                 layer._buffers[name] = new.detach().clone()
 
@@ -171,6 +180,14 @@ def _joined(*values: Any) -> Any:
     if isinstance(values[0], Tensor):
         return torch.stack(values)
     return None if all(value is None for value in values) else PerMember(values)
+
+
+def _overwrite(buffer: Tensor, values: Tensor) -> None:
+    try:
+        buffer.copy_(values)
+    except RuntimeError:  # Inside a transform such as `torch.func.grad`, a buffer is read-only.
+        if not torch.equal(buffer, values):
+            raise
 
 
 def _copied(inputs: Inputs) -> Inputs:
