@@ -311,6 +311,7 @@ NAN = Y.clone().index_fill_(0, torch.tensor(2), torch.nan)
         ({"outputs": normal(8, 1)}, "outputs must begin with"),
         ({"outputs": normal(8, 1), "nll": gaussian_nll}, "outputs must begin with"),
         ({"outputs": (normal(10, 8, 1), None)}, "outputs must be one tensor"),
+        ({"outputs": normal(10, 1, 1), "nll": gaussian_nll}, "a row for each of the 8 ids"),
         ({"rows": 0}, "rows must be a whole number"),
         ({"rows": 8.5}, "rows must be a whole number"),
     ],
@@ -390,6 +391,33 @@ def test_a_pretrained_weight_is_anchored_where_it_came_from(prior_std):
     assert prior_stds(et.nn.Ensemble(lambda: pretrained, 4, 1.0, prior_std))[
         "weight"
     ] == pytest.approx(size, rel=1e-5)
+
+
+def test_a_fixed_initialisation_does_not_make_its_neighbours_pretrained():
+    def factory():
+        module = nn.LSTMCell(3, 4)
+        module.bias_ih.detach().zero_()[4:8] = 1  # The forget gate.
+        return module
+
+    anchors = et.nn.Ensemble(factory, prior_std=torch.tensor(3.0)).anchors
+    assert stats.kstest(anchors["weight_ih"].flatten() / 3, "norm").pvalue > 1e-4
+    assert torch.equal(anchors["bias_ih"][7], factory().bias_ih)
+
+
+def test_a_factory_that_seeds_itself_is_warned_of():
+    with pytest.warns(UserWarning, match="factory seeds torch"):
+        et.nn.Ensemble(lambda: (torch.manual_seed(0), line())[1])
+
+
+def test_a_weight_may_be_frozen_later_but_not_thawed():
+    ensemble = et.nn.Ensemble(network)
+    ensemble.module[0].requires_grad_(False)
+    assert torch.equal(train(ensemble).module[0].weight, ensemble.anchors["0.weight"])
+    ensemble.requires_grad_(True)
+    assert not torch.equal(train(ensemble).module[0].weight, ensemble.anchors["0.weight"])
+    frozen = nn.Linear(3, 3).requires_grad_(False)
+    with pytest.raises(ValueError, match=r"'0.weight' was frozen .* freeze it afterwards"):
+        train(et.nn.Ensemble(lambda: nn.Sequential(frozen, line())).requires_grad_(True))
 
 
 def test_frozen_parameters_are_held_once_and_run_once():

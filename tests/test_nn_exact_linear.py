@@ -228,6 +228,7 @@ def test_an_empty_batch_changes_nothing():
     ("call", "message"),
     [
         (lambda: layer()(PHI[:, :3]), "phi must end in an axis of 4 features"),
+        (lambda: layer()(PHI * 1j), "phi must be real"),
         (lambda: layer().half().update(PHI, Y, OUTPUT), "needs float32 or float64"),
         (lambda: et.nn.ExactLinear(0), "features must be"),
         (lambda: et.nn.ExactLinear(4, prior_std=None), "prior_std must be"),

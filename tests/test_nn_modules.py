@@ -5,21 +5,24 @@ import functools
 import pickle
 import random
 import warnings
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, parametrize
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import ensemble_torch as et
-from ensemble_torch.nn import perceptron
+from ensemble_torch.nn import calls, perceptron
+from ensemble_torch.nn.calls import Each
 from ensemble_torch.nn.stack import Stack
 
 pytestmark = [
@@ -89,6 +92,51 @@ class Remembers(Net):
         self.table.setdefault("first", self.sums[0])
         self.total += 1
         return super().forward(x) * self.calls + sum(self.sums) + self.table["first"] * self.total
+
+
+class CachesInANamespace(Net):
+    def __init__(self):
+        super().__init__()
+        self.cache = SimpleNamespace(scale=None)
+
+    def forward(self, x):
+        if self.cache.scale is None:
+            self.cache.scale = self.body.weight.detach().sum()
+        return super().forward(x) * self.cache.scale
+
+
+class ReversesGradients(Net):
+    def __init__(self):
+        super().__init__()
+        self.dropout = nn.Dropout(1e-12)
+
+    def forward(self, x):
+        if (hidden := self.body(x)).requires_grad:
+            hidden.register_hook(torch.neg)
+        return self.head(self.dropout(hidden))
+
+
+class BoundsItsWeight(Net):
+    def forward(self, x):
+        self.body.weight.data = 0.9 * torch.renorm(self.body.weight.data, 2, 0, 0.3)
+        return super().forward(x)
+
+
+class ShrinksItsWeight(Net):
+    def forward(self, x):
+        with torch.no_grad():
+            self.body.weight.mul_(0.5)
+        return super().forward(x)
+
+
+class OnAGraph(Net):
+    def __init__(self):
+        super().__init__()
+        self.plain = torch.eye(6).roll(1, 0).double().to_sparse()
+        self.register_buffer("edges", self.plain.T.clone(), persistent=False)
+
+    def forward(self, x):
+        return self.head(self.edges @ self.body(self.plain @ x))
 
 
 class CountsInPlace(Net):
@@ -241,6 +289,12 @@ KINDS = {
         (SEQUENCES,),
         EITHER,
     ),
+    "batch norm of no weights": (
+        lambda: around(nn.BatchNorm1d(4, affine=False)),
+        (TABLE,),
+        STACKED,
+    ),
+    "softmax": (lambda: nn.Sequential(Net(), nn.Softmax(1)), (TABLE,), STACKED),
     "layer norm": (lambda: around(nn.LayerNorm(4)), (TABLE,), STACKED),
     "cnn": (cnn, (IMAGES,), STACKED),
     "lstm": (lambda: nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True), (SEQUENCES,), LOOPED),
@@ -264,6 +318,11 @@ KINDS = {
     "branch": (Branches, (TABLE,), LOOPED),
     "kept features": (KeepsFeatures, (TABLE,), LOOPED),
     "cache of weights": (CachesFromWeights, (TABLE,), LOOPED),
+    "cache in a namespace": (CachesInANamespace, (TABLE,), LOOPED),
+    "reversed gradients": (ReversesGradients, (TABLE,), LOOPED),
+    "bounded weight": (BoundsItsWeight, (TABLE,), LOOPED),
+    "shrunk weight": (ShrinksItsWeight, (TABLE,), EITHER),
+    "sparse graph": (OnAGraph, (TABLE,), EITHER),
     "memory": (Remembers, (TABLE,), LOOPED),
     "count in place": (CountsInPlace, (TABLE,), LOOPED),
     "replaced buffers": (ReplacesBuffers, (TABLE,), STACKED),
@@ -294,7 +353,7 @@ def ways(monkeypatch):
         monkeypatch.setattr(owner, name, spied)
 
     spy(perceptron, "outputs", PERCEPTRON)
-    spy(Stack, "_together", STACKED)
+    spy(calls, "together", STACKED)
     spy(Stack, "_in_turn", LOOPED)
     return taken
 
@@ -332,9 +391,8 @@ def assert_computes_as_alone(ensemble, modules, args):
         for name, weight in module.named_parameters():
             stacked = ensemble.module.get_parameter(name)
             assert_close(stacked.grad.to_dense()[index], weight.grad.to_dense())
-        assert_close(
-            {n: b[index] for n, b in ensemble.module.named_buffers()}, dict(module.named_buffers())
-        )
+        assert_close(ensemble.member(index).state_dict(), module.state_dict())
+        assert_close(*(dict(each.named_buffers()) for each in (ensemble.member(index), module)))
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -462,10 +520,10 @@ def test_a_later_call_may_take_a_branch_that_cannot_be_stacked(ways):
         assert ways[-1] == way
 
 
-@pytest.mark.parametrize("calls", [0, 1])
-def test_a_call_that_fails_raises_the_modules_error_and_changes_nothing(calls, ways):
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_a_call_that_fails_raises_the_modules_error_and_changes_nothing(earlier, ways):
     ensemble = build(lambda: nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Linear(3, 1)))
-    for _ in range(calls):
+    for _ in range(earlier):
         ensemble(IMAGES)
     before = copy.deepcopy(ensemble.state_dict())
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
@@ -481,9 +539,11 @@ def test_each_member_keeps_what_its_own_build_drew():
             super().__init__()
             self.register_buffer("shift", torch.randn(4))
             self.plain, self.scale = torch.randn(4), random.random() + np.random.rand()
+            self.listed, self.array = [[random.random()]], np.random.rand(2)
 
         def forward(self, x):
-            return torch.stack([self.shift[0], self.plain[0], torch.tensor(self.scale)])
+            drawn = self.shift[0], self.plain[0], self.scale, self.listed[0][0], self.array[0]
+            return torch.tensor(list(map(float, drawn)))
 
     output = build(Drawn)(TABLE)
     assert all(len(set(column.tolist())) == MEMBERS for column in output.T)
@@ -529,7 +589,7 @@ def test_each_member_can_have_rows_of_its_own_as_separate_runs_do(name, ways):
     expected = [
         module(rows.clone()) for module, rows in zip(alone(factory, ensemble), x, strict=True)
     ]
-    assert_close(ensemble._run(((x,), {}), each=True), torch.stack(expected))
+    assert_close(ensemble(Each(x)), torch.stack(expected))
     assert ways[-1] == way
 
 
@@ -550,7 +610,8 @@ def test_an_ensemble_can_be_pickled_without_its_factory(factory):
 
 def test_a_compiled_member_is_its_own():
     ensemble, plain = build(lambda: torch.compile(Net(), backend="eager")), build(Net)
-    assert_close(ensemble(TABLE), plain(TABLE))
+    with warnings.catch_warnings(action="ignore"):  # The compiler looks at each weight's grad.
+        assert_close(ensemble(TABLE), plain(TABLE))
 
 
 def test_a_hook_of_the_users_own_object_reaches_that_object():
@@ -579,6 +640,109 @@ def test_a_memory_format_leaves_the_stacked_weights_as_fused_optimisers_need_the
     ensemble = nn.Sequential(build(cnn)).to(torch.float32, memory_format=torch.channels_last)
     assert all(weight.is_contiguous() for weight in ensemble.parameters())
     assert_close(ensemble(IMAGES.float()), build(cnn)(IMAGES).float())
+
+
+def test_a_cache_that_train_clears_follows_the_training():
+    class Cached(CachesFromWeights):
+        def train(self, mode=True):
+            self.cached = None
+            return super().train(mode)
+
+    ensemble = build(Cached).eval()
+    ensemble(TABLE)
+    ensemble.train().module.body.weight.detach().add_(1)
+    assert_computes_as_alone(ensemble.eval(), alone(Cached, ensemble), (TABLE,))
+
+
+def test_a_kept_state_carries_gradients_and_can_be_detached_or_reset():
+    class Stateful(nn.LSTMCell):
+        state = None
+
+        def forward(self, x):
+            self.state = super().forward(x, self.state)
+            return self.state[0]
+
+    ensemble = build(factory := lambda: Stateful(4, 3))
+    modules, zeros = alone(factory, ensemble), torch.zeros(6, 3).double()
+    for change in (lambda h, c: (h.detach(), 0.5 * c.detach()), lambda *_: (zeros, zeros)) * 2:
+        for each in (ensemble, *modules):
+            each(TABLE.flip(0))
+        assert_computes_as_alone(ensemble, modules, (TABLE,))
+        assert ensemble.module.state[0].shape == (MEMBERS, 6, 3)
+        for module in (ensemble.module, *modules):
+            module.state = change(*module.state)
+
+
+@dataclass
+class Batch:
+    x: torch.Tensor
+
+    def __getitem__(self, name):
+        return getattr(self, name)
+
+    def __setitem__(self, name, value):
+        setattr(self, name, value)
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict, Batch])
+def test_a_member_does_not_see_what_another_wrote_into_its_argument(kind):
+    class Writes(Net):
+        def forward(self, batch):
+            batch["x"] = self.body(batch["x"].mul_(2))
+            return self.head(batch["x"])
+
+    ensemble = build(Writes)
+    expected = [module(kind(x=TABLE.clone())) for module in alone(Writes, ensemble)]
+    for hooked in (False, True):
+        if hooked:
+            ensemble.module.register_forward_hook(lambda *_: None)
+        assert_close(ensemble(kind(x=TABLE)), torch.stack(expected))
+
+
+def test_cached_parametrisations_are_each_members_own():
+    ensemble = build(KINDS["weight norm"][0])
+    expected = ensemble(TABLE)
+    ensemble.module.register_forward_hook(lambda *_: None)
+    with parametrize.cached():
+        assert_close(ensemble(TABLE), expected)
+
+
+def test_a_forward_may_autocast_draw_from_python_or_choose_its_outputs_size():
+    class Casts(Net):
+        @torch.autocast("cpu")
+        def forward(self, x):
+            return super().forward(x)
+
+    class Draws(Net):
+        def forward(self, x):
+            return 0 * super().forward(x)[0, 0] + random.random()
+
+    class Selects(Net):
+        def forward(self, x):
+            return (hidden := self.body(x))[hidden > 0]
+
+    assert et.nn.Ensemble(Casts)(TABLE.float()).dtype is torch.bfloat16
+    assert len(build(Draws)(TABLE).unique()) == MEMBERS
+    ensemble = build(Selects)
+    assert_close(list(ensemble(TABLE)), [module(TABLE) for module in alone(Selects, ensemble)])
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_frozen_encoder_with_buffers_runs_once_while_they_agree(training):
+    class Unshared(nn.Module):
+        def forward(self, x):
+            shared.append(not torch._C._functorch.is_batchedtensor(x))
+            return x
+
+    encoder, shared = cnn().requires_grad_(False), []
+    ensemble = build(lambda: nn.Sequential(encoder, Unshared(), nn.Linear(3, 1))).train(training)
+    for agree in (True, False):
+        twins = [copy.deepcopy(ensemble.member(index)) for index in range(MEMBERS)]
+        expected = torch.stack([twin(IMAGES) for twin in twins])
+        assert_close(ensemble(IMAGES), expected)
+        assert shared[-1] == agree
+        assert_close(ensemble.member(2).state_dict(), twins[2].state_dict())
+        ensemble.module[0][1].running_mean[2] += 1
 
 
 def scripted():

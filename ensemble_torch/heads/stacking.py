@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ensemble_torch import _checks, _kinds
 from ensemble_torch.heads.base import Weights
 from ensemble_torch.nn import building
-from ensemble_torch.nn.global_random import torch_generators
+from ensemble_torch.nn.global_random import torch_states
 
 Factory = Callable[[], nn.Module] | str
 """A function of no arguments that returns a new module, or its name as "file.py:name"."""
@@ -57,9 +57,9 @@ def try_rows(module: nn.Module, x: Tensor) -> Tensor:
 
 def require_repeatable(module: nn.Module, x: Tensor) -> None:
     """Call it under `seeded`, once lazy layers have their weights."""
-    before = [(generator, generator.get_state()) for generator in torch_generators()]
+    before = torch_states()
     try_rows(module, x)
-    if not all(torch.equal(generator.get_state(), state) for generator, state in before):
+    if torch_states() != before:
         raise ValueError("the module must not draw random numbers in evaluation mode")
 
 

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ensemble_torch.nn.calls import dense_buffers
 from ensemble_torch.nn.global_random import seeded
 from ensemble_torch.nn.replica import Attributes, Replica, Tensors, own_attributes
 
@@ -19,7 +21,7 @@ class Members(NamedTuple):
     module: nn.Module
     """The factory's module, with a first axis of members on its trained weights and its buffers."""
     attributes: list[Attributes]
-    """For each member, the plain attributes in which its build differed from the first."""
+    """For each member, its values of the plain attributes in which the builds differ."""
     spreads: Tensor
     """(weights,): each trained weight's prior deviation, as the initialisation implies it."""
 
@@ -58,13 +60,15 @@ def build_members(
         with seeded(seeds[0]):
             pretrained = _pretrained_layers({name: draws[name] for name in trained})
             for name in trained:
-                if _layer_of(name) not in pretrained:
+                if _layer_of(name) not in pretrained or not _is_fixed(draws[name]):
                     stacks[name] = prior_std * torch.randn_like(stacks[name])
             for member in range(members):
                 _settle(Replica(first, {n: s[member] for n, s in stacks.items()}, {}).module)
     for name, weight in first.named_parameters():
         values = stacks[name] if name in stacks else weight.detach().clone()
         stacks[name] = nn.Parameter(values, weight.requires_grad)
+    for name, buffer in first.named_buffers():
+        stacks.setdefault(name, buffer.clone())
     spreads = torch.tensor([_spread(draws[name]) for name in trained])
     return Members(Replica(first, stacks, {}).module, attributes[:members], spreads)
 
@@ -82,6 +86,7 @@ def _build_all(
     for index, seed in enumerate(seeds):
         with seeded(seed):
             module = build(factory)
+            seeds_itself = torch.initial_seed() != seed
         if not index:
             first = module
         if _structure(module) != _structure(first):
@@ -89,17 +94,27 @@ def _build_all(
         weights = dict(module.named_parameters())
         frozen = {name for name, weight in weights.items() if not weight.requires_grad}
         redrawn |= {n for n in frozen if not torch.equal(weights[n], first.get_parameter(n))}
-        tensors = weights | dict(module.named_buffers())
+        tensors = weights | dense_buffers(module)
         builds.append({n: tensor.detach() for n, tensor in tensors.items() if n not in frozen})
-        attributes.append(_differences(first, module))
+        attributes.append(_plain_data(module))
     if redrawn:
-        warnings.warn(
+        _warn(
             f"the factory draws the frozen parameter {min(redrawn)!r} anew each time, but all "
             "members share the first draw; to give each its own, as in a prior network, make it a "
-            "buffer, and to share it, build that layer outside the factory",
-            stacklevel=5,
+            "buffer, and to share it, build that layer outside the factory"
         )
-    return first, builds, attributes
+    if seeds_itself and _are_equal(builds[0], builds[1]):
+        _warn("the factory seeds torch, so all members have one anchor; give Ensemble the seed")
+    differing = [
+        key
+        for key, value in attributes[0].items()
+        if not all(_are_equal(value, own.get(key)) for own in attributes)
+    ]
+    return first, builds, [{key: own.get(key) for key in differing} for own in attributes]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=6)  # The line that built the ensemble.
 
 
 def _require_usable(module: nn.Module) -> None:
@@ -119,18 +134,30 @@ def _structure(module: nn.Module) -> list[Any]:
     return [*layers, *((name, tensor.shape, tensor.requires_grad) for name, tensor in tensors)]
 
 
-def _differences(first: nn.Module, other: nn.Module) -> Attributes:
-    """The numbers and unregistered tensors that `other` was built with and `first` was not."""
-    found: Attributes = {}
-    for (path, layer), own in zip(first.named_modules(), other.modules(), strict=True):
-        for name, value in own_attributes(own).items():
-            old = vars(layer).get(name)
-            if isinstance(value, Tensor) and isinstance(old, Tensor):
-                if not torch.equal(old, value):
-                    found[path, name] = value.detach()
-            elif isinstance(value, int | float) and value != old:
-                found[path, name] = value
-    return found
+def _plain_data(module: nn.Module) -> Attributes:
+    """The attributes that hold only numbers, texts, arrays and unregistered tensors."""
+    buffers = set(map(id, module.buffers()))
+
+    def is_data(leaf: Any) -> bool:
+        if type(leaf) is Tensor:
+            return leaf.layout is torch.strided and id(leaf) not in buffers
+        return isinstance(leaf, int | float | str | np.ndarray | np.generic | None)
+
+    return {
+        (path, name): tree_map_only(Tensor, Tensor.detach, value)
+        for path, layer in module.named_modules()
+        for name, value in own_attributes(layer).items()
+        if all(map(is_data, tree_leaves(value)))
+    }
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    """For nests of plain data."""
+    ones, others = tree_leaves(one), tree_leaves(other)
+    return len(ones) == len(others) and all(
+        torch.equal(a, b) if type(a) is type(b) is Tensor else a is b or np.array_equal(a, b)
+        for a, b in zip(ones, others, strict=True)
+    )
 
 
 def _spread(draws: Tensor) -> float:

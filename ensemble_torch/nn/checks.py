@@ -7,23 +7,29 @@ import torch
 from torch import Tensor
 
 
+def plain(setting: Any) -> Any:
+    """A Python number for a tensor that holds one, such as `targets.std()`."""
+    return setting.item() if isinstance(setting, Tensor) and setting.numel() == 1 else setting
+
+
 def tensor(name: str, value: Any) -> Tensor:
     """Through NumPy, since torch would round a list of floats to float32."""
     if isinstance(value, Tensor):
-        return value
+        if value.is_complex():
+            raise ValueError(f"{name} must be real numbers, not {value.dtype}")
+        return value.to_dense()
     if np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries; leave those rows out")
     try:
-        return torch.from_numpy(np.array(value))
+        converted = torch.from_numpy(np.array(value))
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name} must be numbers in a regular shape: {error}") from error
+    return tensor(name, converted)
 
 
 def real(name: str, value: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
     """In this precision, and small enough that sums of their squares are finite in it."""
     given = tensor(name, value)
-    if given.is_complex():
-        raise ValueError(f"{name} must be real numbers, not {given.dtype}")
     result, limit = given.to(device, dtype), torch.finfo(dtype).max ** 0.4
     if not (within := result.abs() <= limit).all():
         where = (~within).nonzero()[0].tolist()
@@ -37,7 +43,7 @@ def real(name: str, value: Any, device: torch.device, dtype: torch.dtype) -> Ten
 def integers(name: str, value: Any) -> Tensor:
     """As int64 on the host. Floats are refused, since they may already have merged large keys."""
     given = tensor(name, value)
-    is_integer = not (given.is_floating_point() or given.is_complex() or given.dtype is torch.bool)
+    is_integer = not (given.is_floating_point() or given.dtype is torch.bool)
     if given.numel() and not is_integer:
         raise ValueError(f"{name} must be integers, not {given.dtype}")
     return given.to("cpu", torch.int64)

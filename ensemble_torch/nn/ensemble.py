@@ -11,8 +11,9 @@ from torch.utils._pytree import tree_leaves
 from ensemble_torch import _checks, _modes
 from ensemble_torch.nn import checks, draws
 from ensemble_torch.nn.building import build_members
+from ensemble_torch.nn.joining import own_part
 from ensemble_torch.nn.replica import Tensors
-from ensemble_torch.nn.stack import Stack, own_part
+from ensemble_torch.nn.stack import Stack
 
 NLL = Callable[[Any, Any], Tensor]
 """From one member's output and the targets to each row's negative log likelihood, (batch,)."""
@@ -40,8 +41,9 @@ class Ensemble(Stack):
         seed: int = 0,
     ) -> None:
         members, seed = _checks.whole("members", members), _checks.whole("seed", seed, 0)
-        noise_std = _checks.positive("noise_std", noise_std)
-        prior_std = None if prior_std is None else _checks.positive("prior_std", prior_std)
+        noise_std = _checks.positive("noise_std", checks.plain(noise_std))
+        if prior_std is not None:
+            prior_std = _checks.positive("prior_std", checks.plain(prior_std))
         module, attributes, spreads = build_members(factory, members, prior_std, seed)
         trained = {n: w.detach() for n, w in module.named_parameters() if w.requires_grad}
         super().__init__(module, trained, attributes)
@@ -75,7 +77,7 @@ class Ensemble(Stack):
         batch, ...), `targets` is (batch, ...), and `ids` has the rows' (batch,) integer keys. With
         `nll`, a row's term is instead 2 · nll, times a fixed Exp(1) weight for each member.
         """
-        ids, rows = _row_ids(ids), _checks.whole("rows", _checks.plain(rows))
+        ids, rows = _row_ids(ids), _checks.whole("rows", checks.plain(rows))
         if not len(ids):
             raise ValueError("ids must name at least one row")
         if nll is None:
@@ -109,13 +111,14 @@ class Ensemble(Stack):
         """(members, batch). Twice a Gaussian's nll is (y − f)² / σ², and the weights average 1."""
         if not callable(nll):
             raise ValueError(f"nll must be a function of an output and the targets, not {nll!r}")
-        for output in _tensors_in("outputs", outputs):
-            if output.shape[:1] != (self.members,):
-                raise ValueError(
-                    f"outputs must begin with an axis of {self.members} members, "
-                    f"but have the shape {tuple(output.shape)}"
-                )
-        for target in _tensors_in("targets", targets):
+        shapes = [tuple(out.shape) for out in tree_leaves(outputs) if isinstance(out, Tensor)]
+        has_rows = not shapes or any(len(ids) in shape[1:] for shape in shapes)
+        if not has_rows or any(shape[:1] != (self.members,) for shape in shapes):
+            raise ValueError(
+                f"outputs must begin with an axis of {self.members} members, and have a row for "
+                f"each of the {len(ids)} ids, but have the shape {', '.join(map(str, shapes))}"
+            )
+        for target in _numbers_in(targets):
             if target.ndim and len(ids) not in target.shape:  # Sequences may put time first.
                 raise ValueError(
                     f"targets must have a row for each of the {len(ids)} ids, "
@@ -130,8 +133,15 @@ class Ensemble(Stack):
 
     def _anchor_term(self) -> Tensor:
         """Σₘ (θₘ − θ₀ₘ)ᵀ Σ₀⁻¹ (θₘ − θ₀ₘ), where Σ₀ has one variance for each weight tensor."""
-        anchors = self.anchors
-        squares = [_squared_distance(w, anchors[name]) for name, w in self._weights().items()]
+        anchors, squares = self.anchors, []
+        for name, weight in self.module.named_parameters():
+            if name in anchors:
+                squares.append(_squared_distance(weight, anchors[name]))
+            elif weight.requires_grad:
+                raise ValueError(
+                    f"{name!r} was frozen in the factory, so the members share it and it has no "
+                    "anchor; to train it later, leave it trainable there and freeze it afterwards"
+                )
         std = self._spreads if self.prior_std is None else self.prior_std
         return (torch.stack(squares) / std / std).sum()
 
@@ -149,12 +159,10 @@ def _row_ids(ids: Any) -> Tensor:
     return checks.shaped("ids", keys, keys.shape[:1] or (1,), "(batch,)")
 
 
-def _tensors_in(name: str, nested: Any) -> list[Tensor]:
-    """The numbers in whatever an nll takes."""
-    numbers = (
-        leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor | np.ndarray | float)
-    )
-    return [checks.tensor(name, leaf) for leaf in numbers]
+def _numbers_in(targets: Any) -> list[Tensor]:
+    """Of whatever an nll takes."""
+    numbers = (t for t in tree_leaves(targets) if isinstance(t, Tensor | np.ndarray | float))
+    return [t if isinstance(t, Tensor) else checks.tensor("targets", t) for t in numbers]
 
 
 def _precision(tensor: Tensor) -> torch.dtype:

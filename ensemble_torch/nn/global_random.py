@@ -1,35 +1,50 @@
 """Lends the global random generators to a user's module, which can draw from no others."""
 
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 
+_LOAN = threading.RLock()  # Two loans that overlapped would put back each other's seed.
+
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seeds torch's, NumPy's and Python's generators with 32 bits, and then puts them back."""
-    lent = torch_generators()
-    states = [generator.get_state() for generator in lent]
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    for generator in lent:
-        generator.manual_seed(seed)
-    np.random.seed(seed)
-    random.seed(seed)
-    try:
-        yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
-        for generator, state in zip(lent, states, strict=True):
-            generator.set_state(state)
-        for generator in torch_generators()[len(lent) :]:  # CUDA started meanwhile: undo its draws.
-            generator.manual_seed(generator.initial_seed())
+    with _LOAN:
+        lent = _torch_generators()
+        states = [generator.get_state() for generator in lent]
+        numpy_state, python_state = np.random.get_state(), random.getstate()
+        for generator in lent:
+            generator.manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)
+            for generator, state in zip(lent, states, strict=True):
+                generator.set_state(state)
+            # If CUDA started meanwhile, undo its draws.
+            for generator in _torch_generators()[len(lent) :]:
+                generator.manual_seed(generator.initial_seed())
 
 
-def torch_generators() -> list[torch.Generator]:
+def torch_states() -> list[bytes]:
+    """Something that changes with every draw from torch's global generators."""
+    return [generator.get_state().numpy().tobytes() for generator in _torch_generators()]
+
+
+def other_states() -> str:
+    """The same for NumPy's and Python's."""
+    return repr((np.random.get_state(), random.getstate()))
+
+
+def _torch_generators() -> list[torch.Generator]:
     """The CPU's, and each GPU's once CUDA has started. A module on the CPU must not start it."""
     on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     return [torch.default_generator, *on_gpus]

@@ -1,7 +1,11 @@
 """A fast path for the commonest members: one batched product for each layer, without vmap."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+
+from ensemble_torch.nn.calls import Each
 
 _ENTRYWISE = {
     *(nn.Identity, nn.Dropout, nn.Sigmoid, nn.Tanh, nn.Softplus),
@@ -16,6 +20,15 @@ def suits(layer: nn.Module) -> bool:
     if type(layer) is nn.Linear:  # A frozen weight has no axis of members.
         return layer.weight.ndim == 3 and (layer.bias is None or layer.bias.ndim == 2)
     return type(layer) is nn.Sequential or type(layer) in _ENTRYWISE
+
+
+def rows(args: tuple[Any, ...], members: int) -> Tensor | None:
+    """(members, rows, features), if the arguments are one dense table."""
+    x = args[0] if len(args) == 1 else None
+    if isinstance(x, Each):
+        return x.stacked if x.stacked.ndim == 3 else None
+    is_table = isinstance(x, Tensor) and x.layout is torch.strided and x.ndim == 2
+    return args[0].expand(members, -1, -1) if is_table else None
 
 
 def outputs(layer: nn.Module, x: Tensor) -> Tensor:

@@ -6,13 +6,17 @@ pass, would find the wrong weights. So each call gets a light copy of its own.
 """
 
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from copy import copy
+from dataclasses import is_dataclass
 from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from ensemble_torch.nn.joining import PerMember
 
 Tensors = dict[str, Tensor]
 """Parameters and buffers, by their names in a module."""
@@ -47,22 +51,24 @@ class Replica:
         for (path, name), value in attributes.items():
             if type(old := vars(self.layers[path]).get(name)) in _MUTABLE:
                 self.twins[id(old)] = value  # A hook may hold the same container.
-        for layer in self.layers.values():
-            vars(self.twins[id(layer)]).update(
-                {name: self._twin(value) for name, value in vars(layer).items()}
-            )
-        for (path, name), value in attributes.items():
-            vars(self.twins[id(self.layers[path])])[name] = value
+        for path, layer in self.layers.items():
+            own_values = {name: value for (at, name), value in attributes.items() if at == path}
+            rest = {n: self._twin(v) for n, v in vars(layer).items() if n not in own_values}
+            vars(self.twins[id(layer)]).update(rest | own_values)
         self.module: nn.Module = self.twins[id(original)]
 
-    def changes(self) -> Attributes:
+    def changes(self) -> list[tuple[str, str]]:
         """The copy's attributes that now differ from the original's."""
-        return {
-            (path, name): value
+        return [
+            (path, name)
             for path, layer in self.layers.items()
             for name, value in own_attributes(self.twins[id(layer)]).items()
             if name not in vars(layer) or not self._is_twin(vars(layer)[name], value)
-        }
+        ]
+
+    def attributes(self, keys: Iterable[tuple[str, str]]) -> Attributes:
+        """The copy's values of these attributes."""
+        return {key: getattr(self.twins[id(self.layers[key[0]])], key[1], None) for key in keys}
 
     def _twin(self, value: Any) -> Any:
         if type(value) in _PLAIN:
@@ -80,9 +86,9 @@ class Replica:
             return twin
         if kind is deque:
             return deque(map(self._twin, value), value.maxlen)
-        if kind in (list, tuple, set):
+        if kind in (list, PerMember, tuple, set):
             return kind(map(self._twin, value))
-        if kind is Tensor:
+        if kind is Tensor and value.layout is torch.strided:
             return value.detach().clone()
         if kind is MethodType:
             return MethodType(self._twin(value.__func__), self._held(value.__self__))
@@ -91,9 +97,10 @@ class Replica:
             return partial(self._held(value.func), *map(self._held, value.args), **keywords)
         if kind is FunctionType:
             return self._rebound(value)
-        if not hasattr(value, "__dict__") or not self._leads_to_part(value, _DEEPEST):
+        is_helper = hasattr(value, "__dict__") and self._leads_to_part(value, _DEEPEST)
+        if not (is_helper or is_record(value)):
             return value
-        twin = self.twins[id(value)] = copy(value)  # Such as a distribution on two parameters.
+        twin = self.twins[id(value)] = copy(value)
         vars(twin).update({name: self._twin(item) for name, item in vars(value).items()})
         return twin
 
@@ -130,11 +137,21 @@ class Replica:
         """Whether `new` is still as it was made from `old`."""
         if self.twins.get(id(old), old) is not new:
             return False
+        if old is new:
+            return True
+        if is_record(old):
+            old, new = vars(old), vars(new)
         if (kind := type(old)) in _DICTS:
             old, new = [*old, *old.values()], [*new, *new.values()]
         if kind in _MUTABLE or kind is tuple:
             return len(old) == len(new) and (kind is set or all(map(self._is_twin, old, new)))
         return kind is not Tensor or torch.equal(old, new)
+
+
+def is_record(value: Any) -> bool:
+    """Whether it is an object that only holds data, and so can be copied as a dict can."""
+    is_data = isinstance(value, SimpleNamespace) or is_dataclass(type(value))
+    return is_data and hasattr(value, "__dict__")
 
 
 def own_attributes(layer: nn.Module) -> dict[str, Any]:
