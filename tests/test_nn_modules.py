@@ -636,6 +636,14 @@ def test_torch_func_and_export_take_an_ensemble_with_buffers():
     assert_close(torch.export.export(ensemble, (TABLE,)).module()(TABLE), ensemble(TABLE))
 
 
+def test_the_first_call_may_be_inside_a_checkpoint(ways):
+    inside, plain = build(Net), build(Net)
+    backward(plain(TABLE))
+    backward(checkpoint(inside, TABLE, use_reentrant=False))
+    assert_close(inside.module.body.weight.grad, plain.module.body.weight.grad)
+    assert LOOPED not in ways
+
+
 def test_a_memory_format_leaves_the_stacked_weights_as_fused_optimisers_need_them():
     ensemble = nn.Sequential(build(cnn)).to(torch.float32, memory_format=torch.channels_last)
     assert all(weight.is_contiguous() for weight in ensemble.parameters())

@@ -76,10 +76,13 @@ def can_stack(module: nn.Module, weights: Tensors, common: list[str], inputs: In
     Under vmap a module can go wrong without an error: for one, `requires_grad` is always false
     there. Nothing is changed, and no random number is used up.
     """
+    # An enclosing checkpoint must not count the trial's tensors, which its second pass would lack.
+    uncounted = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     with seeded(0), warnings.catch_warnings():
         warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop itself.
         try:
-            return _trial(module, weights, common, inputs)
+            with uncounted:
+                return _trial(module, weights, common, inputs)
         except Exception:  # If the fault is the module's own, the loop will raise it.
             return False
 

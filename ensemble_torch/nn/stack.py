@@ -88,7 +88,9 @@ class Stack(nn.Module):
         known = self._can_stack.get(case := (torch.is_grad_enabled(), bool(common), *modes))
         if known or (known is None and calls.can_stack(self.module, weights, common, inputs)):
             self._can_stack[case] = True
-            with suppress(Exception):  # These arguments may take another branch than the trial's.
+            # These arguments may take another branch than the trial's. Other exceptions are not
+            # vmap's refusals: a checkpoint ends its second pass with one.
+            with suppress(RuntimeError, ValueError, TypeError):
                 return calls.together(self.module, weights, common, {}, inputs)
         result = self._in_turn(inputs)
         # Only now is it certain that stacking was at fault, and not the input.
