@@ -133,31 +133,38 @@ class OwnForward(torch.nn.Module):
         return self.output(self.hidden(x).relu())
 
 
+def ensemble_training(
+    x: torch.Tensor, y: torch.Tensor, batches: torch.Tensor, factory: Callable[[], torch.nn.Module]
+) -> Work:
+    ensemble = et.nn.Ensemble(factory, members=10)
+    optimiser = torch.optim.Adam(ensemble.parameters(), lr=0.01)
+
+    def work() -> int:
+        for ids in batches:
+            optimiser.zero_grad()
+            ensemble.loss(ensemble(x[ids]), y[ids], ids, rows=len(x)).backward()
+            optimiser.step()
+        return len(batches)
+
+    return work
+
+
 def nn_ensemble() -> Iterator[Row]:
     """Both sides take Adam steps on the same minibatches of 32 rows."""
-    x, batches = torch.randn(1000, 9), torch.randint(1000, (200, 32))
-    y = x[:, :1].sin()
-
-    def training(factory: Callable[[], torch.nn.Module]) -> Work:
-        ensemble = et.nn.Ensemble(factory, members=10)
-        optimiser = torch.optim.Adam(ensemble.parameters(), lr=0.01)
-
-        def work() -> int:
-            for ids in batches:
-                optimiser.zero_grad()
-                ensemble.loss(ensemble(x[ids]), y[ids], ids, rows=len(x)).backward()
-                optimiser.step()
-            return len(batches)
-
-        return work
-
-    ours = training(lambda: baselines.perceptron(9, 1)), training(OwnForward)
-    lists = (baselines.list_of_modules(x, y, batches, anchored) for anchored in (True, False))
-    sequential, own_class, anchored, bare = race(*ours, *lists)
+    x, batches = torch.randn(1000, 512), torch.randint(1000, (200, 32))
+    narrow, wide = (x[:, :9].clone(), x[:, :1].sin(), batches), (x, x[:, :1].sin(), batches[:20])
+    sequential, own_class, anchored, bare = race(
+        ensemble_training(*narrow, lambda: baselines.perceptron(9, 1)),
+        ensemble_training(*narrow, OwnForward),
+        baselines.list_of_modules(*narrow, hidden=64),
+        baselines.list_of_modules(*narrow, hidden=64, anchored=False),
+    )
     name, baseline = "`et.nn.Ensemble` of ten MLPs", "ten modules with an Adam each"
     yield name, baseline, sequential, anchored
     yield "The same", "the same, with no anchor term", sequential, bare
     yield "The same, as a class with its own `forward`", baseline, own_class, anchored
+    ours = ensemble_training(*wide, lambda: baselines.perceptron(512, 1, hidden=512))
+    yield "The same, 512 wide", baseline, *race(ours, baselines.list_of_modules(*wide, hidden=512))
 
 
 def long_run() -> Iterator[Row]:

@@ -63,17 +63,17 @@ def peer_agent(steps: int = 1000) -> int:
     return steps
 
 
-def perceptron(features: int, outputs: int) -> torch.nn.Module:
+def perceptron(features: int, outputs: int, hidden: int = 64) -> torch.nn.Module:
     return torch.nn.Sequential(
-        torch.nn.Linear(features, 64), torch.nn.ReLU(), torch.nn.Linear(64, outputs)
+        torch.nn.Linear(features, hidden), torch.nn.ReLU(), torch.nn.Linear(hidden, outputs)
     )
 
 
 def separate_members(
-    features: int, outputs: int, members: int
+    features: int, outputs: int, members: int, hidden: int = 64
 ) -> tuple[list[torch.nn.Module], list[torch.optim.Optimizer], list[list[torch.Tensor]]]:
     """Each member's module, optimiser and anchors."""
-    nets = [perceptron(features, outputs) for _ in range(members)]
+    nets = [perceptron(features, outputs, hidden) for _ in range(members)]
     optimisers = [torch.optim.Adam(net.parameters(), lr=0.01) for net in nets]
     return nets, optimisers, [[w.detach().clone() for w in net.parameters()] for net in nets]
 
@@ -84,11 +84,11 @@ def squared_distance(net: torch.nn.Module, anchors: list[torch.Tensor]) -> torch
 
 
 def list_of_modules(
-    x: torch.Tensor, y: torch.Tensor, batches: torch.Tensor, anchored: bool, members: int = 10
+    x: torch.Tensor, y: torch.Tensor, batches: torch.Tensor, hidden: int, anchored: bool = True
 ) -> Callable[[], int]:
-    """Supervised training on perturbed targets, which are drawn beforehand and stored."""
-    parts = separate_members(x.shape[1], y.shape[1], members)
-    perturbed = y + 0.5 * torch.randn(members, *y.shape)
+    """Ten members learn perturbed targets, which are drawn beforehand and stored."""
+    parts = separate_members(x.shape[1], y.shape[1], 10, hidden)
+    perturbed = y + 0.5 * torch.randn(10, *y.shape)
 
     def work() -> int:
         for ids in batches:
