@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import logging
 import pickle
+import queue
 import random
 import warnings
 from collections import UserDict
@@ -103,6 +105,34 @@ class CachesInANamespace(Net):
         if self.cache.scale is None:
             self.cache.scale = self.body.weight.detach().sum()
         return super().forward(x) * self.cache.scale
+
+
+class RunningSum:
+    def __init__(self, inner=None):
+        self.total, self.inner = 0, inner
+
+    def __call__(self, x):
+        self.total = self.total + x.detach().mean()
+        return x + self.total if self.inner is None else self.inner(x + self.total)
+
+
+class KeepsStateInAnObject(Net):
+    def __init__(self):
+        super().__init__()
+        self.running = RunningSum(RunningSum())
+
+    def forward(self, x):
+        return self.head(self.running(self.body(x)))
+
+
+class CountsInAnArray(Net):
+    def __init__(self):
+        super().__init__()
+        self.calls = np.zeros(1)
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * float(self.calls[0])
 
 
 class ReversesGradients(Net):
@@ -319,6 +349,8 @@ KINDS = {
     "kept features": (KeepsFeatures, (TABLE,), LOOPED),
     "cache of weights": (CachesFromWeights, (TABLE,), LOOPED),
     "cache in a namespace": (CachesInANamespace, (TABLE,), LOOPED),
+    "state in an object": (KeepsStateInAnObject, (TABLE,), LOOPED),
+    "count in an array": (CountsInAnArray, (TABLE,), LOOPED),
     "reversed gradients": (ReversesGradients, (TABLE,), LOOPED),
     "bounded weight": (BoundsItsWeight, (TABLE,), LOOPED),
     "shrunk weight": (ShrinksItsWeight, (TABLE,), EITHER),
@@ -540,10 +572,11 @@ def test_each_member_keeps_what_its_own_build_drew():
             self.register_buffer("shift", torch.randn(4))
             self.plain, self.scale = torch.randn(4), random.random() + np.random.rand()
             self.listed, self.array = [[random.random()]], np.random.rand(2)
+            self.helper = RunningSum(torch.randn(()))
 
         def forward(self, x):
             drawn = self.shift[0], self.plain[0], self.scale, self.listed[0][0], self.array[0]
-            return torch.tensor(list(map(float, drawn)))
+            return torch.tensor(list(map(float, (*drawn, self.helper.inner))))
 
     output = build(Drawn)(TABLE)
     assert all(len(set(column.tolist())) == MEMBERS for column in output.T)
@@ -626,6 +659,38 @@ def test_a_hook_of_the_users_own_object_reaches_that_object():
     ensemble = build(Net)
     probe = Probe(ensemble.module.head)
     assert_close(ensemble(TABLE)[-1], probe.last)
+
+
+@pytest.mark.parametrize("form", ["object", "method", "closure"])
+def test_a_hooks_record_stays_the_users(form):
+    class Record:
+        def __init__(self):
+            self.outputs = []
+
+        def __call__(self, layer, inputs, output):
+            self.outputs.append(output)
+
+    ensemble, record = build(Net), Record()
+    hooks = {"object": record, "method": record.__call__, "closure": lambda *given: record(*given)}
+    ensemble.module.record = record
+    ensemble.module.head.register_forward_hook(hooks[form])
+    assert_close(ensemble(TABLE), torch.stack(record.outputs))
+
+
+def test_an_object_that_reaches_outside_is_shared():
+    class Reports(Net):
+        def __init__(self):
+            super().__init__()
+            self.queue, self.log = reports, logging.getLogger(__name__)
+
+        def forward(self, x):
+            self.queue.put(len(x))
+            return super().forward(x)
+
+    reports = queue.Queue()
+    member = build(Reports).member(1)
+    member(TABLE)
+    assert reports.get_nowait() == 6 and member.log is logging.getLogger(__name__)
 
 
 def test_torch_func_and_export_take_an_ensemble_with_buffers():

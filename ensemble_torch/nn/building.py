@@ -11,7 +11,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ensemble_torch.nn.calls import dense_buffers
 from ensemble_torch.nn.global_random import seeded
-from ensemble_torch.nn.replica import Attributes, Replica, Tensors, own_attributes
+from ensemble_torch.nn.replica import (
+    Attributes,
+    Replica,
+    Tensors,
+    holds_data,
+    is_record,
+    own_attributes,
+)
 
 _FEWEST_BUILDS = 8  # To measure an initialisation's spread, however few the members are.
 _POWER_ITERATIONS = 15  # As many as torch's spectral norm takes when it is built.
@@ -135,13 +142,13 @@ def _structure(module: nn.Module) -> list[Any]:
 
 
 def _plain_data(module: nn.Module) -> Attributes:
-    """The attributes that hold only numbers, texts, arrays and unregistered tensors."""
+    """Attributes that hold only numbers, texts, arrays and unregistered tensors, at any depth."""
     buffers = set(map(id, module.buffers()))
 
     def is_data(leaf: Any) -> bool:
         if type(leaf) is Tensor:
             return leaf.layout is torch.strided and id(leaf) not in buffers
-        return isinstance(leaf, int | float | str | np.ndarray | np.generic | None)
+        return holds_data(leaf)
 
     return {
         (path, name): tree_map_only(Tensor, Tensor.detach, value)
@@ -153,11 +160,16 @@ def _plain_data(module: nn.Module) -> Attributes:
 
 def _are_equal(one: Any, other: Any) -> bool:
     """For nests of plain data."""
-    ones, others = tree_leaves(one), tree_leaves(other)
+    ones, others = _leaves(one), _leaves(other)
     return len(ones) == len(others) and all(
         torch.equal(a, b) if type(a) is type(b) is Tensor else a is b or np.array_equal(a, b)
         for a, b in zip(ones, others, strict=True)
     )
+
+
+def _leaves(nest: Any) -> list[Any]:
+    parts = (_leaves(vars(leaf)) if is_record(leaf) else [leaf] for leaf in tree_leaves(nest))
+    return [leaf for part in parts for leaf in part]
 
 
 def _spread(draws: Tensor) -> float:

@@ -6,13 +6,14 @@ pass, would find the wrong weights. So each call gets a light copy of its own.
 """
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import is_dataclass
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,6 +27,7 @@ Attributes = dict[tuple[str, str], Any]
 _DICTS = {dict, OrderedDict, defaultdict}
 _MUTABLE = {*_DICTS, list, deque, set}
 _PLAIN = {type(None), bool, int, float, str}
+_DATA = {*_PLAIN, Tensor, np.ndarray, torch.Size, torch.dtype, torch.device}
 _DEEPEST = 4  # Steps from an attribute to a layer. With no bound, a logger could lead anywhere.
 # Torch's own records. A recurrent layer rewrites its last two whenever its weights are new.
 _NOT_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
@@ -34,8 +36,8 @@ _NOT_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
 class Replica:
     """`module` is a copy of the original, with these `tensors` and `attributes` in it.
 
-    It shares the parameters and buffers that are not given, and any object that does not refer
-    to its layers or tensors, such as a configuration.
+    It shares the parameters and buffers that are not given, and any object that is neither
+    data nor a way to its layers, such as a logger.
     """
 
     def __init__(self, original: nn.Module, tensors: Tensors, attributes: Attributes) -> None:
@@ -48,6 +50,8 @@ class Replica:
                 if own is not None:
                     self.twins.setdefault(id(own), tensors.get(f"{path}.{name}".lstrip("."), own))
         self.parts = set(self.twins)
+        for layer in self.layers.values():  # The user will read what a hook has recorded.
+            self.twins |= {id(record): record for record in _records_of_hooks(layer)}
         for (path, name), value in attributes.items():
             if type(old := vars(self.layers[path]).get(name)) in _MUTABLE:
                 self.twins[id(old)] = value  # A hook may hold the same container.
@@ -90,6 +94,8 @@ class Replica:
             return kind(map(self._twin, value))
         if kind is Tensor and value.layout is torch.strided:
             return value.detach().clone()
+        if kind is np.ndarray and value.flags.writeable:
+            return value.copy()
         if kind is MethodType:
             return MethodType(self._twin(value.__func__), self._held(value.__self__))
         if kind is partial:
@@ -145,13 +151,45 @@ class Replica:
             old, new = [*old, *old.values()], [*new, *new.values()]
         if kind in _MUTABLE or kind is tuple:
             return len(old) == len(new) and (kind is set or all(map(self._is_twin, old, new)))
+        if kind is np.ndarray:
+            return np.array_equal(old, new)
         return kind is not Tensor or torch.equal(old, new)
 
 
 def is_record(value: Any) -> bool:
     """Whether it is an object that only holds data, and so can be copied as a dict can."""
-    is_data = isinstance(value, SimpleNamespace) or is_dataclass(type(value))
-    return is_data and hasattr(value, "__dict__")
+    if type(value) in (*_DATA, *_MUTABLE) or not hasattr(value, "__dict__"):
+        return False
+    return isinstance(value, SimpleNamespace) or is_dataclass(type(value)) or holds_data(value)
+
+
+def holds_data(value: Any, depth: int = 2 * _DEEPEST) -> bool:
+    """False if there is anything else inside, such as a layer, a function, a file or a lock."""
+    if type(value) in _DATA or isinstance(value, np.generic):
+        return True
+    if type(value) in _DICTS:
+        items = value.values()
+    elif type(value) in (*_MUTABLE, tuple):
+        items = value
+    elif type(value).__new__ in (object.__new__, SimpleNamespace.__new__):  # Nothing is hidden.
+        if isinstance(value, nn.Module) or not hasattr(value, "__dict__"):
+            return False
+        items = vars(value).values()
+    else:
+        return False
+    return depth > 0 and all(holds_data(item, depth - 1) for item in items)
+
+
+def hooks(layer: nn.Module) -> list[Any]:
+    forward = *layer._forward_pre_hooks.values(), *layer._forward_hooks.values()
+    return [*forward, *layer._backward_pre_hooks.values(), *layer._backward_hooks.values()]
+
+
+def _records_of_hooks(layer: nn.Module) -> Iterator[Any]:
+    for hook in hooks(layer):
+        cells = (cell for cell in getattr(hook, "__closure__", None) or () if cell != CellType())
+        held = hook, getattr(hook, "__self__", None), *(cell.cell_contents for cell in cells)
+        yield from filter(is_record, held)
 
 
 def own_attributes(layer: nn.Module) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ensemble_torch import _checks, _modes
 from ensemble_torch.nn import calls, checks, perceptron
 from ensemble_torch.nn.calls import Inputs, Result, dense_buffers
 from ensemble_torch.nn.joining import joined, own_part, stacked_shapes
-from ensemble_torch.nn.replica import Attributes, Replica, Tensors
+from ensemble_torch.nn.replica import Attributes, Replica, Tensors, hooks
 
 
 class Stack(nn.Module):
@@ -40,7 +40,7 @@ class Stack(nn.Module):
         """What the module returns for these arguments, with a first axis of members."""
         layers = list(self.module.modules())
         # Under vmap, a hook would be handed tensors that it cannot keep.
-        alike = not self._differing and not any(map(_has_hooks, layers))
+        alike = not self._differing and not any(map(hooks, layers))
         rows = perceptron.rows(args, self.members) if alike and not kwargs else None
         if rows is not None and all(map(perceptron.suits, layers)):
             return perceptron.outputs(self.module, rows)
@@ -181,15 +181,6 @@ def _follow_new_data(stored: Tensor, used: Tensor) -> None:
     with suppress(RuntimeError):  # A tensor that is being traced has no address.
         if type(used) is Tensor and used.data_ptr() != stored.data_ptr():
             stored.data.copy_(used.data)
-
-
-def _has_hooks(layer: nn.Module) -> bool:
-    return bool(
-        layer._forward_hooks
-        or layer._forward_pre_hooks
-        or layer._backward_hooks
-        or layer._backward_pre_hooks
-    )
 
 
 def _leave_unpacked() -> None:
