@@ -62,13 +62,6 @@ def clamp(array: Any, lowest: Any, highest: Any) -> Any:
     return np.minimum(np.maximum(array, lowest), highest)  # Twice as quick as NumPy's own clip.
 
 
-def sorted_rows(tensor: Tensor) -> Tensor:
-    """(runs, rows, ...), in rising order along the rows. NumPy sorts ten times as quickly."""
-    if tensor.is_cpu:
-        return torch.from_numpy(np.sort(as_array(tensor), 1))
-    return tensor.sort(1).values
-
-
 def append_one(array: Any) -> Any:
     """With one more column, of ones."""
     if type(array) is not ndarray:
@@ -91,15 +84,15 @@ def product(left: Either, right: Either) -> Either:
 
 def squared_length(rows: Any) -> Any:
     """(runs, 1, 1) for (runs, 1, size). One run's (1, size) array gives a float."""
-    if isinstance(rows, ndarray):
+    if rows.ndim == 2:
         row = rows[0]
         return float(row.dot(row))
-    return (rows * rows).sum(2, keepdim=True)
+    return (rows * rows).sum(2)[..., None]
 
 
 def subtract_outer(matrix: Either, column: Either, row: Either) -> None:
     """matrix −= column · row, in place. For many runs, a temporary would double the time."""
     if isinstance(matrix, ndarray):
-        matrix -= column.dot(row)
+        matrix -= column.dot(row) if row.ndim == 2 else column * row
     else:
         matrix.addcmul_(column, row, value=-1)

@@ -42,11 +42,13 @@ class Rows(NamedTuple):
     arm: Tensor
     """(runs, rows): which output was played; 0 for a head without arms."""
     reward: Tensor
-    """(runs, rows): as the likelihood recorded it."""
+    """(runs, rows): in the units of the head's output, or between 0 and 1 for clicks."""
     noise: Tensor
     """(runs, rows, members): each perturbation in units of the noise."""
     weight: Tensor | None = None
     """(runs, rows): what forgetting has left of each row, or None for all of it."""
+    raw: Tensor | None = None
+    """(runs, rows, columns): the inputs and the reward before any scaling, if that may change."""
 
 
 def join(pieces: Iterable[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:

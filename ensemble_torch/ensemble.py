@@ -1,8 +1,6 @@
 """An ensemble for each of many runs: a head, a loss and a solver, joined."""
 
 import copy
-from bisect import bisect
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,113 +9,100 @@ from torch import Tensor
 
 from ensemble_torch import _checks, _kinds, _memory
 from ensemble_torch._arrays import cast
-from ensemble_torch.data import Rows
 from ensemble_torch.heads import Head, LinearHead, MLPHead, played
 from ensemble_torch.model import likelihoods
-from ensemble_torch.model.draws import Draws, Randomness
+from ensemble_torch.model.draws import Draws, Randomness, gaussian
 from ensemble_torch.model.loss import Loss
-from ensemble_torch.model.noise import MeasuredNoise
-from ensemble_torch.model.schedule import (
-    LARGE_BATCH,
-    REFITS,
-    Buffer,
-    next_refit,
-    refits_in,
-    thinned,
-)
-from ensemble_torch.model.standardizer import Standardizer
-from ensemble_torch.model.units import Units
+from ensemble_torch.model.scaler import FollowingScaler, Scaler
+from ensemble_torch.nn.draws import mixed
+from ensemble_torch.solvers import Adam, ClosedForm, GradientSolver, LastLayer
+from ensemble_torch.solvers.buffer import Buffer
+from ensemble_torch.solvers.exact import ExactSolver
 from ensemble_torch.solvers.kinds import build_solver
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Streams
+from ensemble_torch.tuner import Tuner
+from ensemble_torch.tuning import schedule
+from ensemble_torch.tuning.constants import Constants
 
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
-CALIBRATION = 1024
-"""Rows after which the columns' scales are final."""
-_REVIEW = 128  # Rows that may wait to be reviewed.
+MEMBERS, NETWORKS = 10, 5
+_MOST_MEMBERS, _MOST_WEIGHTS = 600, 2**22  # For the default, which grows with the arms.
+_HIDDEN = 64  # A guess, since a head is set up for a given number of members.
+_CLICK_GAIN = 5.0  # It widens a head's default prior to suit log-odds.
+_FITTED_ROWS = 8000  # `fit` trains on a shorter log as if it came again until it had this many.
 _AT_ONCE = 2**14  # Rows that pass through the members together, which bounds the memory.
-_Batch = tuple[Tensor, ...]
-"""Inputs, arms, rewards and unit perturbations, as they were given."""
 
 
 class Ensemble(Stateful):
     """`members` anchored models for each of `runs` runs, and all that they have learned.
 
     The settings are those of `EnsembleSampling`. Inputs and rewards are float64, in user units.
-
-    Without `noise_std`, the model is refitted on a schedule: it finds the scales of the columns
-    and the rewards, and the noise. Between refits those are fixed.
+    Unless `noise_std` or a prior is given, a `tuner` finds the settings at each refit.
     """
 
-    _saved = {
-        "count": "count",
-        "head": "head",
-        "units": "units",
-        "noise": "noise",
-        "columns": "standardizer",
-        "randomness": "randomness",
-        "loss": "loss",
-        "solver": "solver",
-        "early_rows": "early",
-        "unreviewed_rows": "unreviewed",
-        "recent_rows": "recent",
-    }
+    _saved = {name: name for name in ("count", "head", "scaler", "likelihood", "randomness")}
+    _saved |= {"loss": "loss", "solver": "solver", "tuner": "tuner", "recent_rows": "recent"}
 
     def __init__(
         self,
         head: Head,
         runs: int,
         streams: Streams,
-        members: int = 10,
+        members: int | None = None,
         noise_std: float | None = None,
         solver: _kinds.Spec = None,
         dtype: Any = None,
         likelihood: str = "gaussian",
         forgetting: float = 0.0,
         draws: Draws = Draws(),  # noqa: B008
+        networks: int | None = None,
+        constants: Constants = Constants(),  # noqa: B008
     ) -> None:
         if _checks.number("forgetting", forgetting, 0, 1) == 1:
             raise ValueError("forgetting must be below 1: it is the share that each step forgets")
-        self.runs, self.members, self.device = (
-            runs,
-            _checks.whole("members", members),
-            streams.device,
-        )
-        self.head = copy.deepcopy(head)
+        self.runs, self.device, self.head = runs, streams.device, copy.deepcopy(head)
         self.user_units = noise_std is not None or head._has_prior
+        clicks = _checks.choice("likelihood", likelihood, ["gaussian", "bernoulli"]) == "bernoulli"
         default = head._default_solver(self.user_units)
-        if likelihood != "gaussian" and default == "closed-form":
+        if clicks and default == "closed-form":
             default = "last-layer"  # Clicks have no closed form, and need their rows again.
         self.solver = build_solver(solver, default)
         name = str(dtype or self.solver.dtype).removeprefix("torch.")
         self.dtype = _DTYPES[_checks.choice("dtype", name, _DTYPES)]
-        self.likelihood, draws = likelihoods.build(
-            likelihood, noise_std, head, draws, runs, self.dtype, self.device
-        )
-        self.units, self.noise = self.likelihood.units, self.likelihood.noise
-        self.head.setup(runs, self.members, streams.open("head"), self.dtype, self.user_units)
+        is_exact = isinstance(self.solver, ExactSolver)
+        least = 1 if networks is None else _checks.whole("networks", networks)
+        if members is None:
+            members = max(least, self._default_members(draws))
+        if _checks.whole("members", members) < least:
+            raise ValueError(f"networks must be at most members, {members}, not {networks}")
+
+        self.head.setup(runs, members, streams.open("head"), self.dtype, self.user_units)
+        self.members, self.networks = members, self._networks(members, networks)
         _memory.require("this model", runs * self._least_bytes(), self.device)
+        self.likelihood = self._likelihood(clicks, noise_std, draws, constants)
+        if clicks:  # The likelihood turns unit draws into weights, and applies their scale.
+            draws = replace(draws, perturbation_scale=1.0)
         if draws.prior_scale is None:
-            draws = replace(
-                draws, prior_scale=float(not (head.linear or self.solver._exact_readout))
-            )
-        renews = noise_std is None
-        centres = self.noise.measured or (renews and self.solver._exact_readout)
-        self.randomness = Randomness(draws, runs, self.members, streams, renews, centres)
-        self.loss = Loss(self.head, self.likelihood, self.randomness, self.dtype, 1 - forgetting)
+            draws = replace(draws, prior_scale=float(not (head.linear or is_exact)))
+        groups = 0 if self.user_units else self.networks if is_exact else int(not clicks)
+        self.randomness = Randomness(draws, runs, self.members, self.networks, groups, streams)
+        self.scaler = Scaler(self.head, self.dtype)
+        if tuning := None if self.user_units else constants:
+            self.scaler = FollowingScaler(self.head, self.dtype, runs, self.device, not clicks)
+        parts = self.head, self.likelihood, self.randomness, self.scaler
+        self.loss = Loss(*parts, 1 - forgetting, tuning)
         self.solver.start(self.loss, streams.open("replay"))
-        has_columns = head.standardize and head.features
-        self.standardizer = Standardizer() if has_columns and not self.user_units else None
-        self.refits = self.solver._refreshes or (REFITS if noise_std is None else 0)
-        self.count = 0
-        self.early, self.unreviewed, self.recent = Buffer(), Buffer(), Buffer(limit=8)
-        self.takes_arrays = runs == 1 and self.device.type == "cpu" and self.solver._takes_arrays()
+        self.tuner = Tuner(self.loss, self.solver) if tuning else None
+
+        self.refits = self.solver.refreshes or (schedule.REFITS if tuning else 0)
+        self.count, self.recent = 0, Buffer(limit=8)
+        self.takes_arrays = self._takes_arrays() and not clicks
         """Whether `outputs`, and `learn` for one row, also take NumPy arrays, which are quicker."""
-        self.takes_arrays &= type(head) in (LinearHead, MLPHead)
 
     def embed(self, x: Tensor) -> Tensor:
         """(runs, rows, width) rows as the head's `forward` takes them."""
-        return self._embed_encoded(self.head.encode(x))
+        return self.scaler.embed(self.scaler.encode(x))
 
     def outputs(self, x: Tensor, member: Tensor | None = None) -> Tensor:
         """(runs, members, rows, outputs) for (runs, rows, features), in the head's own units.
@@ -127,14 +112,16 @@ class Ensemble(Stateful):
         if x.shape[1] > _AT_ONCE:
             parts = torch.as_tensor(x).split(_AT_ONCE, 1)
             return torch.cat([self.outputs(part, member) for part in parts], 2)
-        return self.solver._member_outputs(self.embed(x), member)
+        return self.solver.outputs(self.embed(x), member)
 
     def to_reward(self, outputs: Tensor) -> Tensor:
         """Float64 expected rewards for outputs of shape (runs, ...)."""
-        if type(self.units) is Units:
-            return cast(outputs, torch.float64)
-        flat = torch.as_tensor(outputs).double().reshape(self.runs, 1, -1)
-        return self.units.to_reward(flat).view(outputs.shape)
+        flat = cast(outputs, torch.float64).reshape(self.runs, 1, -1)
+        return self.scaler.to_reward(self.likelihood.mean(flat)).reshape(outputs.shape)
+
+    def temperature(self) -> Tensor | float:
+        """The one that suits the model: a number, or (runs, outputs)."""
+        return self.tuner.arm_temperatures if self.tuner else 1.0
 
     def learn(self, x: Tensor, arm: Tensor, reward: Tensor, noise: Tensor | None = None) -> None:
         """Takes in (runs, rows, features) inputs with (runs, rows) arms and rewards, oldest first.
@@ -142,138 +129,165 @@ class Ensemble(Stateful):
         It takes the same refits and gradient steps as learning them one at a time would. The
         exception is a large batch, which takes fewer refits and fewer, larger steps.
         """
-        is_large = x.shape[1] >= LARGE_BATCH
+        rows = x.shape[1]
+        due = self._refits_in(rows, self.refits)
         # Only an exact layer's refits cost much, and a gradient solver needs them all to keep up.
-        for rows in self._take(x, arm, reward, noise, is_large and self.solver._exact_readout):
-            self.solver._learn_rows(rows, is_large)
+        if due and rows >= schedule.LARGE_BATCH and isinstance(self.solver, ExactSolver):
+            due = self._few_refits(due[-1])
+        self._take(self.scaler.encode(x), arm, reward, noise, due)
 
     def fit(self, x: Tensor, arm: Tensor, reward: Tensor, noise: Tensor | None = None) -> None:
         """`learn`, with as much training as the rows can use."""
-        for rows in self._take(x, arm, reward, noise):
-            self.solver.add(rows)
-            if self.noise.measured:  # Later rows measure a model that has learned the earlier ones.
-                self.solver._rehearse(rows.x.shape[1], rows.x.shape[1] / x.shape[1])
-        if self.unreviewed.count:
-            self._review()
-        if (
-            self.refits
-            and next_refit(self.count - 1, self.refits, self.loss.retention) != self.count
-        ):
-            self._refit()
+        if not (rows := x.shape[1]):
+            return
+        if self.tuner and self.loss.retention == 1:
+            order = _shuffled(x, arm, reward)
+            x, arm = x.take_along_dim(order[..., None], 1), arm.gather(1, order)
+            reward = reward.gather(1, order)
+        due = self._few_refits(self.count + rows) if self.tuner else []
+        passes = max(1, _FITTED_ROWS // rows) if self.tuner else 0
+        self._take(self.scaler.encode(x), arm, reward, noise, due, passes)
         self.solver.converge()
 
     def add_arms(self, count: int) -> None:
         """Appends arms, which start at the prior."""
         if self.head.arms is None or not self.head.per_arm:
             raise ValueError("to gain arms, a head needs arms and a linear last layer")
-        for part in (self.loss, self.units, self.noise):
-            part.add_arms(count)
+        self.loss.add_arms(count)
         self.solver.grow()
+        if self.tuner:
+            self.tuner.add_arms(count)
+
+    @property
+    def anchors(self) -> dict[str, Tensor]:
+        """Laid out like the solver's weights."""
+        return self.solver.anchors if isinstance(self.solver, ExactSolver) else self.loss.anchors
+
+    @property
+    def noise_std(self) -> Any:
+        """The rewards' noise as given or as measured: a number, or (runs, 1). Clicks have 1."""
+        is_measured = self.tuner is not None and isinstance(self.likelihood.std, Tensor)
+        return self.tuner.noise if self.tuner and is_measured else self.likelihood.std
 
     def noise_level(self, arm: Tensor) -> Tensor:
         """(runs, rows): the unit of the perturbations of these arms' rows, in reward units."""
         level = torch.ones(arm.shape, dtype=torch.float64, device=self.device).unsqueeze(1)
-        return (level * self.noise.of(arm)).squeeze(1) * self.units.scale
+        return (level * self.likelihood.std_of(arm)).squeeze(1) * self.scaler.unit()
+
+    def strayed(self) -> Tensor:
+        """(runs,): whether steps have carried the weights to where no minimum is likely to lie."""
+        stepping = self.solver.network if isinstance(self.solver, LastLayer) else self.solver
+        if isinstance(stepping, GradientSolver):
+            return stepping.strayed()
+        return torch.zeros(self.runs, dtype=torch.bool, device=self.device)
 
     def diagnostics(self) -> dict[str, Tensor]:
         """(runs,) figures: the loss's two terms for each row, and what the model has inferred."""
-        if not self.count:
-            return {}
-        rows = Rows(*self.recent.rows)
-        outputs = played(self.solver._member_outputs(rows.x), rows.arm)
-        figures = {
-            "data_loss": self.likelihood.loss(outputs, rows).mean((1, 2)),
-            "anchor_loss": self.loss.anchor(self.solver.weights).mean(1) / self.count,
-        }
-        if isinstance(self.noise, MeasuredNoise):
-            figures["noise_std"] = self.noise.pooled[:, 0]
-            figures["rewards_clipped"] = self.noise.units.seen.clipped
-        return figures | self.solver._own_figures()
+        figures = {}
+        if self.recent.count:
+            rows = self.scaler.rows(*self.recent.rows)
+            outputs = played(self.solver.outputs(rows.x), rows.arm)
+            anchor = self.loss.anchor(self.solver.weights, self.anchors)
+            figures["data_loss"] = self.likelihood.loss(outputs, rows).mean((1, 2))
+            figures["anchor_loss"] = anchor.mean(1) / self.count
+        return figures | (self.tuner.diagnostics() if self.tuner and self.count else {})
+
+    def _take(
+        self,
+        x: Tensor,
+        arm: Tensor,
+        reward: Tensor,
+        noise: Tensor | None,
+        due: list[int],
+        passes: int = 1,
+    ) -> None:
+        """Learns encoded rows, with a refit at each count that is `due`. 0 passes only add them."""
+        if not (total := x.shape[1]):
+            return
+        noise = self.randomness.noise(total) if noise is None else noise
+        batch, start = (x, arm, cast(reward, torch.float64), noise), self.count
+        for stop in due if start + total in due else [*due, start + total]:
+            part = slice(self.count - start, stop - start)
+            piece = batch if stop - self.count == total else tuple(a[:, part] for a in batch)
+            rows = self.scaler.rows(*piece)
+            self.solver.learn(rows, passes) if passes else self.solver.add(rows)
+            self.recent.append(piece)
+            self.count = stop
+            if self.tuner:
+                self.tuner.unseen.append((rows.raw, rows.arm, rows.noise))  # type: ignore[arg-type]
+            if stop in due:
+                self.tuner.refit(stop) if self.tuner else self.solver.refit(None)
+
+    def _few_refits(self, last: int) -> list[int]:
+        refits = min(self.refits, schedule.REFITS_IN_A_BATCH)
+        return [*self._refits_in(last - 1 - self.count, refits), last]
+
+    def _refits_in(self, rows: int, refits: int) -> list[int]:
+        width = self.solver.own_width if isinstance(self.solver, ClosedForm) else 0
+        return schedule.refits_in(self.count, rows, refits, self.loss.retention, width)
+
+    def _default_members(self, draws: Draws) -> int:
+        """A batch explores no more arms than there are members, so many arms get more of them."""
+        is_cheap = isinstance(self.solver, ExactSolver) and not self.user_units
+        if not is_cheap or draws.given_anchors is not None:
+            return MEMBERS
+        arms, width = self.head.outputs, self.head.features + 1 + _HIDDEN * (not self.head.linear)
+        affordable = min(_MOST_MEMBERS, _MOST_WEIGHTS // (arms * width))
+        return max(MEMBERS, min(2 * arms - MEMBERS, affordable))
+
+    def _networks(self, members: int, wanted: int | None) -> int:
+        if not isinstance(self.solver, ExactSolver):
+            if wanted not in (None, members):
+                raise ValueError('only the "last-layer" solver lets members share networks')
+            return members
+        own_hidden = self.head.priors().keys() - {*self.head.per_arm, *self.head.shared}
+        return 1 if self.head.linear or not own_hidden else wanted or min(NETWORKS, members)
+
+    def _likelihood(
+        self, clicks: bool, noise_std: float | None, draws: Draws, constants: Constants
+    ) -> likelihoods.Likelihood:
+        if clicks:
+            if noise_std is not None or draws.perturbation is not gaussian:
+                raise ValueError(
+                    "the Bernoulli likelihood has no noise_std and no perturbation law"
+                )
+            gain = 1.0 if self.user_units else _CLICK_GAIN
+            return likelihoods.CrossEntropy(gain, draws.perturbation_scale)
+        if noise_std is None and self.user_units:
+            raise ValueError(
+                "prior_mean and prior_cov are in your units, so they need noise_std too; "
+                "or leave all three out, and the agent finds the scale itself"
+            )
+        kind: type[likelihoods.SquaredError] = likelihoods.KnownNoise
+        std: Tensor | float
+        if noise_std is None:
+            kind, shape = likelihoods.SquaredError, (self.runs, self.head.outputs)
+            std = torch.full(shape, constants.first_noise, dtype=self.dtype, device=self.device)
+        else:
+            std = _checks.positive("noise_std", noise_std)
+        return (likelihoods.Reweighted if draws.weigh_rows else kind)(std)
+
+    def _takes_arrays(self) -> bool:
+        solver, forgets_each_row = self.solver, self.loss.retention < 1 and not self.refits
+        is_plain = type(solver) is ClosedForm and not forgets_each_row
+        is_plain |= type(solver) is LastLayer and type(solver.network) is Adam
+        is_one = self.runs == 1 and self.device.type == "cpu"
+        return is_one and is_plain and type(self.head) in (LinearHead, MLPHead)
 
     def _least_bytes(self) -> int:
         """For one run's members and an exact solver's covariances, with room to work on them."""
         shapes = {name: prior.mean.shape for name, prior in self.head.priors().items()}
-        weights = sum(shape.numel() for shape in shapes.values())
+        counts = {n: self.members if n in self.head.per_arm else self.networks for n in shapes}
+        weights = sum(counts[name] * shape.numel() for name, shape in shapes.items())
         width = sum(shapes[name][1:].numel() for name in self.head.per_arm if name in shapes)
-        covariances = self.head.outputs * width**2 * self.solver._exact_readout
-        return 8 * (3 * self.members * weights + (2 if self.user_units else 8) * covariances)
+        covariances = self.networks * self.head.outputs * width**2
+        copies = (2 if self.user_units else 8) * isinstance(self.solver, ExactSolver)
+        return 8 * (3 * weights + copies * covariances)
 
-    def _take(
-        self, x: Tensor, arm: Tensor, reward: Tensor, noise: Tensor | None, thin: bool = False
-    ) -> Iterable[Rows]:
-        """The rows for the solver, in pieces between which any refit that is due takes place."""
-        if not (count := x.shape[1]):
-            return ()
-        noise = self.randomness.noise(count) if noise is None else noise
-        batch: _Batch = (self.head.encode(x), arm, cast(reward, torch.float64), noise)
-        return self._between_refits(batch, thin) if self.refits else (self._admit(batch),)
 
-    def _between_refits(self, batch: _Batch, thin: bool) -> Iterator[Rows]:
-        start, total = 0, batch[1].shape[1]
-        every = refits_in(self.count, total, self.refits, self.loss.retention)
-        # Forgetting takes place at the refits, so it needs them all.
-        due = thinned(every) if thin and self.loss.retention == 1 else [*every]
-        while start < total:
-            count, before = due.pop(0) if due else None, self.count
-            stop = total if count is None else start + count - before
-            piece = batch if stop - start == total else tuple(a[:, start:stop] for a in batch)
-            yield self._admit(piece)
-            start = stop
-            self.unreviewed.append(piece)
-            if count or max(self.unreviewed.count, total) >= _REVIEW:
-                self._review()
-            if count:
-                self._refit(stands_for=bisect(every, count) - bisect(every, before))
-
-    def _admit(self, batch: _Batch) -> Rows:
-        if self.standardizer is not None:
-            self.standardizer.notice(batch[0])
-        rows = self._rows(batch)
-        self.recent.append(rows[:4])
-        self.count += rows.x.shape[1]
-        return rows
-
-    def _review(self) -> None:
-        """Measures the model on the latest rows, which it had not learned at the last refit."""
-        batch, self.unreviewed.rows = self.unreviewed.rows, ()
-        is_whole = self.early.count + batch[1].shape[1] == self.count
-        if is_whole and not self.user_units:
-            self.early.append(batch)
-        self.units.review(batch[1], batch[2])
-        if isinstance(self.noise, MeasuredNoise):
-            errors = self.solver._unseen_errors(self._rows(batch))
-            self.noise.review(batch[1], errors, self.loss.retention)
-
-    def _refit(self, stands_for: int = 1) -> None:
-        fading = 0.5 ** (stands_for / self.refits)  # Evidence halves as the data double.
-        self.solver._weigh_priors(fading)
-        if self.early.count:
-            self._calibrate(self.early.rows)
-        self.units.refit()
-        if isinstance(self.noise, MeasuredNoise):
-            self.noise.refit(fading)
-        self.solver._follow_refit()
-
-    def _calibrate(self, batch: _Batch) -> None:
-        """Finds the scales again from all the rows so far, and gives the solver those rows anew."""
-        self.early.rows = batch if self.count < CALIBRATION else ()
-        self.units.start_over(batch[1], batch[2])
-        if self.standardizer is not None:
-            self.standardizer.fit(batch[0])
-        rows = self._rows(batch)
-        self.recent.rows = rows[:4]
-        self.solver._replace_rows(rows)
-
-    def _rows(self, batch: _Batch) -> Rows:
-        x, arm, reward, noise = batch
-        return Rows(
-            self._embed_encoded(x),
-            arm,
-            cast(self.units.record(reward), self.dtype),
-            cast(noise, self.dtype),
-        )
-
-    def _embed_encoded(self, x: Tensor) -> Tensor:
-        if self.standardizer is not None:
-            x = self.standardizer(x)
-        return self.head.embed(cast(x, self.dtype))
+def _shuffled(x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
+    """(runs, rows): an order that looks random, and is the same however the rows came."""
+    table = torch.cat([x, arm.unsqueeze(2), reward.unsqueeze(2)], 2).double()
+    key = mixed(table.view(torch.int64) + torch.arange(table.shape[2], device=x.device)).sum(2)
+    # Sorting puts equal rows together, and their places part them again.
+    return key.argsort(1)[:, mixed(torch.arange(x.shape[1], device=x.device)).argsort()]

@@ -1,8 +1,11 @@
-"""Gaussian priors on weights."""
+"""Gaussian priors on weights, and intervals from Gaussian draws."""
 
+import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -76,3 +79,25 @@ class Gaussian:
         identity = torch.eye(self.mean.shape[-1], dtype=self.mean.dtype, device=self.mean.device)
         root = identity if self.correlation_root is None else self.correlation_root
         return (root.T * self.std).T
+
+
+def student_interval(draws: Tensor, level: float) -> tuple[Tensor, Tensor]:
+    """Where one more draw falls with this chance, given M Gaussian draws along the second axis.
+
+    With their mean m and sample variance s², (draw − m) / (s √(1 + 1/M)) has Student's law with
+    M − 1 degrees of freedom.
+    """
+    count = draws.shape[1]
+    half = student_quantile(level, count - 1) * math.sqrt(1 + 1 / count) * draws.std(1)
+    return draws.mean(1) - half, draws.mean(1) + half
+
+
+@lru_cache
+def student_quantile(level: float, freedom: int) -> float:
+    """The t for which P(|T| ≤ t) = level.
+
+    With T = √freedom · tan θ, the density of θ is proportional to cos θ to the power freedom − 1.
+    """
+    edges = np.linspace(0, min(math.pi / 2, 20 / math.sqrt(freedom)), 20_001)
+    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(level, mass / mass[-1], edges[1:]))

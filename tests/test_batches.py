@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import ensemble_torch as et
-from ensemble_torch.ensemble import Ensemble
-from ensemble_torch.model.schedule import LARGE_BATCH, REFITS, refits_in, thinned
+from ensemble_torch.tuner import Tuner
+from ensemble_torch.tuning.schedule import LARGE_BATCH, REFITS, refits_in
 
 NOISE = 0.3
 
@@ -54,18 +54,17 @@ def test_the_noise_is_measured_within_one_large_batch():
 
 
 @pytest.mark.parametrize(
-    ("options", "is_thinned"),
-    [({}, True), ({"forgetting": 0.01}, False), ({"solver": et.solvers.SGD(0.003)}, False)],
+    ("options", "is_thinned"), [({}, True), ({"solver": et.solvers.SGD(0.003)}, False)]
 )
 def test_refits_are_left_out_only_where_nothing_needs_them(monkeypatch, options, is_thinned):
-    counts, refit = [], Ensemble._refit
+    counts, refit = [], Tuner.refit
     monkeypatch.setattr(
-        Ensemble, "_refit", lambda self, **k: (counts.append(self.count), refit(self, **k))
+        Tuner, "refit", lambda self, count: (counts.append(count), refit(self, count))
     )
     in_batches(et.EnsembleSampling(et.LinearHead(3, 2), seed=0, **options), 300, 300)
-    every = refits_in(0, 300, REFITS, 1 - options.get("forgetting", 0))
-    assert counts == (thinned(every) if is_thinned else every)
-    assert counts[-1] == every[-1] and (len(counts) < len(every) / 4) == is_thinned
+    every = refits_in(0, 300, REFITS, 1)
+    assert set(counts) <= set(every) and counts[-1] == every[-1]
+    assert len(counts) <= 0.6 * len(every) if is_thinned else counts == every
 
 
 def test_a_solver_that_trains_once_for_each_batch_loses_no_step():

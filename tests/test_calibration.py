@@ -6,8 +6,9 @@ import scipy.stats
 from run_folders import small, written
 
 import ensemble_torch as et
+from ensemble_torch.gaussian import student_quantile
 from ensemble_torch.lab import load_results, run_experiment
-from ensemble_torch.theory.calibration import calibration, student_quantile
+from ensemble_torch.theory.calibration import calibration
 
 quick = run_folders.quick
 pytestmark = pytest.mark.usefixtures("quick")

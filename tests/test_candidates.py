@@ -62,7 +62,7 @@ def test_a_ragged_batch_behaves_as_its_rows_do_alone():
 
 @pytest.mark.parametrize("settings", [{}, {"noise_std": 1.0}, {"likelihood": "bernoulli"}])
 def test_offsets_are_in_reward_units_and_are_not_learned(settings):
-    agent = et.EnsembleSampling(et.LinearHead(2, 3), members=50, seed=0, **settings)
+    agent = et.EnsembleSampling(et.LinearHead(2, 3), members=50, seed=0, temperature=1, **settings)
     size = 1 if settings else 1000
     agent.observe(USERS[:30], np.arange(30) % 3, size * (USERS[:30, 0] > 0))
     costs, before = size * np.array([0.0, 0.1, -0.05]), agent.predict(USERS[50])

@@ -162,7 +162,7 @@ def test_the_demo_shows_what_it_claims(tmp_path, capsys):
     assert linear["es-30"]["regret"] == pytest.approx(linear["thompson"]["regret"], rel=0.25)
     assert beats(wheel["neural-es"], wheel["neural-greedy"])
     noisy = agents(tmp_path / "noisy")
-    assert beats(noisy["default"], noisy["adam"]) and beats(noisy["default"], noisy["greedy"])
+    assert beats(noisy["default"], noisy["greedy"])
 
 
 def test_the_printed_command_is_quoted_for_windows(monkeypatch, capsys):

@@ -49,8 +49,9 @@ def agrees(actions, law):
 
 @pytest.mark.parametrize("options", [{}, {"exploration_floor": 0.3}])
 @pytest.mark.parametrize("mask", [None, [True, False, True, True]])
-def test_probabilities_before_any_data_are_the_frequencies(make, options, mask):
+def test_probabilities_are_the_frequencies(make, options, mask):
     agent = make(**options)
+    play(agent, 6)
     x = draw_x(agent)
     law = agent.probabilities(x, mask)
     assert law.min() >= 0 and law.sum() == pytest.approx(1)

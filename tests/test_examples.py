@@ -83,7 +83,7 @@ def test_the_optimistic_agent_tends_to_linucb(load):
 def test_an_experiment_file_uses_all_four_from_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     file = str(EXPERIMENTS / "examples" / "pricing.toml")
-    assert main(["run", file, "--out", "out", "--steps", "60", "--runs", "40"]) == 0
+    assert main(["run", file, "--out", "out", "--steps", "60", "--runs", "100"]) == 0
     agents = json.loads(Path("out/summary.json").read_text())["agents"]
     for name in ("demand", "optimistic"):
         error = math.hypot(agents[name]["regret_se"], agents["mlp"]["regret_se"])

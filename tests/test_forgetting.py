@@ -106,8 +106,8 @@ def test_an_agent_stops_growing_at_the_replay_bound(tmp_path):
     def sizes(capacity):
         solver = Adam(capacity=capacity, interval=50)
         agent = et.EnsembleSampling(et.MLPHead(4, 3, (6,)), 5, solver=solver, seed=0)
-        for x in np.random.default_rng(0).normal(size=(2, 1200, 4)):
-            agent.observe(x, np.arange(1200) % 3, x[:, 0])
+        for x in np.random.default_rng(0).normal(size=(2, 1024, 4)):
+            agent.observe(x, np.arange(1024) % 3, x[:, 0])
             agent.save(tmp_path / "agent")
             yield (tmp_path / "agent").stat().st_size
 

@@ -46,8 +46,10 @@ def test_predictions_that_dwarf_the_rewards_warn_of_divergence_once():
 @pytest.mark.parametrize("options", [{"noise_std": 100.0}, {"perturbation_scale": 300.0}])
 def test_far_too_much_doubt_warns_that_nothing_is_learned(head, options):
     agent = et.EnsembleSampling(HEADS[head], 5, seed=0, **options)
-    (warning,) = warnings_of(agent, lambda mean, noise: 0.3 * mean + 0.1 * noise)
-    assert "explores without learning" in str(warning.message) and warning.filename == __file__
+    # Networks that are trained on such targets may be found far outside their prior, too.
+    found = warnings_of(agent, lambda mean, noise: 0.3 * mean + 0.1 * noise)
+    (warning,) = (each for each in found if "explores without learning" in str(each.message))
+    assert warning.filename == __file__
 
 
 @pytest.mark.parametrize("head", HEADS)

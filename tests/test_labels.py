@@ -34,8 +34,8 @@ def test_a_learner_gives_its_workers_columns_one_order(tmp_path):
 
 
 def test_a_log_is_scored_in_the_agents_order_of_columns(tmp_path):
-    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["p", "q"])
-    agent = linear(2, 2).fit(frame, np.arange(200) % 2, frame.p * (np.arange(200) % 2))
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(800, 2)), columns=["p", "q"])
+    agent = linear(2, 2).fit(frame, np.arange(800) % 2, frame.p * (np.arange(800) % 2))
     found = []
     for columns in (["p", "q"], ["q", "p"]):
         logger = linear(2, 2)

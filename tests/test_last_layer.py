@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import ensemble_torch as et
-from ensemble_torch.model.schedule import next_refit
 from ensemble_torch.solvers import LastLayer
 from ensemble_torch.solvers.replay import Replay
+from ensemble_torch.tuning.schedule import next_refit
 
 
 def module():
@@ -38,20 +38,42 @@ def test_readouts_equal_the_reference_across_refits(name):
     assert et.verify(HEADS[name](), LastLayer(interval=1), steps=24).within(1e-8)
 
 
-def test_the_hidden_layer_is_shared_and_moves_only_at_refits():
-    agent = et.EnsembleSampling(HEADS["arms"](), 4, 0.5, LastLayer(interval=1), seed=0)
+def test_members_share_their_networks_hidden_layer_which_moves_only_at_refits():
+    agent = et.EnsembleSampling(HEADS["arms"](), 7, 0.5, LastLayer(interval=1), 0, networks=3)
     x, arms, rewards, _ = data(40)
     moved = []
     for count, row in enumerate(zip(x, arms, rewards, strict=True), 1):
         before = agent.weights[:, :30]
         agent.observe(*row)
-        assert (agent.weights[:, :30] == agent.weights[0, :30]).all()
+        hidden = agent.weights[:, :30]
+        assert torch.equal(hidden, hidden[[0, 1, 2, 0, 1, 2, 0]]) and hidden[:3].diff(dim=0).all()
         moved += [count] * (not torch.equal(agent.weights[:, :30], before))
-    assert moved == [*range(1, 17), *range(18, 33, 2), 36, 40]
+    assert moved == [*range(1, 9), *range(10, 17, 2), *range(20, 33, 4), 40]
+
+
+def test_with_a_network_for_each_member_they_are_trained_as_adam_trains_members():
+    """That is the whole method: each on its own perturbed targets, and from its own anchor."""
+    settings = {"learning_rate": 0.02, "batch_size": 8, "interval": 1}
+    exact, plain = (
+        et.EnsembleSampling(HEADS["arms"](), 4, 0.5, solver, seed=0, networks=4)
+        for solver in (LastLayer(**settings), et.solvers.Adam(**settings))
+    )
+    for agent in (exact, plain):
+        agent.observe(*data(1)[:3])
+        for row in zip(*data(31, seed=1)[:3], strict=True):
+            agent.observe(*row)
+    torch.testing.assert_close(exact.anchors, plain.anchors)
+    torch.testing.assert_close(exact.weights[:, :30], plain.weights[:, :30])
+    assert (exact.weights - exact.anchors)[:, :30].abs().mean() > 0.01
+
+
+@pytest.mark.parametrize("networks", [1, 3, 7])
+def test_verify_takes_any_number_of_networks(networks):
+    assert et.verify(HEADS["arms"](), "last-layer", steps=20, networks=networks).within(1e-8)
 
 
 class NotSolvedAgain(LastLayer):
-    def _follow_refit(self):
+    def refit(self, new):
         self._take_snapshot()
 
 
@@ -61,18 +83,30 @@ class PerturbationsLost(LastLayer):
 
 
 class AnchorsLost(LastLayer):
-    def _follow_refit(self):
-        self.readout.anchors = 0 * self.readout.anchors
-        super()._follow_refit()
+    def _solve(self, sums, repeats):
+        self._given_anchors = lambda width: 0 * LastLayer._given_anchors(self, width)
+        super()._solve(sums, repeats)
 
 
 class IdleBetweenRefits(LastLayer):
-    def add(self, rows):
-        self.network.add(rows)
+    def learn(self, rows, passes=1):
+        self.network.learn(rows)
+
+
+class LastNetworkOnTheFirstsFeatures(LastLayer):
+    def features(self, x):
+        return super().features(x)[[0, 1, 2, 3, 0]]
 
 
 @pytest.mark.parametrize(
-    "fault", [NotSolvedAgain, PerturbationsLost, AnchorsLost, IdleBetweenRefits]
+    "fault",
+    [
+        NotSolvedAgain,
+        PerturbationsLost,
+        AnchorsLost,
+        IdleBetweenRefits,
+        LastNetworkOnTheFirstsFeatures,
+    ],
 )
 def test_verify_rejects_planted_faults(fault):
     assert et.verify(HEADS["arms"](), fault(), steps=20).weights > 0.01
@@ -99,8 +133,8 @@ def test_it_learns_what_is_not_linear_and_gains_arms(name):
     assert (before.mean(1).numpy() - means)[:, 0].std() < 0.3
     agent.add_arm()
     torch.testing.assert_close(agent.predict(x)[..., :3], before)
-    agent.observe(x, np.full(300, 3), 2 - x[:, 2])
-    assert (agent.predict(x).mean(1)[:, 3].numpy() - 2 + x[:, 2]).std() < 0.2
+    agent.observe(x, np.full(300, 3), 2 - x[:, 1])
+    assert (agent.predict(x).mean(1)[:, 3].numpy() - 2 + x[:, 1]).std() < 0.2
 
 
 @pytest.mark.parametrize("likelihood", ["gaussian", "bernoulli"])

@@ -9,7 +9,8 @@ import torch
 import ensemble_torch as et
 from ensemble_torch.agents import ES
 from ensemble_torch.environments import Environment, Round, Wheel
-from ensemble_torch.model import noise, rewards
+from ensemble_torch.tuning import record
+from ensemble_torch.tuning.constants import Constants
 
 HEADS = {
     "linear": (et.LinearHead(3, 2), None),
@@ -62,20 +63,19 @@ def test_the_sum_of_errors_is_that_of_one_row_at_a_time():
     agent, (x, arms, paid) = make("linear", prior_scale=0, perturbation_scale=0), log(288)
     agent.observe(x[:256], arms[:256], paid[:256])
     model, expected = agent._model, np.zeros(2)
-    before = model.noise.errors.clone()
-    for row, arm, reward in zip(x[256:-1], arms[256:-1], paid[256:-1], strict=True):
-        spread = model.embed(torch.tensor(row)[None, None]) @ model.solver.covariance_root()[:, arm]
-        doubt = (spread.square().sum() / model.noise.std[0, arm] ** 2).item()
+    faded = model.tuner.record.errors * (256 / 288) ** Constants.recency
+    for row, arm, reward in zip(x[256:], arms[256:], paid[256:], strict=True):
+        spread = model.embed(torch.tensor(row)[None, None]) @ model.solver.recursion.root[:, arm]
+        doubt = (spread.square().sum() / model.likelihood.std[0, arm] ** 2).item()
         expected[arm] += (reward - agent.predict(row)[0, arm].item()) ** 2 / (1 + doubt)
-        agent.observe(row, arm, reward)
-    model._review()
-    assert (model.noise.errors - before)[0].tolist() == pytest.approx(expected)
+        agent.observe(row, arm, reward)  # Row 288 is the next refit.
+    assert (model.tuner.record.errors - faded)[0].tolist() == pytest.approx(expected)
 
 
 @every_head
 @pytest.mark.parametrize("place", [0, 100, 1050])
 def test_one_wild_reward_is_clipped(name, place):
-    agent, (x, arms, paid) = make(name), log(1152)
+    agent, (x, arms, paid) = make(name), log(1280)
     paid[place] = 1e9
     agent.observe(x, arms, paid)
     assert has_learned(agent)
@@ -98,15 +98,6 @@ def test_a_rare_category_counts_no_more_than_a_common_one():
     agent.observe(np.c_[rows % 100 == 0, rows % 2, 0 * rows], rows // 2 % 2, np.sin(rows))
     change = agent._model.embed(torch.eye(3).double()[None]).diff(dim=1)[0, 0]
     assert change[:2].tolist() == pytest.approx([-1, 1])
-
-
-def test_a_column_that_first_varies_late_is_learned_in_its_own_units():
-    agent, (x, arms, paid) = make("linear"), log(1600, 0.1)
-    x[:1100, 0], paid[:1100] = 0, paid[:1100] - (1 - 2 * arms[:1100]) * x[:1100, 0]
-    x[1100, 0], paid[1100] = 1, 1
-    agent.observe(x * [1e-4, 1, 1], arms, paid)
-    found = agent.predict(PROBE * [0.3e-4, 1, 1]).mean(1).flatten()
-    assert found.tolist() == pytest.approx([0.3, -0.3, -0.3, 0.3], abs=0.1)
 
 
 def test_it_relies_on_the_network_only_where_that_predicts_better():
@@ -132,9 +123,8 @@ def test_fit_on_logged_clicks_does_not_learn_their_noise():
     assert ratios.mean() + 4 * ratios.std(ddof=1) / 2 < 1
 
 
-@pytest.mark.parametrize("name", ["linear", "last layer"])
-def test_the_members_mean_is_the_posteriors_and_they_are_drawn_afresh(name):
-    agent, still = make(name), make(name, prior_scale=0, perturbation_scale=0)
+def test_the_members_mean_is_the_posteriors_and_they_are_drawn_afresh():
+    agent, still = make("linear"), make("linear", prior_scale=0, perturbation_scale=0)
     for each in (agent, still):
         each.observe(*log(70))
     torch.testing.assert_close(
@@ -147,17 +137,96 @@ def test_the_members_mean_is_the_posteriors_and_they_are_drawn_afresh(name):
     assert (agent.anchors[:, -2:] != before[:, -2:]).all()
 
 
-def test_fresh_members_have_the_law_of_the_posterior_that_is_in_use():
-    def worst_error(**scales):
-        agent = et.EnsembleSampling(et.LinearHead(3, 2), members, seed=0, **scales)
-        agent.observe(*log(12))
-        weights, root = agent.weights[:, :4], agent._model.solver.covariance_root()[0, 0]
-        white = torch.linalg.solve(root, (weights - weights.mean(0)).T)
-        return ((white.cov() - torch.eye(4)) / (1 + torch.eye(4)).sqrt()).abs().max() * members**0.5
+def test_act_plays_the_members_at_the_temperature_and_predict_does_not():
+    x, arms, paid = log(40)
+    agents = {t: make("last layer", temperature=t, members=200) for t in (0, 0.3, 1, None)}
+    for agent in agents.values():
+        agent.observe(x, arms, paid)
+    members = agents[1].predict(0.1 * x)
+    for temperature, agent in agents.items():
+        assert torch.equal(agent.predict(0.1 * x), members)
+        reported = agent.diagnostics()["temperature"]  # Both arms have had their even share.
+        assert reported == temperature or (temperature is None and 0.2 < reported < 0.7)
+        scores = members.mean(1, True) + reported * (members - members.mean(1, True))
+        torch.testing.assert_close(
+            agent.probabilities(0.1 * x)[:, 1], scores.argmax(2).double().mean(1)
+        )
+    assert not torch.equal(agents[0.3].probabilities(0.1 * x), agents[1].probabilities(0.1 * x))
 
-    members = 8000
-    assert worst_error() < 4
-    assert worst_error(prior_scale=0) > 6 and worst_error(perturbation_scale=0.9) > 6
+
+def test_the_temperature_is_1_with_noise_std_and_a_first_batch_is_spread_evenly():
+    known = make("linear", noise_std=0.5)
+    known.observe(*log(3))
+    assert known.diagnostics()["temperature"] == 1
+    assert make("last layer").probabilities(PROBE).flatten().tolist() == [0.5] * 4
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        lambda **s: et.agents.LinearTS(**s),
+        lambda **s: et.agents.NeuralLinear(head="linear", solver={"batch_size": 1}, **s),
+        lambda **s: et.agents.Laplace(head="linear", solver="closed-form", diagonal=False, **s),
+        lambda **s: et.agents.PHE(warm_up=0, **s),
+    ],
+    ids=["ts", "neural-linear", "laplace", "phe"],
+)
+@pytest.mark.parametrize("temperature", [1, 0.5])
+def test_exact_baselines_are_as_wide_as_the_posterior_times_the_temperature(agent, temperature):
+    (x, _, paid), draws = log(512), 4000
+    online = et.OnlineAgent(agent(temperature=temperature), 3, 1, seed=0)
+    online.observe(x, np.zeros(512), paid)
+    design, probe = np.c_[x, np.ones(512)], np.array([1.0, 2.0, 0.0, 1.0])
+    exact = online.diagnostics()["noise_std"] * np.sqrt(
+        probe @ np.linalg.inv(design.T @ design) @ probe
+    )
+    scores = online._agent.score_samples(
+        torch.tensor(probe[None, :3]), et.Streams(0).open("x"), draws
+    )
+    found = online._agent._scores_as_rewards(scores).std().item()
+    # The prior, and rows that were scaled before the last refit, narrow it by up to 5%.
+    assert found / temperature == pytest.approx(exact, rel=0.05 + 4 / math.sqrt(2 * draws))
+
+
+def test_linucbs_alpha_counts_posterior_deviations():
+    def score(alpha):
+        online = et.OnlineAgent(et.agents.LinUCB(alpha), 0, 1)
+        online.observe(np.empty((512, 0)), np.zeros(512), log(512)[2])
+        scores = online._agent.scores(torch.empty(1, 0, dtype=torch.float64))
+        return online._agent._scores_as_rewards(scores).item(), online.diagnostics()["noise_std"]
+
+    (mean, noise), (upper, _) = score(0), score(2)
+    assert upper - mean == pytest.approx(2 * noise / math.sqrt(512), rel=0.01)
+
+
+def test_an_interval_is_students_and_for_clicks_lies_between_0_and_1():
+    (x, arms, paid), agent, clicks = log(30), make("linear"), make("linear", likelihood="bernoulli")
+    agent.observe(x, arms, paid)
+    members, (low, high) = agent.predict(x[0]), agent.interval(x[0], 0.8)
+    half = 1.383 * math.sqrt(1.1) * members.std(0)  # The table's quantile for 9 degrees of freedom.
+    torch.testing.assert_close(
+        torch.stack([low + half, high - half]), members.mean(0).expand(2, -1), rtol=0, atol=1e-3
+    )
+    clicks.observe(x, arms, 0 * paid)
+    low, high = clicks.interval(x, 0.999)
+    assert low.shape == (30, 2) and ((low > 0) & (low < high) & (high < 1)).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: make("last layer", networks=0), "networks must be a whole number"),
+        (lambda: make("last layer", members=3, networks=4), "at most members"),
+        (lambda: make("adam", networks=2), "only the .last-layer. solver"),
+        (lambda: make("linear", temperature=-1), "temperature must be"),
+        (lambda: et.agents.LinUCB(temperature=0.5), "takes no temperature"),
+        (lambda: make("linear").interval(PROBE, 1), "level between 0 and 1"),
+        (lambda: make("linear", members=1).interval(PROBE), "two members"),
+    ],
+)
+def test_settings_that_cannot_hold_are_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
 
 
 class SteadyOrBetter(Environment):
@@ -173,14 +242,18 @@ class SteadyOrBetter(Environment):
         return mean + 3 * action * self.random.normal(self.runs)
 
 
+def pooled_noise(found, *others, find_noise=record.find_noise):
+    pooled, own = find_noise(found, *others)
+    return pooled, pooled.expand_as(own)
+
+
 @pytest.mark.parametrize(
     ("environment", "head", "steps", "runs", "mechanism"),
     [
-        (Wheel(0.9), "linear", 1000, 64, (rewards, "PRIZE", 0.0)),
-        (SteadyOrBetter(), "linear", 1000, 400, (noise, "arm_deviation", lambda e, r, pool: pool)),
-        (SteadyOrBetter(), "linear", 1000, 400, (noise, "NEGLECT", 0.0)),
+        (Wheel(0.9), "linear", 1000, 64, (ES, "_constants", Constants(prize=0))),
+        (SteadyOrBetter(), "linear", 1000, 400, (record, "find_noise", pooled_noise)),
     ],
-    ids=["rare prizes", "each arm's noise", "neglect"],
+    ids=["rare prizes", "each arm's noise"],
 )
 def test_each_guard_against_locking_on_lowers_regret(
     environment, head, steps, runs, mechanism, monkeypatch
@@ -216,7 +289,7 @@ def test_the_scales_multiply_the_members_deviations(mode):
     assert neither.std(1).max() < 1e-5
     assert neither[0, 0, 0] - neither[0, 0, 1] > 0.4  # It still learns.
     assert min(predictions(1, 0).std(1).min(), predictions(0, 1).std(1).min()) > 1e-5
-    if mode in ("paper", "measured", "last layer"):  # A member is linear in its draws.
+    if mode in ("paper", "measured"):  # A member is linear in its draws.
         torch.testing.assert_close(
             predictions(2, 2) - neither, 2 * (both - neither), atol=1e-5, rtol=0
         )

@@ -259,7 +259,7 @@ def test_loading_never_runs_a_named_factory(tmp_path):
     with pytest.raises(ValueError, match="pass load a head="):
         et.load(path)
 
-    header, tensors, version = files.read(path, "agent", 2)
+    header, tensors, version = files.read(path, "agent", 3)
     header["head"] = {"kind": "prior-network", "features": 4, "arms": 2, "head": module}
     files.write(path, "agent", version, header, tensors)
     with pytest.raises(ValueError, match="names code"):

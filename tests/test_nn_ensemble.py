@@ -104,7 +104,7 @@ def test_perturbations_are_independent_normal_draws(start, stride):
 @pytest.mark.parametrize(
     ("name", "fault"),
     [
-        ("_mixed", lambda bits: bits),
+        ("mixed", lambda bits: bits),
         ("member_keys", lambda seed, members: torch.arange(members) + seed),
         ("normal", lambda *given: (draws._uniform(*given) - 0.5) * 12**0.5),
     ],

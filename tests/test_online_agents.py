@@ -96,7 +96,9 @@ def calibration_errors(decisions, action):
 
 @pytest.mark.parametrize("name", ["LinearTS", "ConjugateTS", "Laplace", "Averages", "BestOfTwo"])
 def test_a_vote_share_is_an_exact_propensity(name):
-    agent = et.OnlineAgent(build(name), 2, 2, seed=1, draws=4, exploration_floor=0.2)
+    built = build(name)
+    built.noise_std = 1.0  # Without it, all actions tie until there are data.
+    agent = et.OnlineAgent(built, 2, 2, seed=1, draws=4, exploration_floor=0.2)
     decisions = [agent.act([0.5, -1.0]) for _ in range(1200)]
     assert max(calibration_errors(decisions, action) for action in (0, 1)) < 4
     # The share in another four draws is unbiased too, but is not a propensity.

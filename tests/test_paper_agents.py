@@ -68,7 +68,7 @@ def test_neural_ucb_adds_the_gradients_norm_under_the_inverse_design(diagonal, v
 def test_neural_ucb_is_one_deviation_above_neural_ts_on_a_network():
     data = CONTEXTS[:9], CONTEXTS[:9, 0], 2, [0, 1, 1] * 3
     upper = shown(agents.NeuralUCB(), *data).scores(tensor(CONTEXTS[9]))[0].numpy()
-    sampled = draws(shown(agents.Laplace(), *data), CONTEXTS[9], 20_000)
+    sampled = draws(shown(agents.Laplace(temperature=1), *data), CONTEXTS[9], 20_000)
     above, error = (upper - sampled.mean(0)) / sampled.std(0), math.sqrt(1.5 / 20_000)
     assert np.abs(above - 1).max() < 4 * error < np.abs(above - 1.1).min()
 
@@ -78,7 +78,7 @@ def test_logistic_ts_on_a_hand_worked_mode():
     agent = agents.LogisticTS(head=PLAIN | {"prior_cov": 4 * math.log(3)})
     solver = shown(agent, [[1]], [1]).model.solver
     assert solver.weights["weight"].item() == approx(math.log(3))
-    assert solver.curvature.item() == approx(1 / (4 * math.log(3)) + 3 / 16, rel=1e-4)
+    assert solver.recursion.root.item() ** -2 == approx(1 / (4 * math.log(3)) + 3 / 16, rel=1e-4)
 
 
 def laplace_approximation(x, clicks, mean, cov):

@@ -1,19 +1,22 @@
 """Agents that release 0.2.0 (commit 8ae3b5e) saved after 1,300 rewards, between two refits.
 
 Each learned that arm 0 pays 50 + 10 x₀ and arm 1 pays 50 − 10 x₀, with a noise of 1. For clicks, a
-hundredth of that is the rate. This file wrote them, run as a program with that release installed.
+hundredth of that is the rate. The "early" ones had 250 rewards. This file wrote them, run as a
+program with that release installed.
 """
 
 import json
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 import ensemble_torch as et
 
-FOLDER = Path(__file__).parent / "fixtures" / "agents" / "version-2-long"
+FOLDERS = Path(__file__).parent / "fixtures" / "agents"
 SMALL = {"kind": "mlp", "hidden": [8]}
 
 
@@ -29,7 +32,43 @@ def baseline(agent):
     return et.OnlineAgent(agent, 3, 2, seed=1)
 
 
-AGENTS = {
+class Bare(et.solvers.Solver):
+    """Ridge regression from sums, by a user who stores no rows."""
+
+    def setup(self):
+        self.clear()
+
+    def clear(self):
+        self.gram = torch.eye(4, dtype=torch.float64).repeat(2, 1, 1) / 100
+        self.pull = torch.zeros(2, 4, dtype=torch.float64)
+
+    @property
+    def weights(self):
+        return {"weight": torch.linalg.solve(self.gram, self.pull).expand(1, 4, -1, -1)}
+
+    def add(self, rows):
+        x, arm = rows.x[0], rows.arm[0]
+        self.gram.index_add_(0, arm, x[:, :, None] * x[:, None])
+        output = torch.zeros(1, 4, len(x), dtype=torch.float64)
+        slope = self.loss.likelihood.slope
+        still = rows._replace(noise=0 * rows.noise)
+        target = slope(output, still) / (slope(output, still) - slope(output + 1, still))
+        self.pull.index_add_(0, arm, x * target[0, 0, :, None])
+
+    def grow(self):
+        raise ValueError("it cannot gain arms")
+
+
+class Own(et.agents.ES):
+    def __init__(self):
+        super().__init__(6, head=SMALL)
+
+
+def features():
+    return et.RandomFeaturesHead(3, 2, width=24, length_scale=4.0)
+
+
+LONG = {
     "linear": lambda: ensemble(et.LinearHead(3, 2)),
     "linear-forgetting": lambda: ensemble(et.LinearHead(3, 2), forgetting=0.001),
     "linear-clicks": lambda: ensemble(et.LinearHead(3, 2), likelihood="bernoulli"),
@@ -45,6 +84,21 @@ AGENTS = {
     "phe": lambda: baseline(et.agents.PHE()),
     "neural-linear": lambda: baseline(et.agents.NeuralLinear(head=SMALL)),
 }
+MORE = {
+    "early-linear": lambda: ensemble(et.LinearHead(3, 2)),
+    "early-bare": lambda: ensemble(et.LinearHead(3, 2), solver=Bare()),
+    "bare": lambda: ensemble(et.LinearHead(3, 2), solver=Bare()),
+    "features": lambda: ensemble(features()),
+    "early-features-adam": lambda: ensemble(features(), solver="adam"),
+    "features-clicks": lambda: ensemble(features(), likelihood="bernoulli"),
+    "prior-clicks": lambda: ensemble(et.LinearHead(3, 2, prior_cov=1.0), likelihood="bernoulli"),
+    "early-own-agent": lambda: baseline(Own()),
+    "early-hypermodel": lambda: baseline(et.agents.Hypermodel(3, head=SMALL)),
+    "early-bootstrap": lambda: baseline(et.agents.Bootstrap(3, head=SMALL)),
+    "early-ensemble++": lambda: baseline(et.agents.EnsemblePlusPlus(3)),
+    "logistic-clicks": lambda: baseline(et.agents.LogisticTS()),
+}
+AGENTS = LONG | MORE
 
 
 def teach(agent, name, rows, arms, seed):
@@ -62,19 +116,42 @@ def beliefs(agent):
     if isinstance(agent, et.EnsembleSampling):
         return agent.predict(probe).mean(1).numpy()
     # With this handicap, arm 0 wins only if its own slope is known.
-    return agent.probabilities(probe, exploit=True, offsets=[[0, 15]] * 2).numpy()
+    handicap = 15 if agent._agent.likelihood == "gaussian" else 0.1
+    return agent.probabilities(probe, exploit=True, offsets=[[0, handicap]] * 2).numpy()
+
+
+def folder(name):
+    return FOLDERS / ("version-2-long" if name in LONG else "version-2-more")
+
+
+def rewards(name):
+    return 250 if "early" in name else 1300
 
 
 def load(name):
-    head = et.ModuleHead(network, 3, 2) if name == "module" else None
-    return et.load(FOLDER / f"{name}.safetensors", head=head)
+    own = {"head": et.ModuleHead(network, 3, 2)} if name == "module" else {}
+    own |= {"solver": Bare()} if "bare" in name else {"agent": Own()} if "own" in name else {}
+    agent = et.load(folder(name) / f"{name}.safetensors", **own)
+    with TemporaryDirectory() as place:  # All that the conversion made must be saved in its turn.
+        agent.save(Path(place) / "agent")
+        return et.load(Path(place) / "agent", **own)
 
 
 @pytest.mark.parametrize("name", AGENTS)
 def test_it_opens_with_the_same_mean_predictions(name):
-    agent, expected = load(name), json.loads((FOLDER / "beliefs.json").read_text())[name]
+    agent, expected = load(name), json.loads((folder(name) / "beliefs.json").read_text())[name]
     assert beliefs(agent) == pytest.approx(np.array(expected), abs=1e-3)
-    assert agent.diagnostics()["rewards"] == 1300
+    assert agent.diagnostics()["rewards"] == rewards(name)
+
+
+@pytest.mark.parametrize("name", ["linear", "mlp", "linear-clicks"])
+def test_its_members_have_their_full_spread_at_once(name):
+    agent = load(name)
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    before, temperature = agent.predict(x).std(1).mean(), agent.diagnostics()["temperature"]
+    teach(agent, name, 150, arms=[0, 1], seed=1)
+    # Four members measure a spread only roughly, but not as roughly as the temperature narrows it.
+    assert temperature < 0.5 and 0.6 < before / agent.predict(x).std(1).mean() < 1 / 0.6
 
 
 @pytest.mark.parametrize("name", AGENTS)
@@ -90,10 +167,13 @@ def test_it_keeps_its_rows_through_later_refits(name):
 
 if __name__ == "__main__":
     assert et.__version__ == "0.2.0" and not hasattr(et, "nn")
-    FOLDER.mkdir()  # It fails if they exist: a stored file is never written again.
-    found = {}
-    for name, build in AGENTS.items():
-        teach(agent := build(), name, 1300, arms=[0, 1], seed=0)
-        agent.save(FOLDER / f"{name}.safetensors")
-        found[name] = beliefs(agent).round(5).tolist()
-    (FOLDER / "beliefs.json").write_text(json.dumps(found) + "\n")
+    for group in (LONG, MORE):
+        if (place := folder(next(iter(group)))).exists():
+            continue  # A stored file is never written again.
+        place.mkdir()
+        found = {}
+        for name, build in group.items():
+            teach(agent := build(), name, rewards(name), arms=[0, 1], seed=0)
+            agent.save(place / f"{name}.safetensors")
+            found[name] = beliefs(agent).round(5).tolist()
+        (place / "beliefs.json").write_text(json.dumps(found) + "\n")

@@ -20,7 +20,7 @@ from ensemble_torch.solvers import Adam, ReplaySolver, Rows
 from ensemble_torch.storage import files
 
 RELEASED = Path(__file__).parent / "fixtures" / "agents" / "version-1"
-FIXTURES = RELEASED.with_name("version-2")
+FIXTURES = RELEASED.with_name("version-3")
 PEOPLE = pd.DataFrame({"age": np.arange(40.0) % 7, "town": ["Oslo", "Rome"] * 20})
 
 AGENTS = {
@@ -103,24 +103,23 @@ def test_a_reloaded_agent_continues_bit_for_bit(name, steps, tmp_path):
     assert behaviour(load(name, tmp_path / "again")) == behaviour(agent)
 
 
-@pytest.mark.parametrize("name", [*AGENTS, *OTHERS])
-def test_version_2_files_open_and_go_on(name):
-    found = behaviour(load(name, FIXTURES / f"{name}.safetensors"))
-    for key, expected in json.loads((FIXTURES / f"{name}.json").read_text()).items():
-        assert found[key] == pytest.approx(expected, abs=2e-3)
-
-
-@pytest.mark.parametrize("name", VERSION_1)
-def test_version_1_files_open_as_they_were(name, tmp_path):
-    """Without noise_std they follow today's rules from their next refit, four rewards on."""
-    load(name, RELEASED / f"{name}.safetensors").save(tmp_path / "agent")
-    found = behaviour(load(name, tmp_path / "agent"))
-    expected = json.loads((RELEASED / f"{name}.json").read_text())
-    assert found["before"] == pytest.approx(expected["before"], abs=1e-5)
-    assert found["actions"][:4] == expected["actions"][:4]
-    if name == "linear":
-        assert found["actions"] == expected["actions"]
-        assert found["after"] == pytest.approx(expected["after"], abs=1e-5)
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(1, name) for name in VERSION_1] + [(2, name) for name in [*AGENTS, *OTHERS]],
+)
+def test_stored_files_open_with_their_mean_weights_and_go_on(version, name, tmp_path):
+    path = RELEASED.with_name(f"version-{version}") / f"{name}.safetensors"
+    load(name, path).save(tmp_path / "agent")
+    agent = load(name, tmp_path / "agent")
+    found, expected = behaviour(agent), json.loads(path.with_suffix(".json").read_text())
+    if name in OTHERS:  # These are the votes of 100 draws, on two sides.
+        assert found["before"] == pytest.approx(expected["before"], abs=4 * (2 * 0.25 / 100) ** 0.5)
+    else:
+        means = (np.reshape(each["before"], (4, -1)).mean(0) for each in (found, expected))
+        assert next(means) == pytest.approx(next(means), abs=1e-4)
+    if name in ("linear", "known-forgetting"):  # With noise_std, every member stays as it was.
+        assert found["before"] == pytest.approx(expected["before"], abs=1e-5)
+    assert np.isfinite(found["after"]).all() and agent.diagnostics()["rewards"] == 70
 
 
 @pytest.mark.parametrize("name", ["linear", "mlp", "unstandardised", "own-solver"])
@@ -151,7 +150,7 @@ class Momentum(et.solvers.GradientSolver):
 
 
 def rewrite(path, change):
-    header, tensors, version = files.read(path, "agent", 2)
+    header, tensors, version = files.read(path, "agent", 3)
     text = json.dumps(header)
     assert change(text) != text
     files.write(path, "agent", version, json.loads(change(text)), tensors)
@@ -215,7 +214,7 @@ def test_a_large_prior_is_not_in_the_header(form, tmp_path):
     cov = np.eye(150) + 0.5
     agent = et.EnsembleSampling(et.LinearHead(150, prior_cov=form(cov)), 2, 1.0, "sgd", seed=0)
     agent.save(tmp_path / "agent")
-    assert len(json.dumps(files.read(tmp_path / "agent", "agent", 2)[0])) < cov.size
+    assert len(json.dumps(files.read(tmp_path / "agent", "agent", 3)[0])) < cov.size
     loaded = et.load(tmp_path / "agent")
     for each in (agent, loaded):
         each.observe(np.ones((3, 1, 150)), [0] * 3, [1.0] * 3)
@@ -249,7 +248,7 @@ def test_a_damaged_or_newer_file_gets_a_clear_error(tmp_path):
     trained("mlp").save(path)
     whole = path.read_bytes()
     with safetensors.safe_open(path, "pt") as file:
-        newer = safetensors.torch.save({}, file.metadata() | {"format_version": "3"})
+        newer = safetensors.torch.save({}, file.metadata() | {"format_version": "4"})
     for content, message in [
         (b"", "damaged"),
         (whole[:-10], "damaged"),

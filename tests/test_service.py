@@ -37,10 +37,10 @@ def calibration_of_a_reloaded_worker(learner, path, cycles=120):
         learner.save(path)
         worker = et.load(path)
         law = worker.probabilities().numpy()
-        decisions = [worker.act() for _ in range(3)]
+        decisions = [worker.act() for _ in range(4)]  # Repeating four cannot be even.
         counts += np.bincount([decision.action for decision in decisions], minlength=3)
-        expected, variance = expected + 3 * law, variance + 3 * law * (1 - law)
-        for decision in decisions[:2]:  # One reward never comes.
+        expected, variance = expected + 4 * law, variance + 4 * law * (1 - law)
+        for decision in decisions[:3]:  # One reward never comes.
             learner.update(decision, 0.5)
     return np.abs(counts - expected).max() / np.sqrt(variance.max())
 

@@ -2,8 +2,8 @@
 
 import importlib
 import math
+import re
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +14,7 @@ import torch
 from scipy import stats
 
 import ensemble_torch as et
+from ensemble_torch.tuning.constants import Constants
 
 with mock.patch.object(
     sys, "path", [str(Path(__file__).parents[1] / "experiments/suite"), *sys.path]
@@ -147,19 +148,14 @@ def test_without_a_folder_the_synthetic_problems_are_played(command):
     assert status == 0 and played == SYNTHETIC
 
 
-def test_an_ablation_plays_inside_its_patch_and_gets_a_score_but_no_column(command, monkeypatch):
-    @contextmanager
-    def doubled():
-        simulate = et.simulate
-        with mock.patch.object(et, "simulate", lambda *a: et.Result(2 * simulate(*a).regrets)):
-            yield
-
-    entry = agents.Entry(agents.USUAL["linucb"].choices, patch=doubled)
+def test_an_ablation_plays_with_its_constants_and_gets_a_score_but_no_column(command, monkeypatch):
+    wild = agents.Entry(agents.USUAL["linear"].choices, constants=Constants(temperature=100))
     for table in (ablations.ABLATIONS, cells.AGENTS):
-        monkeypatch.setitem(table, "doubled", entry)
-    _, report, _ = command("--problems linear --agents doubled linucb --steps 10")
-    assert "| Regret | linucb |\n" in report
-    assert "| doubled | 2.00 | 2.00 (linear) |" in report
+        monkeypatch.setitem(table, "wild", wild)
+    _, report, _ = command("--problems linear --agents wild linear linucb --steps 100 --runs 2")
+    assert "| Regret | linear | linucb |\n" in report
+    scores = dict(re.findall(r"\| (wild|linear) \| ([\d.]+) \| [\d.]+ \(", report))
+    assert scores["wild"] != scores["linear"]
 
 
 def test_a_missing_file_is_named_before_any_work(command, tmp_path):

@@ -6,12 +6,11 @@ from ensemble_torch.agents.greedy import EpsilonGreedy, Greedy, Uniform
 from ensemble_torch.agents.hypermodel import Hypermodel
 from ensemble_torch.agents.ids import IDS
 from ensemble_torch.agents.langevin import Langevin
-from ensemble_torch.agents.laplace import Laplace
+from ensemble_torch.agents.laplace import Laplace, NeuralUCB
 from ensemble_torch.agents.linear import LinearTS, LinUCB
 from ensemble_torch.agents.logistic_ts import LogisticTS
 from ensemble_torch.agents.model_agent import ModelAgent
 from ensemble_torch.agents.neural_linear import NeuralLinear
-from ensemble_torch.agents.neural_ucb import NeuralUCB
 from ensemble_torch.agents.phe import PHE
 from ensemble_torch.agents.sampling import ES, Bootstrap, EnsemblePlusPlus
 from ensemble_torch.agents.square_cb import SquareCB

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ensemble_torch._arrays import as_array
 from ensemble_torch._kinds import Described
 from ensemble_torch.agents.choice import best_action, explore, vote_share
 from ensemble_torch.data import Task
@@ -79,9 +80,17 @@ class Agent(Stateful, Described, ABC):
         scores = self.scores(x)
         if scores.shape != (self.runs, self.task.actions):
             raise ValueError(f"scores must be (runs, actions), not {tuple(scores.shape)}")
+        if scores.is_cpu and scores.isnan().any():  # Looking would stall a GPU.
+            raise ValueError(
+                "a score is NaN: either training diverged, so lower learning_rate, or the agent's "
+                "own code divides 0 by 0"
+            )
         if epsilon := self._total_exploration():
             scores = explore(scores, self.random.uniform(self.runs, 1) < epsilon)
-        return best_action(scores, self.ties.uniform(self.runs))
+        uniform = self.ties.uniform(self.runs)
+        if scores.is_cpu:  # NumPy is quicker at this.
+            return torch.from_numpy(best_action(as_array(scores), uniform.numpy()))
+        return best_action(scores, uniform)
 
     def exploration_chance(self) -> float:
         """The chance that this step's action is uniform, whatever the scores."""

@@ -5,14 +5,20 @@ count as tied. An action that is not allowed has a score of −∞. Probabilitie
 (..., samples, actions): equally likely scores, such as those of an ensemble's members.
 """
 
-import functools
 import math
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ensemble_torch._arrays import Array, Either, library
+
+
+def narrowed(samples: Any, temperature: Any, mean: Any = None) -> Any:
+    """mean + temperature × (sample − mean). The mean is by default that of the samples."""
+    if isinstance(temperature, float) and temperature == 1:
+        return samples
+    mean = samples.sum(-2)[..., None, :] / samples.shape[-2] if mean is None else mean
+    return mean + temperature * (samples - mean)
 
 
 def explore(scores: Either, exploring: Either) -> Either:
@@ -38,50 +44,26 @@ def vote_share(samples: Either, epsilon: float = 0.0) -> Either:
 
 def place_share(samples: Array, ranking: Array, epsilon: float) -> Array:
     """(batch, k): the chance that each action of a (batch, k) ranking comes in its place."""
-    share = np.empty(ranking.shape)
+    share, rows = np.empty(ranking.shape), np.arange(len(samples))
     for place in range(ranking.shape[1]):
-        own = np.take_along_axis(samples, ranking[:, None, place : place + 1], 2)
+        own = samples[rows, :, ranking[:, place], None]
         better, tied = (samples > own).sum(2), (samples == own).sum(2)
-        share[:, place] = (((better <= place) & (place < better + tied)) / tied).mean(1)
-    return with_exploration(share, epsilon, samples)
+        share[:, place] = (((better <= place) & (place < better + tied)) / tied).sum(1)
+    share /= samples.shape[1]
+    return with_exploration(share, epsilon, samples) if epsilon else share
 
 
-def best_action(scores: Tensor, uniform: Tensor) -> Tensor:
-    """(runs,) best actions for (runs, actions) scores; (runs,) uniform draws break the ties."""
-    if scores.is_cpu and (clear := clear_winners(scores.numpy())) is not None:
-        return torch.from_numpy(clear)
-    if scores.is_cpu and scores.isnan().any():  # Looking would stall a GPU.
-        raise ValueError(
-            "a score is NaN: either training diverged, so lower learning_rate, or the agent's own "
-            "code divides 0 by 0"
-        )
-    seen = (scores == scores.amax(-1, keepdim=True)).cumsum(-1)
-    wanted = (uniform[:, None] * seen[:, -1:]).long()
-    return (seen > wanted).byte().argmax(-1)
+def best_action(scores: Any, uniform: Any) -> Any:
+    """(rows,) best actions for (rows, actions) scores; (rows,) uniform draws break the ties."""
+    arrays = library(scores)
+    seen = (scores == arrays.amax(scores, 1)[:, None]).cumsum(1)
+    return (seen <= uniform[:, None] * seen[:, -1:]).sum(1) % scores.shape[1]  # NaN gives 0.
 
 
-def best_actions(scores: Array, k: int, ties: np.random.Generator) -> Array:
-    """(batch, k): the best k in order. Ordering ties takes a draw for each action."""
-    # Only rows with a tie draw numbers, so that a batch draws what its rows would alone.
-    leaders = np.sort(scores)[:, -k - 1 :]
-    tied = (leaders[:, 1:] == leaders[:, :-1]).any(1)
-    lots = np.zeros(scores.shape)
-    lots[tied] = ties.random((np.count_nonzero(tied), scores.shape[1]))
-    return np.lexsort((lots, -scores))[:, :k]
-
-
-def clear_winners(scores: Array, margin: float = 0.0) -> Array | None:
-    """Each row's best action, or None if any has a second within this share of its score.
-
-    Ties are rare, and looking for them takes a fifth of the time that sharing them does.
-    """
-    (rows, actions), first, flat = scores.shape, scores.argmax(1), scores.ravel()
-    best = flat[first + _row_starts(rows, actions)]
-    if margin:
-        best -= margin * abs(best)
-    return first if np.count_nonzero(best.repeat(actions) <= flat) == rows else None
-
-
-@functools.lru_cache(16)
-def _row_starts(rows: int, columns: int) -> Array:
-    return np.arange(0, rows * columns, columns)
+def ranking(scores: Array, uniform: Array) -> Array:
+    """(rows, k): the best k in order, for (rows, k) uniform draws. The scores are used up."""
+    rows, places = np.arange(len(scores)), np.empty(uniform.shape, int)
+    for place, draws in enumerate(uniform.T):
+        places[:, place] = best_action(scores, draws)
+        scores[rows, places[:, place]] = -math.inf
+    return places

@@ -12,6 +12,8 @@ from ensemble_torch.agents.model_agent import PointEstimateAgent
 class Greedy(PointEstimateAgent):
     """Plays the best action of one unperturbed model: the posterior mean, if it is linear."""
 
+    _has_temperature = False
+
     def scores(self, x: Tensor) -> Tensor:
         return self.outputs(x).squeeze(1)
 

@@ -13,14 +13,13 @@ from ensemble_torch.agents.model_agent import NetworkAgent, PointEstimateAgent
 from ensemble_torch.data import Rows
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads import Head, Weights
-from ensemble_torch.heads.base import Backprop, played
+from ensemble_torch.heads.linear import linear_outputs
 from ensemble_torch.model.draws import Draws, Randomness, sphere
 from ensemble_torch.model.likelihoods import SquaredError
 from ensemble_torch.model.loss import Loss
-from ensemble_torch.model.units import Units
 from ensemble_torch.solvers import Solver
+from ensemble_torch.solvers.exact import ExactSolver, readout_names, readout_prior
 from ensemble_torch.solvers.kinds import build_solver
-from ensemble_torch.solvers.readout import readout_names, readout_prior
 from ensemble_torch.streams import Stream, Streams
 
 
@@ -31,10 +30,10 @@ class _Column(Head):
         loss, self.network = network.loss, network
         super().__init__(loss.head.features, loss.head.arms)
         row = torch.zeros(loss.runs, 1, self.features, dtype=torch.float64, device=loss.device)
-        row = loss.head.embed(loss.head.encode(row).to(loss.dtype))
+        row = loss.scaler.embed(loss.scaler.encode(row))
         loss.head.last_hidden(network.weights, row)  # A head with no such layer says so now.
         prior = readout_prior(loss, readout_names(loss)).to(loss.device, loss.dtype)
-        # The prior's shape moves into φ, because a solver is quickest with one deviation for all.
+        # The prior's shape moves into φ, so that one learning rate suits all the weights.
         root = prior.root()
         self.mixing = root / root[0, 0]
         self.prior = Gaussian(torch.zeros_like(prior.mean), float(root[0, 0]))
@@ -43,32 +42,13 @@ class _Column(Head):
         return {"column": self.prior}
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
-        return _outputs(weights["column"], self.phi(x))
-
-    def backprop(self, weights: Weights, gradient: Weights, rows: int) -> Backprop:
-        return _ColumnBackprop(self, weights["column"], gradient["column"])
-
-    def phi(self, x: Tensor) -> Tensor:
-        return self.network.loss.head.last_hidden(self.network.weights, x)[:, 0] @ self.mixing
+        phi = self.network.loss.head.last_hidden(self.network.weights, x)[:, 0] @ self.mixing
+        return linear_outputs(weights["column"], phi)
 
 
-class _ColumnBackprop(Backprop):
-    def __init__(self, head: _Column, columns: Tensor, gradient: Tensor) -> None:
-        self.head, self.columns, self.gradient = head, columns, gradient.flatten(1, 2)
-
-    def forward(self, x: Tensor, arm: Tensor) -> Tensor:
-        self.phi, self.arm = self.head.phi(x), arm
-        return played(_outputs(self.columns, self.phi), arm)
-
-    def backward(self, slope: Tensor, scale: float, keep: dict[str, float]) -> None:
-        slopes = slope.new_zeros(*self.columns.shape[:3], slope.shape[2])
-        slopes.scatter_(2, self.arm.unsqueeze(1).expand_as(slope).unsqueeze(2), slope.unsqueeze(2))
-        self.gradient.baddbmm_(slopes.flatten(1, 2), self.phi, beta=keep["column"], alpha=scale)
-
-
-def _outputs(columns: Tensor, phi: Tensor) -> Tensor:
-    """(runs, members, rows, outputs) from (runs, members, outputs, width) columns."""
-    return torch.bmm(columns.flatten(1, 2), phi.mT).unflatten(1, columns.shape[1:3]).mT
+class _PerturbationsAlone(SquaredError):
+    def loss(self, output: Tensor, rows: Rows) -> Tensor:
+        return super().loss(output, rows._replace(reward=torch.zeros_like(rows.reward)))
 
 
 class _NetworkAndFactor(Solver):
@@ -79,6 +59,7 @@ class _NetworkAndFactor(Solver):
     """
 
     _saved = {"network": "network", "draws": "draws", "anchors": "factor_loss", "factor": "factor"}
+    _saved |= {"factor_likelihood": "factor_likelihood"}
 
     def __init__(self, solver: Solver, columns: int, streams: Streams) -> None:
         self.network, self.factor, self.dtype = solver, copy.deepcopy(solver), solver.dtype
@@ -87,11 +68,11 @@ class _NetworkAndFactor(Solver):
     def setup(self) -> None:
         loss = self.loss
         self.network.start(loss, self.random)
-        self.draws = Randomness(Draws(sphere), loss.runs, self.columns, self.streams, renews=False)
-        likelihood = SquaredError(Units(), loss.noise)
-        self.factor_loss = Loss(
-            _Column(self.network), likelihood, self.draws, loss.dtype, loss.retention
-        )
+        sizes = loss.runs, self.columns, self.columns
+        self.draws = Randomness(Draws(sphere), *sizes, groups=0, streams=self.streams)
+        self.factor_likelihood = _PerturbationsAlone(loss.likelihood.std)
+        parts = _Column(self.network), self.factor_likelihood, self.draws, loss.scaler
+        self.factor_loss = Loss(*parts, loss.retention, loss.tuning)
         self.factor.start(self.factor_loss, self.streams.open("replay"))
 
     @property
@@ -100,16 +81,20 @@ class _NetworkAndFactor(Solver):
 
     def add(self, rows: Rows) -> None:
         self.network.add(rows)
-        noise = self.draws.noise(rows.x.shape[1]).to(rows.x.dtype)
-        self.factor.add(rows._replace(reward=torch.zeros_like(rows.reward), noise=noise))
+        self.factor.add(self._for_factor(rows))
+
+    def learn(self, rows: Rows, passes: int = 1) -> None:
+        self.network.learn(rows, passes)
+        self.factor.learn(self._for_factor(rows), passes)
+
+    def refit(self, new: Rows | None) -> None:
+        self.factor_likelihood.std = self.loss.likelihood.std
+        self.network.refit(new)
+        self.factor.refit(new and self._for_factor(new))
 
     def clear(self) -> None:
         self.network.clear()
         self.factor.clear()
-
-    def train(self) -> None:
-        self.network.train()
-        self.factor.train()
 
     def converge(self) -> None:
         self.network.converge()
@@ -121,8 +106,8 @@ class _NetworkAndFactor(Solver):
     def bytes_per_run(self, steps: int) -> int:
         return self.network.bytes_per_run(steps) + self.factor.bytes_per_run(steps)
 
-    def _rehearse(self, rows: int, share: float) -> None:
-        self.network._rehearse(rows, share)
+    def _for_factor(self, rows: Rows) -> Rows:
+        return rows._replace(noise=self.draws.noise(rows.x.shape[1]).to(rows.x.dtype))
 
 
 class Hypermodel(Sampler, NetworkAgent, PointEstimateAgent):
@@ -140,13 +125,13 @@ class Hypermodel(Sampler, NetworkAgent, PointEstimateAgent):
     def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
         rows = self.model.embed(self.as_rows(x))
         mean = self.model.head.forward(self.model.solver.weights, rows).flatten(2)
-        columns = self._solvers().factor._member_outputs(rows).flatten(2)
+        columns = self._solvers().factor.outputs(rows).flatten(2)
         zeta = random.normal(self.runs, count, self.columns).to(mean.dtype)
-        return mean + self.scale / math.sqrt(self.columns) * (zeta @ columns)
+        return self.tempered(mean + self.scale / math.sqrt(self.columns) * (zeta @ columns), mean)
 
     def _make_solver(self, streams: Streams) -> Solver:
         solver = build_solver(super()._make_solver(streams), "adam")
-        if solver._exact_readout:
+        if isinstance(solver, ExactSolver):
             raise ValueError('a hypermodel needs a solver that takes steps, such as "adam"')
         return _NetworkAndFactor(solver, self.columns, streams.branch("factor"))
 

@@ -59,6 +59,8 @@ class Langevin(NetworkAgent, PointEstimateAgent):
     narrower. `solver` is a table of a gradient solver's settings, such as `learning_rate`.
     """
 
+    _has_temperature = False  # Its own is the chain's.
+
     def __init__(self, temperature: float = 1.0, **settings: Any) -> None:
         super().__init__(**settings)
         kind, own = _kinds.split({} if self.solver is None else self.solver)

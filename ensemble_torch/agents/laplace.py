@@ -1,4 +1,4 @@
-"""NeuralTS: a Laplace approximation around one network."""
+"""NeuralTS and NeuralUCB: a Laplace approximation around one network."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
-from ensemble_torch.agents.base import Sampler
+from ensemble_torch.agents.base import Sampler, only_sample
 from ensemble_torch.agents.model_agent import NetworkAgent, PointEstimateAgent
 from ensemble_torch.data import Task
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.gaussian import Gaussian
-from ensemble_torch.heads.base import Weights, played
+from ensemble_torch.heads.base import played
 from ensemble_torch.streams import Stream, Streams
 
 _MOST_WEIGHTS = 5_000
@@ -21,11 +21,11 @@ class LinearisedAgent(NetworkAgent, PointEstimateAgent):
     """One network f, with the deviation scale √(gᵀΣg) for each action's score.
 
     g is f's gradient in the weights, and Σ⁻¹ is the prior's precision plus ggᵀ/σ² for each row
-    played. `curvature` is the diagonal of Σ⁻¹ with `diagonal`, and otherwise Σ itself.
+    played. `curvature` is the diagonal of Σ⁻¹ with `diagonal`, and otherwise Σ itself, with
+    which a step costs weights².
     """
 
     _saved = {"curvature": "curvature"}
-    transient = ("at_played", "at_every_action")
 
     def __init__(self, scale: float = 1.0, diagonal: bool = True, **settings: Any) -> None:
         super().__init__(**settings)
@@ -35,8 +35,6 @@ class LinearisedAgent(NetworkAgent, PointEstimateAgent):
     def setup(self) -> None:
         super().setup()
         self.refuse_forgetting()
-        self.at_played = _Linearisation(self.model, 1)
-        self.at_every_action = _Linearisation(self.model, self.task.actions)
         size = _size(self.model)
         if self.diagonal:
             self.curvature = torch.ones(self.runs, size, dtype=self.model.dtype, device=self.device)
@@ -49,8 +47,8 @@ class LinearisedAgent(NetworkAgent, PointEstimateAgent):
     def learn(self, x: Tensor, action: Tensor, reward: Tensor) -> None:
         super().learn(x, action, reward)
         row, arm = self.played_row(x, action)
-        gradient = self.at_played(self.model.embed(row), arm)[1]
-        gradient = gradient / self.model.noise.of(arm)
+        gradient = _linearised(self.model, self.model.embed(row), arm)[1]
+        gradient = gradient / self.model.likelihood.std_of(arm)
         if self.diagonal:
             self.curvature += gradient[:, 0].square()
         else:  # Sherman and Morrison's update.
@@ -65,11 +63,9 @@ class LinearisedAgent(NetworkAgent, PointEstimateAgent):
 
     def _marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The (runs, actions) means and deviations of the scores."""
-        if self.at_every_action.rows != self.task.actions:
-            self.at_every_action = _Linearisation(self.model, self.task.actions)
         rows = self.model.embed(self.as_rows(x)).expand(-1, self.task.actions, -1)
         arm = torch.arange(self.model.head.outputs, device=self.device).expand(rows.shape[:2])
-        mean, gradient = self.at_every_action(rows, arm)
+        mean, gradient = _linearised(self.model, rows, arm)
         if self.diagonal:
             variance = (self.curvature.reciprocal().unsqueeze(1) @ gradient.square_().mT)[:, 0]
         else:
@@ -78,51 +74,41 @@ class LinearisedAgent(NetworkAgent, PointEstimateAgent):
 
 
 class Laplace(Sampler, LinearisedAgent):
-    """NeuralTS (Zhang, Zhou, Li and Gu, 2021): each action draws from N(f, scale² gᵀΣg).
-
-    g is f's gradient in the weights, and Σ⁻¹ is the prior's precision plus ggᵀ/σ² for each row
-    played. With `diagonal`, only the diagonal of Σ⁻¹ is kept; without, a step costs weights².
-    """
+    """NeuralTS (Zhang, Zhou, Li and Gu, 2021): each action draws from N(f, scale² gᵀΣg)."""
 
     def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
         mean, deviation = (part.unsqueeze(1) for part in self._marginals(x))
-        return mean + deviation * random.normal(self.runs, count, self.task.actions)
+        unit = random.normal(self.runs, count, self.task.actions)
+        return self.tempered(mean + deviation * unit, mean)
+
+
+class NeuralUCB(LinearisedAgent):
+    """NeuralUCB (Zhou, Li and Gu, 2020): play the highest f + scale √(gᵀΣg)."""
+
+    _has_temperature = False
+
+    def scores(self, x: Tensor) -> Tensor:
+        return torch.add(*self._marginals(x))
+
+    score_samples = only_sample
 
 
 def _size(model: Ensemble) -> int:
     return sum(prior.mean.numel() for prior in model.loss.priors.values())
 
 
-class _Linearisation:
-    """A model's outputs and gradients for `rows` rows of each run.
+@torch.enable_grad()
+def _linearised(model: Ensemble, x: Tensor, arm: Tensor) -> tuple[Tensor, Tensor]:
+    """(runs, rows) outputs, and their (runs, rows, size) gradients where the prior is N(0, I).
 
     Each row is made a run, with its own copy of the weights, so that one pass gives every gradient.
     """
-
-    def __init__(self, model: Ensemble, rows: int) -> None:
-        self.model, self.rows = model, rows
-        self.copies = {n: w.repeat_interleave(rows, 0) for n, w in model.solver.weights.items()}
-        self.slopes = {name: torch.zeros_like(copy) for name, copy in self.copies.items()}
-        self.backprop = model.head.backprop(self.copies, self.slopes, 1)
-
-    def __call__(self, x: Tensor, arm: Tensor) -> tuple[Tensor, Tensor]:
-        """(runs, rows) outputs, and (runs, rows, size) gradients where the prior is N(0, I)."""
-        for name, weight in self.model.solver.weights.items():
-            self.copies[name].unflatten(0, arm.shape).copy_(weight.unsqueeze(1))
-        output, slopes = self._differentiate(x.flatten(0, 1).unsqueeze(1), arm.reshape(-1, 1))
-        parts = [_whitened(slopes[name], prior) for name, prior in self.model.loss.priors.items()]
-        return output.view(arm.shape), torch.cat(parts, 1).unflatten(0, arm.shape)
-
-    def _differentiate(self, x: Tensor, arm: Tensor) -> tuple[Tensor, Weights]:
-        if self.backprop is not None:
-            output = self.backprop.forward(x, arm)
-            self.backprop.backward(torch.ones_like(output), 1.0, dict.fromkeys(self.slopes, 0.0))
-            return output, self.slopes
-        leaves = {name: copy.detach().requires_grad_() for name, copy in self.copies.items()}
-        with torch.enable_grad():
-            output = played(self.model.head.forward(leaves, x), arm)
-            parts = torch.autograd.grad(output.sum(), [*leaves.values()], materialize_grads=True)
-        return output.detach(), dict(zip(leaves, parts, strict=True))
+    weights, priors = model.solver.weights, model.loss.priors
+    copies = {n: weights[n].repeat_interleave(arm.shape[1], 0).requires_grad_() for n in priors}
+    output = played(model.head.forward(copies, x.flatten(0, 1).unsqueeze(1)), arm.reshape(-1, 1))
+    slopes = torch.autograd.grad(output.sum(), [*copies.values()], materialize_grads=True)
+    gradient = torch.cat([*map(_whitened, slopes, priors.values())], 1)
+    return output.detach().view(arm.shape), gradient.unflatten(0, arm.shape)
 
 
 def _whitened(gradient: Tensor, prior: Gaussian) -> Tensor:

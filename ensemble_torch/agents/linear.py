@@ -9,10 +9,38 @@ from ensemble_torch import _checks
 from ensemble_torch.agents.base import Sampler, only_sample
 from ensemble_torch.agents.model_agent import PointEstimateAgent
 from ensemble_torch.solvers import ClosedForm
+from ensemble_torch.solvers.exact import ExactSolver
 from ensemble_torch.streams import Stream
 
 
-class _ExactPosterior(PointEstimateAgent):
+class ExactPosterior(PointEstimateAgent):
+    """An agent whose one member is the mean of an exact last layer."""
+
+    @property
+    def exact_solver(self) -> ExactSolver:
+        assert isinstance(self.model.solver, ExactSolver)
+        return self.model.solver
+
+    def loadings(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.exact_solver.loadings(self.model.embed(self.as_rows(x)))
+
+
+class PosteriorSampler(Sampler, ExactPosterior):
+    """Plays the best action of a fresh draw from that posterior. `scale` widens the draw."""
+
+    scale = 1.0
+
+    def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
+        mean, (own, common) = self.outputs(x), self.loadings(x)
+        if not self.task.candidates:  # An arm has one row, and so needs only one number.
+            own = torch.linalg.vector_norm(own, dim=3, keepdim=True)
+        draws = own @ random.normal(*own.shape[:2], own.shape[3], count).to(own.dtype)
+        if common.numel():
+            draws += common @ random.normal(self.runs, 1, common.shape[3], count)
+        return self.tempered(mean + self.scale * draws.flatten(1, 2).mT, mean)
+
+
+class LinearPosterior(ExactPosterior):
     def setup(self) -> None:
         super().setup()
         if not isinstance(self.model.solver, ClosedForm):
@@ -21,33 +49,22 @@ class _ExactPosterior(PointEstimateAgent):
                 'network, choose from: "es", "neural-linear", "laplace", "langevin"'
             )
 
-    def covariance_root(self) -> Tensor:
-        """(runs, outputs, width, width)"""
-        assert isinstance(self.model.solver, ClosedForm)
-        return self.model.solver.covariance_root()
 
-
-class LinearTS(Sampler, _ExactPosterior):
+class LinearTS(PosteriorSampler, LinearPosterior):
     """Thompson sampling: play the best action of a fresh draw from the posterior."""
 
-    def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
-        root = self.covariance_root()
-        unit = random.normal(*root.shape[:2], count, root.shape[2]).to(root.dtype)
-        theta = self.model.solver.weights["weight"] + (unit @ root.mT).transpose(1, 2)
-        rows = self.model.embed(self.as_rows(x))
-        return self.model.head.forward({"weight": theta}, rows).flatten(2)
 
-
-class LinUCB(_ExactPosterior):
+class LinUCB(LinearPosterior):
     """LinUCB (Li, Chu, Langford and Schapire, 2010): the mean plus `alpha` posterior deviations."""
+
+    _has_temperature = False
 
     def __init__(self, alpha: float = 1.0, **settings: Any) -> None:
         super().__init__(**settings)
         self.alpha = _checks.number("alpha", alpha, 0)
 
     def scores(self, x: Tensor) -> Tensor:
-        rows = self.model.embed(self.as_rows(x)).unsqueeze(1)
-        deviation = torch.linalg.vector_norm(rows @ self.covariance_root(), dim=3).flatten(1)
+        deviation = torch.linalg.vector_norm(torch.cat(self.loadings(x), 3), dim=3).flatten(1)
         return self.outputs(x).squeeze(1) + self.alpha * deviation
 
     score_samples = only_sample

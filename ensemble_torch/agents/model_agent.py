@@ -5,15 +5,18 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ensemble_torch import _kinds
+from ensemble_torch import _checks, _kinds
+from ensemble_torch._arrays import like
 from ensemble_torch.agents.base import Agent
+from ensemble_torch.agents.choice import narrowed
 from ensemble_torch.data import Task
-from ensemble_torch.ensemble import CALIBRATION, Ensemble
+from ensemble_torch.ensemble import MEMBERS, Ensemble
 from ensemble_torch.heads import Head
 from ensemble_torch.heads.kinds import build_head
 from ensemble_torch.model.draws import Draws
 from ensemble_torch.solvers import Solver
 from ensemble_torch.streams import Streams
+from ensemble_torch.tuning.constants import Constants
 
 
 class ModelAgent(Agent):
@@ -25,16 +28,12 @@ class ModelAgent(Agent):
     """
 
     _saved = {"model": "model"}
-    transient: ClassVar[tuple[str, ...]] = (
-        "head",
-        "solver",
-        "run",
-        "noise_std",
-        "dtype",
-        "likelihood",
-        "forgetting",
-    )
+    transient: ClassVar[tuple[str, ...]] = ("head", "solver", "run", "noise_std", "dtype")
+    transient += ("likelihood", "forgetting", "_networks", "_temperature", "_may_add_members")
     members = 1
+    _may_add_members = False  # Whether `members` is a default, which the model may raise.
+    _constants = Constants()
+    _has_temperature = True
     _default_head = "linear"
 
     def __init__(
@@ -45,12 +44,22 @@ class ModelAgent(Agent):
         dtype: Any = None,
         likelihood: str = "gaussian",
         forgetting: float = 0.0,
+        *,
+        networks: int | None = None,
+        temperature: float | None = None,
     ) -> None:
+        if temperature is not None and not self._has_temperature:
+            raise ValueError(f"{type(self).__name__} takes no temperature")
+        self._temperature = (
+            None if temperature is None else _checks.number("temperature", temperature, 0)
+        )
+        self._networks = networks
         self.head, self.noise_std, self.solver = head, noise_std, solver
         self.dtype, self.likelihood, self.forgetting = dtype, likelihood, forgetting
 
     def setup(self) -> None:
         self.model = self.make_model(self.task, self.runs, self.streams)
+        self.members = self.model.members
         self.run = torch.arange(self.runs, device=self.device)
 
     def make_model(self, task: Task, runs: int, streams: Streams) -> Ensemble:
@@ -60,9 +69,10 @@ class ModelAgent(Agent):
         # Where a task has a prior and no Gaussian noise, that prior is of the log-odds.
         clicks = self.likelihood == "bernoulli" and self.noise_std is task.noise_std is None
         head = self._make_head(task, with_prior=noise_std is not None or clicks)
-        settings = self.dtype, self.likelihood, self.forgetting
         solver, draws = self._make_solver(streams), self._draw_settings()
-        return Ensemble(head, runs, streams, self.members, noise_std, solver, *settings, draws)
+        settings = self.dtype, self.likelihood, self.forgetting, draws, self._networks
+        members = None if self._may_add_members and self.members == MEMBERS else self.members
+        return Ensemble(head, runs, streams, members, noise_std, solver, *settings, self._constants)
 
     def as_rows(self, x: Tensor) -> Tensor:
         """(runs, rows, features): the candidates, or the context as one row."""
@@ -71,6 +81,16 @@ class ModelAgent(Agent):
     def outputs(self, x: Tensor, member: Tensor | None = None) -> Tensor:
         """(runs, members, actions) in the head's own units; only (runs,) `member`'s if given."""
         return self.model.outputs(self.as_rows(x), member).flatten(2)
+
+    def tempered(self, samples: Tensor, mean: Tensor | None = None) -> Tensor:
+        """(runs, ..., samples, actions) values, moved towards their mean by the temperature."""
+        temperature = self.model.temperature() if self._temperature is None else self._temperature
+        if isinstance(temperature, Tensor) and not self.model.count:
+            return 0 * samples  # Nothing is known, and a tie spreads a first batch most evenly.
+        if isinstance(temperature, Tensor):
+            temperature = like(temperature, samples)[:, None]
+            temperature = temperature if samples.ndim == 3 else temperature[:, None]
+        return narrowed(samples, temperature, mean)
 
     def played_row(self, x: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """The (runs, 1, features) input and the (runs, 1) output that an action stands for."""
@@ -100,20 +120,28 @@ class ModelAgent(Agent):
         self.model.fit(played, action * (not self.task.candidates), reward)
 
     def reward_bounds(self) -> tuple[float, float]:
-        return self.model.units.bounds
+        return self.model.likelihood.bounds
 
     def diagnostics(self, x: Tensor) -> dict[str, Tensor]:
-        return self.model.diagnostics()
+        return self._figures()
 
     def bytes_per_run(self, task: Task, steps: int) -> int:
         model = self.make_model(task, 1, Streams(0))
         widest = max(max(prior.mean.shape) for prior in model.loss.priors.values())
         rows = getattr(model.solver, "batch_size", 1) + (task.actions if task.candidates else 1)
-        activations = (
-            8 * self.members * (3 * task.actions + (0 if model.head.linear else rows * widest))
-        )
-        early = 0 if model.user_units else 32 * min(steps, CALIBRATION) * (widest + self.members)
-        return model.solver.bytes_per_run(steps) + activations + early
+        activations = 3 * task.actions + (0 if model.head.linear else rows * widest)
+        unseen = 0 if model.user_units else 4 * steps * (widest + model.members)
+        return model.solver.bytes_per_run(steps) + 8 * model.members * activations + unseen
+
+    def _figures(self) -> dict[str, Tensor]:
+        """The diagnostics that need no x."""
+        figures, tuner = self.model.diagnostics(), self.model.tuner
+        if not (self._has_temperature and self.model.count):
+            return figures
+        if self._temperature is None and tuner:
+            return figures | {"temperature": tuner.temperature[:, 0]}
+        given = 1.0 if self._temperature is None else self._temperature
+        return figures | {"temperature": torch.full_like(self.run, given, dtype=torch.float64)}
 
     def _scores_as_rewards(self, scores: Tensor) -> Tensor:
         return self.model.to_reward(scores)

@@ -2,19 +2,15 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from ensemble_torch import _checks, _kinds
-from ensemble_torch.agents.base import Sampler
-from ensemble_torch.agents.model_agent import NetworkAgent, PointEstimateAgent
-from ensemble_torch.heads.linear import linear_outputs
+from ensemble_torch.agents.linear import PosteriorSampler
+from ensemble_torch.agents.model_agent import NetworkAgent
 from ensemble_torch.solvers import LastLayer, ReplaySolver
 from ensemble_torch.solvers.kinds import build_solver
-from ensemble_torch.streams import Stream, Streams
+from ensemble_torch.streams import Streams
 
 
-class NeuralLinear(Sampler, NetworkAgent, PointEstimateAgent):
+class NeuralLinear(PosteriorSampler, NetworkAgent):
     """Exact Thompson sampling on one network's last hidden layer (Riquelme et al., 2018).
 
     It is the "last-layer" solver with a fresh posterior draw in place of a member. `solver` trains
@@ -26,16 +22,6 @@ class NeuralLinear(Sampler, NetworkAgent, PointEstimateAgent):
         self.scale = _checks.number("scale", scale, 0)
         self.refreshes = _checks.whole("refreshes", refreshes)
 
-    def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
-        solver = self._last_layer()
-        phi = solver.features(self.model.embed(self.as_rows(x))).double()
-        spread = phi.unsqueeze(1) @ solver.readout.root
-        if not self.task.candidates:  # Arms are independent, so each needs only one number.
-            spread = torch.linalg.vector_norm(spread, dim=3, keepdim=True)
-        unit = random.normal(*spread.shape[:2], spread.shape[3], count)
-        mean = linear_outputs(solver.readout.solutions, phi).flatten(2)
-        return mean + self.scale * (spread @ unit).flatten(1, 2).mT
-
     def _make_solver(self, streams: Streams) -> LastLayer:
         network = build_solver(super()._make_solver(streams), "adam")
         if not isinstance(network, ReplaySolver):
@@ -45,8 +31,5 @@ class NeuralLinear(Sampler, NetworkAgent, PointEstimateAgent):
         return solver
 
     def _solver_setting(self) -> _kinds.Spec:
-        return self._last_layer().network
-
-    def _last_layer(self) -> LastLayer:
         assert isinstance(self.model.solver, LastLayer)
-        return self.model.solver
+        return self.model.solver.network

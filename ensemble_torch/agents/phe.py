@@ -9,12 +9,12 @@ from torch.nn.functional import one_hot
 
 from ensemble_torch import _checks
 from ensemble_torch.agents.base import Sampler
-from ensemble_torch.agents.linear import _ExactPosterior
+from ensemble_torch.agents.linear import LinearPosterior
 from ensemble_torch.data import Task
 from ensemble_torch.streams import Stream
 
 
-class PHE(Sampler, _ExactPosterior):
+class PHE(Sampler, LinearPosterior):
     """LinPHE (Kveton, Szepesvári, Ghavamzadeh and Boutilier, 2019): refit to a perturbed history.
 
     At each step, every past reward gains `pseudo_rewards` fresh fair coins of ±σ, and the linear
@@ -60,23 +60,27 @@ class PHE(Sampler, _ExactPosterior):
 
     def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
         is_arm = one_hot(self.past_arms, self.model.head.outputs)
-        scores = self.outputs(x).expand(-1, count, -1)
+        mean, root = self.outputs(x), self.exact_solver.recursion.root
+        scores = mean.expand(-1, count, -1)
         if self.model.count:
-            scores = scores + self._shift(x, self._coins(random, count), is_arm)
-        warm_up = self.covariance_root().shape[2] if self.warm_up is None else self.warm_up
+            shift = self._shift(x, root, self._coins(random, count), is_arm)
+            scores = self.tempered(mean + shift, mean)
+        warm_up = root.shape[2] if self.warm_up is None else self.warm_up
         return scores.masked_fill(is_arm.sum(1, keepdim=True) < warm_up, math.inf)
 
     def _coins(self, random: Stream, count: int) -> Tensor:
         """(runs, count, past rows): each row's sum of coins, in units of σ."""
         heads = random.uniform(self.pseudo_rewards, self.runs, count, self.model.count) < 0.5
-        return 2 * heads.sum(0, dtype=self.model.dtype) - self.pseudo_rewards
+        return 2 * heads.sum(0, dtype=torch.float64) - self.pseudo_rewards
 
-    def _shift(self, x: Tensor, coins: Tensor, is_arm: Tensor) -> Tensor:
+    def _shift(self, x: Tensor, root: Tensor, coins: Tensor, is_arm: Tensor) -> Tensor:
         """(runs, count, actions): φᵀ Σ Σₛ φₛ coinsₛ / σ, which the coins add to the scores."""
-        root, past = self.covariance_root(), self.model.embed(self.past_x)
-        rows = self.model.embed(self.as_rows(x)).unsqueeze(1)
-        directions = (rows @ root @ root.mT).flatten(1, 2).mT
-        coins = coins / self.model.noise.of(self.past_arms)
+        past, rows = (
+            self.exact_solver.features(self.model.embed(part)).double()
+            for part in (self.past_x, self.as_rows(x))
+        )
+        directions = (rows.unsqueeze(1) @ (root @ root.mT).double()).flatten(1, 2).mT
+        coins = coins / self.model.likelihood.std_of(self.past_arms)
         if self.task.candidates:
             return coins @ past @ directions
         return coins @ (past @ directions * is_arm)

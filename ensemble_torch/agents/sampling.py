@@ -11,6 +11,7 @@ from ensemble_torch import _checks, _kinds
 from ensemble_torch._arrays import as_array
 from ensemble_torch.agents.base import Sampler
 from ensemble_torch.agents.model_agent import ModelAgent, NetworkAgent
+from ensemble_torch.ensemble import MEMBERS
 from ensemble_torch.model import draws
 from ensemble_torch.model.draws import Draws, Law
 from ensemble_torch.streams import Stream
@@ -26,7 +27,7 @@ class ES(ModelAgent):
 
     def __init__(
         self,
-        members: int = 10,
+        members: int | None = None,
         *,
         prior_scale: float = 1.0,
         perturbation_scale: float = 1.0,
@@ -35,7 +36,8 @@ class ES(ModelAgent):
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
-        self.members = _checks.whole("members", members)
+        self.members = MEMBERS if members is None else _checks.whole("members", members)
+        self._may_add_members = members is None
         if not callable(perturbation):
             perturbation = _kinds.find("perturbation", perturbation, draws.LAWS)
         assert not isinstance(perturbation, str)
@@ -47,16 +49,24 @@ class ES(ModelAgent):
         )
 
     def scores(self, x: Tensor) -> Tensor:
-        return self.outputs(x, self.random.integers(self.members, self.runs)).squeeze(1)
+        member = self.random.integers(self.members, self.runs)
+        if self._temperature == 1 or (self._temperature is None and not self.model.tuner):
+            return self.model.to_reward(self.outputs(x, member)).squeeze(1)  # It needs no mean.
+        return self.tempered(self.model.to_reward(self.outputs(x)))[self.run, member]
 
     def score_samples(self, x: Tensor, random: Stream, count: int) -> Tensor:
-        return self.outputs(x)
+        return self.tempered(self.model.to_reward(self.outputs(x)))
 
     def batch_samples(self, x: Tensor, count: int) -> Tensor:
-        return self.batch_outputs(x)
+        return self.tempered(self.model.to_reward(self.batch_outputs(x)))
 
     def diagnostics(self, x: Tensor) -> dict[str, Tensor]:
-        return super().diagnostics(x) | {"disagreement": disagreement(self.outputs(x))}
+        return super().diagnostics(x) | {
+            "disagreement": disagreement(self.tempered(self.outputs(x)))
+        }
+
+    def _scores_as_rewards(self, scores: Tensor) -> Tensor:
+        return scores
 
     def _draw_settings(self) -> Draws:
         return self._member_draws
@@ -93,12 +103,9 @@ class EnsemblePlusPlus(Sampler, ModelAgent):
             raise ValueError('Ensemble++ needs a linear head; its neural form is "hypermodel"')
 
     def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
-        weight, columns = self.model.solver.weights["weight"], self.members - 1
-        zeta = random.normal(self.runs, count, columns).to(weight.dtype) / math.sqrt(columns)
-        mixture = torch.cat([1 - zeta.sum(2, keepdim=True), zeta], 2)
-        theta = (mixture @ weight.flatten(2)).unflatten(2, weight.shape[2:])
-        rows = self.model.embed(self.as_rows(x))
-        return self.model.head.forward({"weight": theta}, rows).flatten(2)
+        mean, columns = self.outputs(x).tensor_split([1], 1)
+        zeta = random.normal(self.runs, count, self.members - 1).to(mean.dtype)
+        return self.tempered(mean + zeta @ (columns - mean) / math.sqrt(self.members - 1), mean)
 
     def _draw_settings(self) -> Draws:
         return Draws(perturbation=_sphere_after_the_mean, anchor=_gaussian_after_the_mean)

@@ -21,6 +21,8 @@ class SquareCB(KnownLawAgent, PointEstimateAgent):
     is played.
     """
 
+    _has_temperature = False
+
     def __init__(self, gamma_scale: float = 5.0, **settings: Any) -> None:
         super().__init__(**settings)
         self.gamma_scale = _checks.positive("gamma_scale", gamma_scale)
@@ -32,7 +34,7 @@ class SquareCB(KnownLawAgent, PointEstimateAgent):
     def _gamma(self) -> Tensor | float:
         """A number or (runs, 1), in the inverse of the rewards' units."""
         rate = self.gamma_scale * math.sqrt(self.task.actions * self.model.count)
-        noise = _CLICK_STD if self.likelihood == "bernoulli" else self.model.noise.of_rewards()
+        noise = _CLICK_STD if self.likelihood == "bernoulli" else self.model.noise_std
         if isinstance(noise, Tensor):  # A measured level is 0 until two rewards have differed.
             return torch.where(noise > 0, rate / noise, 0)
         return rate / noise

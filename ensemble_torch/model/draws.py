@@ -1,15 +1,14 @@
 """What makes members differ: the laws of their anchors and of their perturbations."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ensemble_torch._arrays import Array
+from ensemble_torch._arrays import Array, like
+from ensemble_torch._arrays import as_array as to_array
 from ensemble_torch.heads import Head, Weights
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Stream, Streams
@@ -56,28 +55,24 @@ class Draws:
 class Randomness(Stateful):
     """Makes the draws for `members` members in each of `runs` runs.
 
-    With `renews`, the exact solvers draw the anchors and perturbations afresh at a refit. With
-    `centres`, such Gaussian draws sum to zero over the members, whose mean is then the posterior's.
+    Member m has the hidden layers of network m % `networks`. With `groups`, Gaussian draws sum to
+    zero over the members with the same m % `groups`, whose mean is then the posterior's.
     """
 
     _saved = {"anchor_stream": "anchor_stream", "perturbation_stream": "noise_stream"}
 
     def __init__(
-        self,
-        draws: Draws,
-        runs: int,
-        members: int,
-        streams: Streams,
-        renews: bool,
-        centres: bool = False,
+        self, draws: Draws, runs: int, members: int, networks: int, groups: int, streams: Streams
     ) -> None:
-        self.draws, self.runs, self.members, self.device = draws, runs, members, streams.device
-        self.renews = renews
-        self.centres = centres and members > 1 and draws.perturbation is draws.anchor is gaussian
+        self.draws, self.runs, self.device = draws, runs, streams.device
+        self.members, self.networks = members, networks
         self.anchor_stream = streams.open("anchors")
         # One run draws on the host, and so goes on in the same way on any device.
         host = replace(streams, device=torch.device("cpu")) if runs == 1 else streams
         self.noise_stream = host.open("perturbations")
+        self.centring: tuple[Tensor, ...] = ()
+        if 0 < groups < members and draws.perturbation is draws.anchor is gaussian:
+            self.centring = _centring(members, groups, self.device)
 
     def noise(self, rows: int, afresh: bool = False, as_array: bool = False) -> Any:
         """(runs, rows, members) perturbations in units of the noise.
@@ -85,44 +80,54 @@ class Randomness(Stateful):
         Those for old rows come from the anchors' stream, and so do not shift those of new rows.
         """
         shape, scale = (self.runs, rows, self.members), self.draws.perturbation_scale
-        if not scale:
-            return (
-                np.zeros(shape)
-                if as_array
-                else torch.zeros(shape, dtype=torch.float64, device=self.device)
-            )
-        unit: Any
         stream = self.anchor_stream if afresh else self.noise_stream
-        if as_array and self.draws.perturbation is gaussian:
-            unit = stream.numpy.standard_normal(shape)
+        unit: Any
+        if not scale:
+            unit = torch.zeros(shape, dtype=torch.float64, device=self.device)
+        elif as_array and self.draws.perturbation is gaussian and self.device.type == "cpu":
+            unit = self._centred(stream.numpy.standard_normal(shape))
         else:
             unit = torch.as_tensor(self.draws.perturbation(stream, shape))
             is_users = self.draws.perturbation not in LAWS.values()
             if unit.shape != shape or (is_users and unit.is_cpu and not unit.isfinite().all()):
                 raise ValueError(f"a perturbation law must return finite numbers of shape {shape}")
-            unit = unit.double().numpy() if as_array else unit.to(self.device, torch.float64)
-        unit = _centred(unit, 2) if self.centres else unit
-        return unit if scale == 1 else scale * unit
+            unit = self._centred(unit.to(self.device, torch.float64))
+        unit = unit if scale == 1 else scale * unit
+        return to_array(unit) if as_array else unit
 
     def unit_anchors(self, *shape: int) -> Tensor:
-        """(runs, members, *shape) deviations from a prior's mean, in units of its own."""
+        """(runs, *shape, members) deviations from a prior's mean, in units of its own."""
         unit = self.draws.anchor(self.anchor_stream, (self.runs, self.members, *shape))
-        return (_centred(unit, 1) if self.centres else unit) * (self.draws.prior_scale or 0.0)
+        return self._centred(unit.movedim(1, -1)) * (self.draws.prior_scale or 0.0)
 
     def anchors(self, head: Head, dtype: torch.dtype) -> tuple[Weights, Weights]:
-        """The members' anchors, and the first one's as it was before `prior_scale`."""
-        anchors, first = {}, {}
+        """The members' anchors, and the networks' as they were before `prior_scale`.
+
+        At a `prior_scale` of 0, all the networks have the same.
+        """
+        anchors, drawn, scale = {}, {}, self.draws.prior_scale or 0.0
         for name, given in head.priors().items():
-            members = 1 if name in head.shared else self.members
-            unit = self.draws.anchor(self.anchor_stream, (self.runs, members, *given.mean.shape))
+            count = self.members if head.linear or name in head.per_arm else self.networks
+            count = 1 if name in head.shared else count
+            unit = self.draws.anchor(self.anchor_stream, (self.runs, count, *given.mean.shape))
             unit, prior = unit * (name not in head.centred), given.to(self.device, torch.float64)
-            anchors[name] = prior.draw(unit * (self.draws.prior_scale or 0.0)).to(dtype)
-            first[name] = prior.draw(unit[:, :1]).to(dtype)
-        return anchors, first
+            anchors[name] = prior.draw(unit * scale).to(dtype)
+            unit = unit[:, : self.networks]
+            drawn[name] = prior.draw(unit if scale else unit[:, :1].expand_as(unit)).to(dtype)
+        return anchors, drawn
+
+    def _centred(self, unit: Any) -> Any:
+        """Along the last axis. Each entry is still a standard normal draw."""
+        if not self.centring:
+            return unit
+        belongs, shares, gain = (like(part, unit) for part in self.centring)
+        return (unit - unit @ belongs @ shares) * gain
 
 
-def _centred(unit: Any, axis: int) -> Any:
-    """Each entry is still a standard normal draw."""
-    members = unit.shape[axis]
-    mean = unit.sum(axis, keepdims=True) / members
-    return (unit - mean) * math.sqrt(members / (members - 1))
+def _centring(members: int, groups: int, device: torch.device) -> tuple[Tensor, ...]:
+    """Who belongs to each group, their shares of its mean, and what makes up for its removal."""
+    group = torch.arange(members, device=device) % groups
+    belongs = (group[:, None] == torch.arange(groups, device=device)).double()
+    size = belongs.sum(0)[group]
+    gain = torch.where(size > 1, size / (size - 1), 1).sqrt()
+    return belongs, belongs.T * (size > 1) / size, gain

@@ -2,37 +2,51 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ensemble_torch import _checks
+from ensemble_torch._arrays import like
 from ensemble_torch.data import Rows
-from ensemble_torch.heads import Head
-from ensemble_torch.model.draws import Draws, gaussian
-from ensemble_torch.model.noise import MeasuredNoise, Noise
-from ensemble_torch.model.units import LearnedUnits, LogOdds, Units
+from ensemble_torch.storage.state import Stateful
 
 _LONGEST_STEP = 5.0  # In log-odds.
 
 
-class Likelihood(ABC):
-    """A formula. What it learns is in its `units` and its `noise`."""
+class Likelihood(Stateful, ABC):
+    """`std` is σ in the output's units: a number, (runs, 1) or (runs, outputs)."""
 
+    _saved = {"std": "std"}
     squared_error = False
     """Whether the term is (r + w − f)² / σ², which a linear head can minimise exactly."""
+    bounds = (-math.inf, math.inf)
+    """The rewards that can be learned."""
 
-    def __init__(self, units: Units, noise: Noise) -> None:
-        self.units, self.noise = units, noise
+    def __init__(self, std: Tensor | float) -> None:
+        self.std = std
+
+    def std_of(self, arm: Tensor) -> Tensor | float:
+        """σ for rows with these (runs, rows) arms: a number, or (runs, 1, rows)."""
+        if not isinstance(self.std, Tensor):
+            return self.std
+        if isinstance(arm, np.ndarray):  # One row of one run.
+            return like(self.std, arm).item(arm.item())
+        return (self.std if self.std.shape[1] == 1 else self.std.gather(1, arm)).unsqueeze(1)
+
+    def mean(self, output: Tensor) -> Tensor:
+        """The expected reward, in the rows' units."""
+        return output
 
     @abstractmethod
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
         """Twice each perturbed row's negative log likelihood, shaped like `output`."""
 
-    @abstractmethod
+    @torch.enable_grad()
     def slope(self, output: Tensor, rows: Rows) -> Tensor:
         """The derivative of `loss` in `output`."""
+        output = output.detach().requires_grad_()
+        return torch.autograd.grad(self.loss(output, rows).sum(), output)[0]
 
 
 class SquaredError(Likelihood):
@@ -40,36 +54,17 @@ class SquaredError(Likelihood):
 
     squared_error = True
 
-    def __init__(self, units: Units, noise: Noise, perturbed: bool = True) -> None:
-        super().__init__(units, noise)
-        self.perturbed = perturbed
-
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
         """(r + w − f)² / σ²."""
-        return self._error(output, rows, self.noise.of(rows.arm)).square()
-
-    def slope(self, output: Tensor, rows: Rows) -> Tensor:
-        std = self.noise.of(rows.arm)
-        error = self._error(output, rows, std)
-        if rows.weight is not None:
-            error *= rows.weight.sqrt().unsqueeze(1)
-        return error.mul_(2 / std)
-
-    def _error(self, output: Tensor, rows: Rows, std: Tensor | float) -> Tensor:
-        """(f − r − w) / σ."""
-        error = (output - self.units.target(rows.reward).unsqueeze(1)).div_(std)
+        error = (output - rows.reward.unsqueeze(1)) / self.std_of(rows.arm)
         if rows.weight is not None:
             # A row of weight u is a row of noise σ²/u, so its perturbation does not shrink with it.
             error = error * rows.weight.sqrt().unsqueeze(1)
-        return error.sub_(rows.noise.mT) if self.perturbed else error
+        return (error - rows.noise.mT if self.squared_error else error).square()
 
 
 class KnownNoise(SquaredError):
     """The paper's model: reward = output + N(0, std²)."""
-
-    def __init__(self, std: float) -> None:
-        super().__init__(Units(), Noise(std))
-        self.std = std
 
 
 class Reweighted(SquaredError):
@@ -77,51 +72,46 @@ class Reweighted(SquaredError):
 
     squared_error = False
 
-    def __init__(self, units: Units, noise: Noise) -> None:
-        super().__init__(units, noise, perturbed=False)
-
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
         return (1 + rows.noise.mT).clamp_(min=0) * super().loss(output, rows)
 
-    def slope(self, output: Tensor, rows: Rows) -> Tensor:
-        return (1 + rows.noise.mT).clamp_(min=0) * super().slope(output, rows)
-
 
 class CrossEntropy(Likelihood):
-    """Clicks, with each member's perturbation as a random weight on the row.
+    """Clicks, whose log-odds are base + gain · output. A perturbation is a weight on the row.
 
     Noise on a 0/1 target would leave the loss without a lower bound. An Exp(1) weight (the
     Bayesian bootstrap) gives an arm with s clicks in n the posterior Beta(s, n − s), and leaves
     the anchor to explore before the first click. `spread` multiplies the weights' deviation.
     """
 
-    units: LogOdds
+    _saved = {"base": "base"}
+    bounds = (0.0, 1.0)
 
-    def __init__(self, units: LogOdds, spread: float) -> None:
-        super().__init__(units, Noise(1.0))
-        self.spread = spread
+    def __init__(self, gain: float, spread: float) -> None:
+        super().__init__(1.0)
+        self.gain, self.spread = gain, spread
+        self.base: Tensor | float = 0.0
+        """A number, or (runs, 1, 1)."""
+
+    def mean(self, output: Tensor) -> Tensor:
+        return torch.sigmoid(self.base + self.gain * output)
 
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
-        logit = self.units.to_log_odds(output)
+        logit = self.base + self.gain * output
         cross_entropy = torch.nn.functional.softplus(logit) - rows.reward.unsqueeze(1) * logit
         return 2 * self._weight(rows) * cross_entropy
 
-    def slope(self, output: Tensor, rows: Rows) -> Tensor:
-        error = self.units.to_reward(output) - rows.reward.unsqueeze(1)
-        return 2 * self.units.gain * self._weight(rows) * error
+    def linearised(self, output: Tensor, reward: Tensor, bounded: bool) -> tuple[Tensor, Tensor]:
+        """Targets and weights whose squared error has this loss's slope and curvature at `output`.
 
-    def linearised(self, output: Tensor, rows: Rows) -> Rows:
-        """Gaussian rows of unit noise whose loss has this one's slope and curvature at `output`.
-
-        `output` is (runs, 1, rows). Solving for them is a step of Newton's method.
+        Solving for them is a step of Newton's method. If `bounded`, a surprising row has more
+        curvature, which shortens the step and does not move the minimum.
         """
-        rate = self.units.to_reward(output)[:, 0]
-        error = rows.reward - rate
-        # More curvature for a surprising row bounds the step, and does not move the minimum.
-        curvature = torch.maximum(rate * (1 - rate), error.abs() / _LONGEST_STEP).clamp(min=1e-12)
-        weight = self.units.gain**2 * curvature * (1 if rows.weight is None else rows.weight)
-        target = output[:, 0] + error / (self.units.gain * curvature)
-        return Rows(rows.x, rows.arm, target, self.spread * rows.noise, weight)
+        rate = self.mean(output)
+        error = reward.unsqueeze(1) - rate
+        least = bounded * error.abs() / _LONGEST_STEP
+        curvature = torch.maximum(rate * (1 - rate), least).clamp(min=1e-12)
+        return output + error / (self.gain * curvature), self.gain**2 * curvature
 
     def _weight(self, rows: Rows) -> Tensor | float:
         if not self.spread:
@@ -131,37 +121,6 @@ class CrossEntropy(Likelihood):
             return exponential
         kept = exponential.new_ones(()) if rows.weight is None else rows.weight.unsqueeze(1)
         return _with_moments(exponential, kept, self.spread**2)
-
-
-def build(
-    name: str,
-    noise_std: float | None,
-    head: Head,
-    draws: Draws,
-    runs: int,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> tuple[Likelihood, Draws]:
-    """The likelihood for an agent's settings, and the draws that it needs."""
-    if _checks.choice("likelihood", name, ["gaussian", "bernoulli"]) == "bernoulli":
-        if noise_std is not None or draws.perturbation is not gaussian:
-            raise ValueError("the Bernoulli likelihood has no noise_std and no perturbation law")
-        clicks = CrossEntropy(
-            LogOdds(runs, head.outputs, dtype, device, head._has_prior), draws.perturbation_scale
-        )
-        return clicks, replace(draws, perturbation_scale=1.0)
-    likelihood: Likelihood
-    if noise_std is not None:
-        likelihood = KnownNoise(_checks.positive("noise_std", noise_std))
-    elif head._has_prior:
-        raise ValueError(
-            "prior_mean and prior_cov are in your units, so they need noise_std too; "
-            "or leave all three out, and the agent finds the scale itself"
-        )
-    else:
-        units = LearnedUnits(runs, head.outputs, device)
-        likelihood = SquaredError(units, MeasuredNoise(units, dtype))
-    return Reweighted(likelihood.units, likelihood.noise) if draws.weigh_rows else likelihood, draws
 
 
 def _with_moments(exponential: Tensor, mean: Tensor, ratio: float) -> Tensor:

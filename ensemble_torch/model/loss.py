@@ -7,14 +7,16 @@ from ensemble_torch.data import Rows
 from ensemble_torch.heads.base import Head, Weights, played
 from ensemble_torch.model.draws import Randomness
 from ensemble_torch.model.likelihoods import Likelihood
+from ensemble_torch.model.scaler import Scaler
 from ensemble_torch.storage.state import Stateful
+from ensemble_torch.tuning.constants import Constants
 
 
 class Loss(Stateful):
     """Lₘ(θ) = Σ_s (r_s + w_sm − f_θ(x_s))² / σ² + (θ − θ₀ₘ)ᵀ Σ₀⁻¹ (θ − θ₀ₘ), for each member m.
 
     This is Lu and Van Roy (2017), section 3. With forgetting, a row's term is multiplied by
-    `retention` for each later row.
+    `retention` for each later row. `tuning` is None where the settings are given.
     """
 
     _saved = {"anchors": "anchors"}
@@ -25,15 +27,16 @@ class Loss(Stateful):
         head: Head,
         likelihood: Likelihood,
         randomness: Randomness,
-        dtype: torch.dtype,
+        scaler: Scaler,
         retention: float,
+        tuning: Constants | None,
     ) -> None:
         self.head, self.likelihood, self.randomness = head, likelihood, randomness
-        self.units, self.noise = likelihood.units, likelihood.noise
+        self.scaler, self.retention, self.tuning = scaler, retention, tuning
         self.runs, self.members = randomness.runs, randomness.members
-        self.dtype, self.device, self.retention = dtype, randomness.device, retention
-        self.anchors, self.first_draw = randomness.anchors(head, dtype)
-        """`first_draw` is one draw from the prior itself, whatever the anchors' scale."""
+        self.dtype, self.device = scaler.dtype, randomness.device
+        self.anchors, self.prior_draws = randomness.anchors(head, self.dtype)
+        """`prior_draws` has a draw for each network, whatever the anchors' scale."""
         self.restored()
         if randomness.draws.given_anchors is not None:
             self._use_anchors(torch.from_numpy(randomness.draws.given_anchors))
@@ -44,7 +47,7 @@ class Loss(Stateful):
     def add_arms(self, count: int) -> None:
         assert self.head.arms is not None
         self.head.arms += count
-        anchors, self.first_draw = self.randomness.anchors(self.head, self.dtype)
+        anchors, self.prior_draws = self.randomness.anchors(self.head, self.dtype)
         self.anchors = widen(self.anchors, anchors)
         self.restored()
 
@@ -56,14 +59,15 @@ class Loss(Stateful):
         """(runs, members, rows): each row's term."""
         return self.likelihood.loss(played(self.head.forward(weights, rows.x), rows.arm), rows)
 
-    def anchor(self, weights: Weights) -> Tensor:
+    def anchor(self, weights: Weights, anchors: Weights | None = None) -> Tensor:
         """(runs, members): the anchor term."""
-        distances = [
-            prior.whiten(weights[name] - self.anchors[name]).square()
-            for name, prior in self.priors.items()
-        ]
-        distances = [squares.reshape(*squares.shape[:2], -1).sum(2) for squares in distances]
-        return torch.stack(torch.broadcast_tensors(*distances)).sum(0)
+        whitened = {}
+        for name, prior in self.priors.items():
+            pair = weights[name], (anchors or self.anchors)[name]
+            whitened[name] = prior.whiten(
+                torch.sub(*(for_each_member(w, self.members) for w in pair))
+            )
+        return self.flatten(whitened).square().sum(2)
 
     def gradient(self, weights: Weights, rows: Rows, seen: int) -> Weights:
         """The gradient of `self(weights, rows, seen)`, by autograd."""
@@ -76,7 +80,7 @@ class Loss(Stateful):
     def flatten(self, weights: Weights) -> Tensor:
         """(runs, members, size): each member's weights in one vector."""
         parts = (w.reshape(*w.shape[:2], -1) for w in weights.values())
-        return torch.cat([part.expand(-1, self.members, -1) for part in parts], 2)
+        return torch.cat([for_each_member(part, self.members) for part in parts], 2)
 
     def unflatten(self, flat: Tensor) -> Weights:
         """The inverse of `flatten`."""
@@ -91,7 +95,14 @@ class Loss(Stateful):
         if given.shape != shape[1:]:
             raise ValueError(f"anchors must be {tuple(shape[1:])}, not {tuple(given.shape)}")
         self.anchors = self.unflatten(given.to(self.device, self.dtype).expand(shape).contiguous())
-        self.first_draw = {name: anchor[:, :1] for name, anchor in self.anchors.items()}
+        self.prior_draws = {n: w[:, : self.randomness.networks] for n, w in self.anchors.items()}
+
+
+def for_each_member(weight: Tensor, members: int) -> Tensor:
+    """(runs, members, ...) from a weight that has a row for each network, or just one."""
+    if weight.shape[1] == members:
+        return weight
+    return weight[:, torch.arange(members, device=weight.device) % weight.shape[1]]
 
 
 def widen(weights: Weights, wider: Weights) -> Weights:

@@ -33,13 +33,13 @@ def exponential(keys: Tensor, ids: Tensor) -> Tensor:
 def _uniform(keys: Tensor, ids: Tensor, outputs: int) -> Tensor:
     """Strictly between 0 and 1. Each pair of a key and an id starts a SplitMix64 sequence."""
     # Without the inner mixing, one member's draws would be another's at shifted ids.
-    start = keys ^ _mixed(ids * _STEP)
+    start = keys ^ mixed(ids * _STEP)
     steps = torch.arange(1, outputs + 1, device=start.device) * _STEP
-    bits = _shifted(_mixed(start.unsqueeze(-1) + steps), 64 - _BITS)
+    bits = _shifted(mixed(start.unsqueeze(-1) + steps), 64 - _BITS)
     return (bits.double() + 0.5) / 2**_BITS
 
 
-def _mixed(bits: Tensor) -> Tensor:
+def mixed(bits: Tensor) -> Tensor:
     """One to one, and each bit of the input flips about half of the output's. Products wrap."""
     for shift, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
         bits = (bits ^ _shifted(bits, shift)) * multiplier

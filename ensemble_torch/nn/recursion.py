@@ -37,7 +37,7 @@ def potter_update(block: Either, a: Either, target: Either, std: Either | float)
 
     With Σ = S Sᵀ, φ = Sᵀa, v = φᵀφ + σ² and the gain k = Sφ / v, it is θ' = θ − k (aᵀθ − r − w)
     and S' = S − k φᵀ / (1 + σ/√v): one rank-one change. a is (runs, 1, width), and the perturbed
-    target r + w is (runs, 1, members). Arrays are of one run, and lack that axis.
+    target r + w is (runs, 1, members). The arrays of one run may lack that axis.
     """
     width = a.shape[-1]
     change = product(a, block)

@@ -139,20 +139,6 @@ class OnlineAgent(state.Stateful):
         chooser, arms = self._chooser, self._inputs.arms
         self._inputs.keep_columns()
         columns = self._inputs.columns or None
-        if not (seen.batched or top_k or exploit or keep_candidates):
-            action, chance, member = chooser.choose_one(seen)
-            row: Any = chooser.latest if arms else chooser.latest[action]  # type: ignore[index]
-            name = arms.names[action] if arms and arms.names else None
-            member = member if chooser.has_members else None
-            return Decision._quickly(
-                action=action,
-                probability=chance,
-                x=row.copy(),
-                member=member,
-                arm=name,
-                columns=columns,
-            )
-
         ranking, chances, members = chooser.choose(seen, k, exploit)
         rows = slice(None) if seen.batched else 0
         index = (rows, 0 if top_k is None else slice(None))
@@ -256,7 +242,7 @@ class OnlineAgent(state.Stateful):
     def diagnostics(self) -> dict[str, float]:
         """The counts of rewards learned, and the agent's figures, some on the latest decision."""
         agent, chooser, arms = self._agent, self._chooser, self._inputs.arms
-        figures = agent.model.diagnostics() if isinstance(agent, ModelAgent) else {}
+        figures = agent._figures() if isinstance(agent, ModelAgent) else {}
         if chooser.latest is not None:
             chooser.show(chooser.latest[None])
             figures = agent.diagnostics(chooser.tensor(chooser.latest[None]))
@@ -388,12 +374,12 @@ class OnlineAgent(state.Stateful):
         due, model = slice(first, None, stride), agent.model
         outputs = model.outputs(self._chooser.handed(played[due]))
         rows = as_array(model.to_reward(outputs))[0].swapaxes(0, 1)
-        noise = float(model.noise.of_rewards())
+        noise = float(model.noise_std)
         for row, action, reward in zip(rows, actions[due], rewards[due].tolist(), strict=True):
             members = row[:, action if self.arms else 0].tolist()
             if message := self._health.check(members, reward, noise):
                 warn(message)
             if self._health.is_between_windows and (
-                message := self._health.check_weights(bool(model.solver._strayed()))
+                message := self._health.check_weights(bool(model.strayed()))
             ):
                 warn(message)

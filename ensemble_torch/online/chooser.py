@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ensemble_torch._arrays import Array, as_array
 from ensemble_torch.agents import ES, Agent, choice
-from ensemble_torch.online.observation import ROUNDING, Observation, finite_scores
+from ensemble_torch.online.observation import Observation, finite_scores
 from ensemble_torch.storage.state import Stateful
 
-_CHUNK = 2**14  # Actions that are scored at once, which bounds the memory.
+_CHUNK = 2**18  # Scores that are found at once, which bounds the memory.
 
 
 class Chooser(Stateful):
@@ -43,22 +43,6 @@ class Chooser(Stateful):
         for stream in (self.agent.random, self.agent.ties, self.evaluation):
             stream.jump(key)
 
-    def choose_one(self, seen: Observation) -> tuple[int, float, int]:
-        """`choose` for one row and one place. Without near ties it needs no ranking."""
-        self._begin(1)
-        samples, epsilon = self.samples(seen), self.agent._total_exploration()
-        uniform = self.agent.random.numpy.random
-        turn, exploration = uniform(), uniform()  # Two floats cost less than one array.
-        if not epsilon and seen.members is None:
-            winners = choice.clear_winners(seen.masked(samples)[0], ROUNDING)
-            if winners is not None:
-                votes = winners.tolist()
-                action = votes[member := int(turn * len(votes))]
-                return action, votes.count(action) / len(votes), member
-        draws = np.array([[turn, exploration]])
-        ranking, probability, members = _rank(samples, seen, 1, draws, epsilon, self.agent.ties)
-        return ranking.item(), probability.item(), members.item()
-
     def choose(self, seen: Observation, k: int, exploit: bool) -> list[Array]:
         """The (batch, k) best actions and their probabilities, and the (batch,) samples played."""
         agent, chunks = self.agent, []
@@ -71,6 +55,8 @@ class Chooser(Stateful):
             samples, epsilon = self._samples_and_epsilon(chunk, exploit)
             draws = random.numpy.random((chunk.rows, 2))
             chunks.append(_rank(samples, chunk, k, draws, epsilon, ties))
+        if len(chunks) == 1:
+            return list(chunks[0])
         return [np.concatenate(column) for column in zip(*chunks, strict=True)]
 
     def law(self, seen: Observation, exploit: bool) -> Array:
@@ -86,9 +72,13 @@ class Chooser(Stateful):
         return np.concatenate(laws)
 
     def outputs(self, seen: Observation) -> Array:
-        """(batch, members, actions), for an agent that `has_members`."""
-        with self._looking():
-            return np.concatenate([c.comparable(self.samples(c)) for c in self._chunks(seen)])
+        """(batch, members, actions) at their full spread, for an agent that `has_members`."""
+        assert isinstance(self.agent, ES)
+        parts = []
+        for chunk in self._chunks(seen):
+            outputs = as_array(self.agent.batch_outputs(self.handed(chunk.x)))[0]
+            parts.append(chunk.comparable(finite_scores(outputs, allow_infinite=False)))
+        return np.concatenate(parts)
 
     def samples(self, seen: Observation, exploit: bool = False) -> Array:
         """(batch, samples, actions): equally likely scores, or the estimates as one sample."""
@@ -132,7 +122,8 @@ class Chooser(Stateful):
 
     def _chunks(self, seen: Observation) -> Iterator[Observation]:
         actions = self.agent.task.actions if seen.candidates is None else seen.candidates.shape[1]
-        return seen.chunks(max(1, _CHUNK // actions))
+        samples = self.agent.members if isinstance(self.agent, ES) else self.draws
+        return seen.chunks(max(1, _CHUNK // (actions * samples)))
 
     def _samples_and_epsilon(self, seen: Observation, exploit: bool) -> tuple[Array, float]:
         return self.samples(seen, exploit), 0.0 if exploit else self.agent._total_exploration()
@@ -161,7 +152,8 @@ def _rank(
     """Each row's two uniform `draws` pick the sample, and say whether to explore."""
     samples = _eligible(samples, seen)
     played = (draws[:, 0] * samples.shape[1]).astype(int)
-    own = choice.explore(samples[np.arange(seen.rows), played], draws[:, 1:] < epsilon)
-    ranking = choice.best_actions(own, k, ties.numpy)
+    own = samples[np.arange(seen.rows), played]
+    own = choice.explore(own, draws[:, 1:] < epsilon) if epsilon else own
+    ranking = choice.ranking(own, ties.numpy.random((seen.rows, k)))
     members = played if seen.members is None else seen.members
     return ranking, choice.place_share(samples, ranking, epsilon), members

@@ -43,13 +43,6 @@ class Decision:
     """The labels of "x" and of any "context", so that another agent can find its own order."""
 
     @classmethod
-    def _quickly(cls, **fields: Any) -> "Decision":
-        """A frozen class's own constructor sets its fields one by one, in twice the time."""
-        decision = object.__new__(cls)
-        vars(decision).update(fields)
-        return decision
-
-    @classmethod
     def _of(cls, action: Any, probability: Any, x: Array, **others: Any) -> "Decision":
         if (member := others.get("member")) is not None:
             others["member"] = torch.tensor(member) if np.ndim(member) else int(member)

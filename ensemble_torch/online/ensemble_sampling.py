@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ensemble_torch import _kinds
+from ensemble_torch import _checks, _kinds
 from ensemble_torch._arrays import Array
 from ensemble_torch.agents import ES
 from ensemble_torch.ensemble import Ensemble
+from ensemble_torch.gaussian import student_interval
 from ensemble_torch.heads import Head
 from ensemble_torch.model.draws import Law
 from ensemble_torch.online.agent import OnlineAgent, exclusive
+from ensemble_torch.online.observation import Observation
 
 if TYPE_CHECKING:
     from ensemble_torch.tables.encoding import TableEncoding
@@ -26,7 +28,7 @@ class EnsembleSampling(OnlineAgent):
 
     Args:
         head: the members' model class.
-        members: how many there are.
+        members: how many there are: 10, or about two for each arm where that is cheap, up to 600.
         noise_std: the rewards' noise. If given, the model is the paper's, in the user's units.
             If not, the agent measures the noise, and finds the scales of rewards and columns.
         solver: "closed-form" (the default for linear heads), "last-layer" (for most networks
@@ -34,6 +36,9 @@ class EnsembleSampling(OnlineAgent):
         seed: fixes all the agent's random draws. By default, a fresh one.
         dtype: float32 for the solvers that take gradient steps and float64 for the others.
         device: where the members live.
+        networks: how many separate networks the "last-layer" solver spreads the members over; 5.
+        temperature: `act` uses mean + temperature × (member − mean), and `predict` never does. It
+            is 1 with `noise_std` or a prior, and is otherwise chosen by the agent.
         likelihood: "gaussian", or "bernoulli" for rewards between 0 and 1, such as clicks.
         forgetting: the share of its weight that an observation loses to each later one.
         exploration_floor: the chance of choosing uniformly among the allowed actions.
@@ -52,13 +57,15 @@ class EnsembleSampling(OnlineAgent):
     def __init__(
         self,
         head: Head,
-        members: int = 10,
+        members: int | None = None,
         noise_std: float | None = None,
         solver: _kinds.Spec = None,
         seed: int | None = None,
         dtype: torch.dtype | str | None = None,
         device: torch.device | str | None = None,
         *,
+        networks: int | None = None,
+        temperature: float | None = None,
         likelihood: str = "gaussian",
         forgetting: float = 0.0,
         exploration_floor: float = 0.0,
@@ -73,6 +80,8 @@ class EnsembleSampling(OnlineAgent):
         agent = ES(
             members,
             head=head,
+            networks=networks,
+            temperature=temperature,
             noise_std=noise_std,
             solver=solver,
             dtype=dtype,
@@ -86,16 +95,26 @@ class EnsembleSampling(OnlineAgent):
         options: dict[str, Any] = {"exploration_floor": exploration_floor, "encoding": encoding}
         features, arms = head.features - head._context, head._arm_names or head.arms
         super().__init__(agent, features, arms, seed, device, context=head._context, **options)
-        self._perturbations = np.empty(0, int), np.empty((0, agent.members))
+        self._perturbations = np.empty(0, int), np.empty((0, self._agent.members))
 
     @exclusive
     def predict(self, x: Any = None, *, context: Any = None) -> Tensor:
         """(members, actions): every member's expected rewards. NaN pads a ragged batch."""
         seen = self._inputs.observation(x, context, self.encoding)
-        outputs = self._chooser.outputs(seen)
-        outputs[np.isinf(outputs)] = np.nan
-        rewards = self._model.to_reward(self._chooser.tensor(outputs[None]))[0]
+        rewards = self._model.to_reward(self._outputs(seen)[None])[0]
         return rewards if seen.batched else rewards[0]
+
+    @exclusive
+    def interval(
+        self, x: Any = None, level: float = 0.9, *, context: Any = None
+    ) -> tuple[Tensor, Tensor]:
+        """(low, high), each (actions,): where the expected rewards lie with chance `level`."""
+        if _checks.number("level", level, 0, 1) in (0, 1) or self._model.members < 2:
+            raise ValueError("an interval needs a level between 0 and 1, and two members or more")
+        seen = self._inputs.observation(x, context, self.encoding)
+        ends = torch.stack(student_interval(self._outputs(seen), level))  # Clicks in log-odds.
+        low, high = self._model.to_reward(ends[None])[0]
+        return (low, high) if seen.batched else (low[0], high[0])
 
     @exclusive
     def add_arm(self, name: Any = None) -> int:
@@ -121,7 +140,7 @@ class EnsembleSampling(OnlineAgent):
     @exclusive
     def anchors(self) -> Tensor:
         """(members, size): a copy of each member's prior draw, laid out like `weights`."""
-        return self._model.loss.flatten(self._model.loss.anchors)[0]
+        return self._model.loss.flatten(self._model.anchors)[0]
 
     @property
     @exclusive
@@ -140,6 +159,12 @@ class EnsembleSampling(OnlineAgent):
     def _model(self) -> Ensemble:
         return self._agent.model
 
+    def _outputs(self, seen: Observation) -> Tensor:
+        """(batch, members, actions) in the head's own units, with NaN for padding."""
+        outputs = self._chooser.outputs(seen)
+        outputs[np.isinf(outputs)] = np.nan
+        return self._chooser.tensor(outputs)
+
     def _rows(
         self, played: Array, actions: Array, rewards: Array, perturbations: Any
     ) -> tuple[Array, ...]:
@@ -149,7 +174,7 @@ class EnsembleSampling(OnlineAgent):
             noise = model.randomness.noise(len(rewards), as_array=True)[0]
         elif model.user_units and model.likelihood.squared_error:
             noise = self._inputs.perturbations(perturbations, len(rewards), model.members)
-            noise /= float(model.noise.std)
+            noise /= float(model.likelihood.std)
         else:
             raise ValueError("perturbations are in your units, so they need noise_std")
         arms = actions if self._inputs.arms else np.zeros(len(rewards), int)

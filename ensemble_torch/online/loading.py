@@ -1,5 +1,6 @@
 """Opens a saved agent."""
 
+import copy
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from ensemble_torch import _checks, _kinds, _modes, agents
 from ensemble_torch.heads import Head
 from ensemble_torch.heads.kinds import build_head
 from ensemble_torch.model.draws import Law
-from ensemble_torch.online import saving, version_1
+from ensemble_torch.online import saving, version_1, version_2
 from ensemble_torch.online.agent import OnlineAgent
 from ensemble_torch.online.ensemble_sampling import EnsembleSampling
 from ensemble_torch.storage import files, state, trees
@@ -36,6 +37,8 @@ def load(
     header, tensors, version = files.read(path, "agent", saving.VERSION)
     saved = trees.decode(header.pop("state"), tensors)
     header = version_1.header(header) if version == 1 else _with_arrays(header, tensors)
+    if version == 2:
+        header["sizes"] = version_2.sizes(saved)
     given = {"agent": agent, "head": head, "solver": solver, "perturbation": perturbation}
     for name, part in given.items():
         is_own = name in header and header[name] is None
@@ -45,12 +48,15 @@ def load(
             raise ValueError(f"{path} does not need your own {name}: leave {name}= out")
     if saving.names_code({name: header.get(name) for name in (*given, "settings")}):
         raise ValueError(f"{path} names code in its settings, which a saved agent never does")
-    loaded = _build(
-        header, {n: header[n] or part for n, part in given.items() if n in header}, place
-    )
+    parts = {name: header[name] or part for name, part in given.items() if name in header}
+    loaded = _build(header, parts, place)
     if saving.shapes(loaded._agent) != header["shapes"]:
         raise ValueError(f"{path} was saved with a head of another shape: {header['shapes']}")
-    state.restore(loaded, version_1.migrate(saved, loaded) if version == 1 else saved, place)
+    if version < saving.VERSION:
+        fresh: Any = _build(header, parts, torch.device("cpu"))
+        saved = version_1.as_version_2(saved, fresh._model) if version == 1 else saved
+        saved = version_2.migrate(saved, fresh, version_1.FORMER_NAMES if version == 1 else {})
+    state.restore(loaded, saved, place)
     if seed is not None:
         loaded._chooser.reseed(_checks.whole("seed", seed, 0))
     return loaded
@@ -58,7 +64,8 @@ def load(
 
 def _build(header: dict[str, Any], parts: dict[str, Any], device: torch.device) -> OnlineAgent:
     """An agent with the saved settings, that has learned nothing."""
-    settings, agent = dict(header["settings"]), parts.pop("agent")
+    settings, parts, sizes = dict(header["settings"]), dict(parts), header["sizes"] or {}
+    agent = parts.pop("agent")
     options: dict[str, Any] = {"seed": settings.pop("seed"), "device": device}
     if header["encoding"] is not None:
         from ensemble_torch.tables.encoding import TableEncoding  # It loads pandas.
@@ -71,8 +78,12 @@ def _build(header: dict[str, Any], parts: dict[str, Any], device: torch.device) 
             agent = getattr(agents, _checks.choice("agent", agent, agents.__all__))(
                 **settings, **parts
             )
+        if sizes and isinstance(agent, agents.ModelAgent):
+            agent = copy.copy(agent)
+            agent.members, agent._networks = sizes["members"], sizes["networks"]
+            agent._may_add_members = False
         return OnlineAgent(agent, **header["online"], **options)
-    built = EnsembleSampling(**settings, **parts, **options)
+    built = EnsembleSampling(**settings | sizes, **parts, **options)
     while built._model.head.per_arm and 0 < (built.arms or 0) < (header["shapes"]["arms"] or 0):
         built.add_arm()
     return built

@@ -8,7 +8,7 @@ import numpy as np
 
 from ensemble_torch._arrays import Array
 
-ROUNDING = 1e-4
+_ROUNDING = 1e-4
 """Scores that differ by less than this share may differ by rounding alone."""
 
 
@@ -44,6 +44,9 @@ class Observation(NamedTuple):
         return self._with_context(self.candidates[np.arange(self.rows)[:, None], action])
 
     def chunks(self, rows: int) -> Iterator["Observation"]:
+        if self.rows <= rows:
+            yield self
+            return
         for start in range(0, self.rows, rows):
             parts = (None if part is None else part[start : start + rows] for part in self[1:])
             yield Observation(self.batched, *parts)
@@ -68,7 +71,7 @@ class Observation(NamedTuple):
                 actions = np.c_[actions, self.offsets[row]]
             _, first, twin = np.unique(actions, True, True, axis=0)
             own, twins = samples[row], samples[row][:, first[twin.ravel()]]
-            np.copyto(own, twins, where=np.abs(own - twins) <= ROUNDING * np.abs(own).max())
+            np.copyto(own, twins, where=np.abs(own - twins) <= _ROUNDING * np.abs(own).max())
         return self.masked(samples)
 
     def _with_context(self, rows: Array) -> Array:

@@ -15,7 +15,7 @@ from ensemble_torch.solvers import Solver
 from ensemble_torch.solvers.kinds import KINDS as SOLVERS
 from ensemble_torch.storage import files, state, trees
 
-VERSION = 2
+VERSION = 3
 PARTS = ("head", "solver", "perturbation")
 """The settings that may be the user's own code. A file holds none, so `load` asks for them."""
 _LONGEST_LIST = 100
@@ -48,6 +48,7 @@ def write(
         "agent": kind,
         "online": _describe(online, "online", tensors),
         "shapes": shapes(agent),
+        "sizes": _sizes(agent),
         "settings": settings,
         "encoding": None if encoding is None else encoding.to_dict(),
         "state": tree,
@@ -68,6 +69,13 @@ def shapes(agent: agents.Agent) -> dict[str, Any]:
     priors = agent.model.head.priors() if isinstance(agent, agents.ModelAgent) else {}
     weights = {name: list(prior.mean.shape) for name, prior in priors.items()}
     return {"features": agent.task.features, "arms": agent.task.arms, "weights": weights}
+
+
+def _sizes(agent: agents.Agent) -> dict[str, int] | None:
+    """They are written out even for a user's own agent, since their defaults may change."""
+    if not isinstance(agent, agents.ModelAgent):
+        return None
+    return {"members": agent.model.members, "networks": agent.model.networks}
 
 
 def names_code(setting: Any) -> bool:

@@ -3,98 +3,135 @@
 import torch
 from torch import Tensor
 
-from ensemble_torch.data import Rows
-from ensemble_torch.heads import Weights
-from ensemble_torch.solvers.base import Solver
-from ensemble_torch.solvers.readout import Readout, make_readout
-from ensemble_torch.solvers.recursions import Discounted, Potter
-from ensemble_torch.solvers.sums import cross_products
+from ensemble_torch._arrays import append_one
+from ensemble_torch.data import Rows, join
+from ensemble_torch.heads.linear import with_products
+from ensemble_torch.model.scaler import FollowingScaler
+from ensemble_torch.solvers.base import CAPACITY
+from ensemble_torch.solvers.exact import ExactSolver, cross_products
+from ensemble_torch.tuning.scales import Scales, fading, horizon
+
+_FEWEST_KEPT = 1024
 
 
-class ClosedForm(Solver):
-    """The paper's recursion, in a square-root form. It stores no rows.
+class ClosedForm(ExactSolver):
+    """The paper's recursion, in a square-root form.
 
-    With `noise_std`, `engine` is that recursion alone. Without, it is a `Readout`, which also
-    keeps the sums that a refit needs.
+    With `noise_std` it stores no rows. Without, a refit needs them in its new scales. Some are
+    `kept` as a table, arms and weights: the outliers, which may yet be believed, and the latest.
+    Of the others only their `folded` products are left, in the scales `folded_in`.
     """
 
-    _saved = {"members": "engine"}
-    _exact_readout = True
-    engine: Potter | Discounted | Readout
+    _saved = {"kept_rows": "kept", "folded": "folded", "folded_in": "folded_in"}
 
     def setup(self) -> None:
-        if not self.loss.head.linear or not self.loss.likelihood.squared_error:
+        loss = self.loss
+        if not loss.head.linear or not loss.likelihood.squared_error:
             raise ValueError(
                 'the "closed-form" solver needs a linear head and the Gaussian likelihood; '
                 'use "adam" or "newton"'
             )
-        self.clear()
+        super().setup()
+        self.start_at_prior(self.own_width + self.needs_constant)
+        self.kept: tuple[Tensor, ...] = ()
+        self.folded: Tensor | None = None
+        self.folded_in: tuple[Tensor, ...] = ()
+        self.is_affine = bool(loss.tuning) and self._embeds_affinely()
 
-    def clear(self) -> None:
-        loss = self.loss
-        root, anchors = loss.priors["weight"].root(), loss.anchors["weight"].permute(0, 2, 3, 1)
-        if loss.noise.measured:
-            self.engine = make_readout(loss, ("weight",))
-        elif loss.retention == 1:
-            self.engine = Potter(root, anchors)
-        else:
-            self.engine = Discounted(root, anchors, loss.retention)
-
-    @property
-    def weights(self) -> Weights:
-        solutions, dtype = self.engine.solutions, self.loss.dtype
-        return {"weight": solutions if solutions.dtype is dtype else solutions.type(dtype)}
-
-    def covariance_root(self) -> Tensor:
-        """(runs, outputs, width, width): S, where S Sᵀ is the posterior covariance."""
-        return self.engine.root.to(self.loss.dtype)
-
-    def add(self, rows: Rows) -> None:
-        if isinstance(self.engine, Readout):
-            self.engine.add(rows)
-        else:
-            self.engine.update(rows.x, rows.arm, rows.reward, rows.noise, self.loss.noise.std)
-
-    def grow(self) -> None:
-        learned = self.engine
-        self.clear()
-        if isinstance(learned, Readout):
-            assert isinstance(self.engine, Readout)
-            self.engine.take_over(learned)
-        else:
-            assert not isinstance(self.engine, Readout)
-            self.engine.state[:, : learned.state.shape[1]] = learned.state
-            self.engine.restored()
-
-    def bytes_per_run(self, steps: int) -> int:
-        _, outputs, width, _ = self.engine.root.shape
-        copies = 12 if isinstance(self.engine, Readout) else 4 * (1 + (self.loss.retention < 1))
-        return (
-            copies * self.engine.root.element_size() * outputs * width * (width + self.loss.members)
-        )
-
-    def _takes_arrays(self) -> bool:
-        return type(self) is ClosedForm and not isinstance(self.engine, Discounted)
-
-    def _learn_rows(self, rows: Rows, hurry: bool) -> None:
+    def learn(self, rows: Rows, passes: int = 1) -> None:
         self.add(rows)
         self.train()
 
-    def _unseen_errors(self, rows: Rows) -> Tensor:
-        assert isinstance(self.engine, Readout)
-        return self.engine.unseen_errors(rows)
+    def refit(self, new: Rows | None) -> None:
+        loss, scaler = self.loss, self.loss.scaler
+        assert new is not None and new.raw is not None and loss.tuning is not None
+        assert isinstance(scaler, FollowingScaler)
+        fade = loss.retention ** new.arm.shape[1]
+        weight = fading(new.arm.shape[1], loss.retention, loss.device).expand(loss.runs, -1)
+        older = [(*self.kept[:2], fade * self.kept[2])] if self.kept else []
+        table, arm, weight = join([*older, (new.raw, new.arm, weight)])
+        self.kept = table, arm, weight * (weight > loss.tuning.negligible)
+        if self.folded is not None:
+            self.folded = fade * self._rescaled(self.folded, Scales(*self.folded_in), scaler.scales)
+        self.folded_in = tuple(scaler.scales)
+        if (surplus := arm.shape[1] - self._most_kept()) > 0:
+            self._fold(surplus, scaler.scales)
 
-    def _weigh_priors(self, fading: float) -> None:
-        assert isinstance(self.engine, Readout)
-        self.engine.weigh_priors(fading)
-        self.engine.fold_in_unseen()
+    def can_rescale(self) -> bool:
+        return self.is_affine or self.folded is None
 
-    def _replace_rows(self, rows: Rows) -> None:
-        assert isinstance(self.engine, Readout)
-        age = torch.arange(rows.x.shape[1] - 1, -1, -1, dtype=torch.float64, device=rows.x.device)
-        faded = rows._replace(weight=(self.loss.retention**age).unsqueeze(0))
-        self.engine.learned = cross_products(faded, self.loss.units, self.loss.head.outputs)
+    def sums(self, step: int) -> tuple[Tensor, float]:
+        return self._with_folded(*self.kept), 1.0
 
-    def _follow_refit(self) -> None:
-        assert isinstance(self.engine, Readout)
-        self.engine.solve(self.engine.learned)
+    def grow(self) -> None:
+        super().grow()
+        if self.folded is not None:
+            added = self.loss.head.outputs - self.folded.shape[1]
+            self.folded = torch.constant_pad_nd(self.folded, (0, 0, 0, 0, 0, added))
+
+    def bytes_per_run(self, steps: int) -> int:
+        rows = min(steps, self._most_kept() + steps // 8) if self.loss.tuning else 0
+        return super().bytes_per_run(steps) + 48 * rows * (self.own_width + self.loss.members)
+
+    def _most_kept(self) -> int:
+        """With forgetting, all that are remembered, so that each can be dropped in its turn."""
+        assert self.loss.tuning is not None
+        remembered = horizon(self.loss.retention, self.loss.tuning.negligible)
+        if remembered <= CAPACITY:
+            return int(remembered)
+        return _FEWEST_KEPT if self.is_affine else CAPACITY
+
+    def _fold(self, count: int, scales: Scales) -> None:
+        table, _, weight = self.kept
+        clipped = (table < scales.low) | (table > scales.high)
+        urgency = (clipped.any(2).long() + clipped[..., -1]) * (weight > 0)
+        order = urgency.argsort(dim=1, stable=True)
+        parts = [table.take_along_dim(order[..., None], 1)]
+        parts += [part.gather(1, order) for part in self.kept[1:]]
+        self.folded = self._with_folded(*(part[:, :count] for part in parts))
+        self.kept = tuple(part[:, count:].clone() for part in parts)
+
+    def _with_folded(self, table: Tensor, arm: Tensor, weight: Tensor) -> Tensor:
+        rows = self.loss.scaler.stored_rows(table, arm, table[..., :0])
+        products = cross_products(self.design(rows._replace(weight=weight)), self.loss.head.outputs)
+        return products if self.folded is None else products + self.folded
+
+    def _rescaled(self, products: Tensor, old: Scales, new: Scales) -> Tensor:
+        """Each scaled value z becomes gain · z + shift, which is linear in [Φ | y]."""
+        gain = torch.where(old.gain > 0, new.gain / old.gain, 0).unsqueeze(1)
+        shift = ((old.centre - new.centre) * new.gain).unsqueeze(1)
+
+        def moved(rows: Tensor) -> Tensor:
+            phi, target = rows[..., :-1], gain[..., -1:] * rows[..., -1:]
+            target = target + shift[..., -1:] * phi[..., -1:]
+            if self.is_affine:  # Otherwise the inputs' scales no longer change.
+                phi = _moved_features(phi, gain[..., :-1], shift[..., :-1], self.loss.head._context)
+            return torch.cat([phi, target], 3)
+
+        return moved(moved(products).mT)
+
+    def _embeds_affinely(self) -> bool:
+        """Whether the features are the inputs, any products with the context, and 1."""
+        loss, context = self.loss, self.loss.head._context
+        assert isinstance(loss.scaler, FollowingScaler)
+        x = torch.ones_like(loss.scaler.columns.gain, dtype=loss.dtype).cumsum(2).sin()
+        found, plain = (
+            self.features(loss.head.embed(x)),
+            with_products(x, context) if context else x,
+        )
+        same_width = found.shape[2] == plain.shape[2] + 1
+        return same_width and (x.is_meta or torch.equal(found, append_one(plain)))
+
+
+def _moved_features(phi: Tensor, gain: Tensor, shift: Tensor, context: int) -> Tensor:
+    """The features of gain · z + shift from those of z, or a sum of multiples of such."""
+    inputs, one = gain * phi[..., : gain.shape[3]], phi[..., -1:]
+    moved = inputs + shift * one
+    if not context:
+        return torch.cat([moved, one], 3)
+
+    def pairs(candidate: Tensor, of_context: Tensor) -> Tensor:
+        return (candidate[..., :-context, None] * of_context[..., None, -context:]).flatten(3)
+
+    products = pairs(gain, gain) * phi[..., gain.shape[3] : -1]
+    return torch.cat([moved, products + pairs(inputs, shift) + pairs(shift, moved), one], 3)

@@ -11,9 +11,11 @@ from ensemble_torch import _checks
 from ensemble_torch.data import Rows
 from ensemble_torch.heads.base import Backprop
 from ensemble_torch.model.loss import Loss
-from ensemble_torch.model.noise import FIRST_LEVEL
 from ensemble_torch.solvers.iterative import ReplaySolver
+from ensemble_torch.tuning.constants import Constants
+from ensemble_torch.tuning.schedule import LARGE_BATCH
 
+_RATE = 0.01
 _PLATEAU = 300  # Steps before the rate has fallen by √2.
 _CONVERGING = 2000
 _MERGED, _WIDER = 4, 2
@@ -28,14 +30,14 @@ class GradientSolver(ReplaySolver):
     """
 
     dtype = torch.float32
-    _negligible_weight = 0.01
+    _negligible_weight = Constants.negligible
     _normalises_steps = False
     _saved = {"steps_taken": "taken"}
     transient = ("gradient", "gradients", "anchor", "curvature", "backprop", "backprop_rows")
 
     def __init__(
         self,
-        learning_rate: float = 0.01,
+        learning_rate: float | None = None,
         batch_size: int = 32,
         steps: int = 1,
         interval: int = 1,
@@ -44,7 +46,8 @@ class GradientSolver(ReplaySolver):
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
-        self.learning_rate = _checks.positive("learning_rate", learning_rate)
+        rate = _RATE if learning_rate is None else learning_rate
+        self.learning_rate, self._has_rate = _checks.positive("learning_rate", rate), learning_rate
         self.batch_size = _checks.whole("batch_size", batch_size)
         self.steps = _checks.whole("steps", steps)
         self.interval = _checks.whole("interval", interval)
@@ -66,14 +69,7 @@ class GradientSolver(ReplaySolver):
         self.backprop_rows = 0
 
     def train(self) -> None:
-        if not self.replay.count % self.interval:
-            self._train_round()
-
-    def _train_round(self) -> None:
-        for step in range(self.steps):
-            # Forcing the newest row into every batch would bias the minimum towards it.
-            rows = self.replay.sample(self.batch_size, newest=step == 0 and self.batch_size > 1)
-            self._descend(rows, self._rate())
+        self._train_rounds(not self.replay.count % self.interval, hurry=False)
 
     def converge(self) -> None:
         """Ten passes over the rows, and at least 2,000 steps, with a rate that falls to zero."""
@@ -83,17 +79,21 @@ class GradientSolver(ReplaySolver):
             self._descend(self.replay.sample(size), self.learning_rate * (1 - step / steps))
         self.taken = max(taken, self.replay.count)
 
-    def _catch_up(self, before: int, hurry: bool) -> None:
-        for _ in range(self.replay.count // self.interval - before // self.interval):
-            self._train_round()
+    def learn(self, rows: Rows, passes: int = 1) -> None:
+        before = self.replay.count
+        self.add(rows)
+        rounds = passes * (self.replay.count // self.interval - before // self.interval)
+        self._train_rounds(rounds, hurry=passes * rows.x.shape[1] >= LARGE_BATCH)
 
-    def _rehearse(self, rows: int, share: float) -> None:
-        size = max(self.batch_size, 128)
-        for _ in range(max(math.ceil(share * _CONVERGING / 2), min(rows, self.capacity) // 32)):
-            self._descend(self.replay.sample(size), self._rate())
+    def _train_rounds(self, rounds: int, hurry: bool) -> None:
+        for _ in range(rounds):
+            for step in range(self.steps):
+                # Forcing the newest row into every batch would bias the minimum towards it.
+                newest = step == 0 and self.batch_size > 1
+                self._descend(self.replay.sample(self.batch_size, newest), self._rate())
 
-    def _strayed(self) -> Tensor:
-        """Far outside the prior, and with an anchor term of over 1 for each row."""
+    def strayed(self) -> Tensor:
+        """(runs,): whether the weights are far outside the prior, by over 1 for each row."""
         weights = sum(prior.mean.numel() for prior in self.loss.priors.values())
         distance = self.loss.anchor(self.weights).mean(1)
         return distance > max(_STRAYED * weights, self.replay.seen)
@@ -118,9 +118,13 @@ class GradientSolver(ReplaySolver):
             torch.sub(self.flat, self.anchor, out=self.gradient)
             keep = {name: curvature / seen for name, curvature in self.curvature.items()}
             self.backprop.backward(slope, 1 / size, keep)
-        if isinstance(std := loss.noise.std, Tensor) and not self._normalises_steps:
+        if (
+            loss.tuning
+            and isinstance(std := loss.likelihood.std, Tensor)
+            and not self._normalises_steps
+        ):
             # The gradient grows as a measured σ falls, and a rate that was stable would diverge.
-            shrink = (std.amin(1) / FIRST_LEVEL).square().clamp(max=1)
+            shrink = (std.amin(1) / loss.tuning.first_noise).square().clamp(max=1)
             for gradient in self.gradients.values():
                 gradient.flatten(1).mul_(shrink.unsqueeze(1))
         self.taken += 1
@@ -145,29 +149,22 @@ class Adam(GradientSolver):
 
     def setup(self) -> None:
         super().setup()
+        if self.loss.tuning and not self._has_rate:
+            self.learning_rate = self.loss.tuning.adam_rate
         self.momentum, self.second_moment = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
         self.clock = torch.zeros((), dtype=torch.float32, device=self.flat.device)
 
-    def _learn_rows(self, rows: Rows, hurry: bool) -> None:
-        if not hurry or type(self) is not Adam:
-            return super()._learn_rows(rows, hurry)
-        before = self.replay.count
-        self.add(rows)
-        self._catch_up(before, hurry)
-
-    def _catch_up(self, before: int, hurry: bool) -> None:
+    def _train_rounds(self, rounds: int, hurry: bool) -> None:
         """In a hurry, several rounds become one on larger batches, whose rate grows as their root.
 
         A solver whose rounds are rare was set to train so little, and loses none of them.
         """
-        rounds = self.replay.count // self.interval - before // self.interval
         merged, plain = divmod(rounds, _MERGED) if hurry else (0, rounds)
         for _ in range(merged * self.steps):
             rows = self.replay.sample(_WIDER * self.batch_size)
             self._descend(rows, math.sqrt(_WIDER) * self._rate())
             self.taken += _MERGED - 1
-        for _ in range(plain):
-            self._train_round()
+        super()._train_rounds(plain, hurry)
 
     def step(self, rate: float) -> None:
         # The kernel behind torch.optim.Adam(fused=True), whose wrapper costs more than our step.

@@ -10,8 +10,9 @@ from ensemble_torch import _checks
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import Weights
 from ensemble_torch.model.loss import widen
-from ensemble_torch.solvers.base import Solver
+from ensemble_torch.solvers.base import CAPACITY, Solver
 from ensemble_torch.solvers.replay import Replay
+from ensemble_torch.tuning.scales import horizon
 
 
 class ReplaySolver(Solver):
@@ -25,7 +26,7 @@ class ReplaySolver(Solver):
     _negligible_weight = 1e-16
     """With forgetting, rows are dropped when their weight falls below this."""
 
-    def __init__(self, capacity: int = 100_000) -> None:
+    def __init__(self, capacity: int = CAPACITY) -> None:
         self.capacity = _checks.whole("capacity", capacity)
 
     def setup(self) -> None:
@@ -45,12 +46,11 @@ class ReplaySolver(Solver):
         self.replay.add(rows)
 
     def clear(self) -> None:
-        capacity = self.capacity
-        if self.loss.retention < 1:
-            capacity = min(
-                capacity, math.ceil(math.log(self._negligible_weight, self.loss.retention))
-            )
-        self.replay = Replay(self.loss, capacity, self.random)
+        remembered = horizon(self.loss.retention, self._negligible_weight)
+        self.replay = Replay(self.loss, int(min(self.capacity, remembered)), self.random)
+
+    def refit(self, new: Rows | None) -> None:
+        """The stored rows are read in the scales of the moment."""
 
     def grow(self) -> None:
         self.flat = self.widen(self.flat, self.loss.anchors)
@@ -60,7 +60,7 @@ class ReplaySolver(Solver):
     def bytes_per_run(self, steps: int) -> int:
         head, anchors = self.loss.head, self.loss.anchors
         width = anchors["weight"].shape[-1] if head.linear else head.features + 1
-        row = self.flat.element_size() * (width + 2 + self.loss.members)
+        row = self.replay.table.element_size() * (width + 2 + self.loss.members)
         return super().bytes_per_run(steps) + 3 * row * min(steps, self.replay.capacity)
 
     def pack(self, weights: Weights) -> Tensor:
@@ -76,14 +76,10 @@ class ReplaySolver(Solver):
         """`vector`, laid out for more arms, whose entries come from `fill`."""
         return self.pack(widen(self.unpack(vector), fill))
 
-    def _catch_up(self, before: int, hurry: bool) -> None:
-        """The training that is owed for the rows added since there were `before`."""
-        self.train()
-
     def _starting_weights(self) -> Weights:
         """The anchors, unless they are all the prior's mean, which hidden units could not leave."""
         loss, draws = self.loss, self.loss.randomness.draws
         if draws.prior_scale != 0 or loss.head.linear or draws.given_anchors is not None:
             return loss.anchors
-        hidden = {n: w for n, w in loss.first_draw.items() if n not in loss.head.per_arm}
+        hidden = {n: w for n, w in loss.prior_draws.items() if n not in loss.head.per_arm}
         return {name: hidden.get(name, own).expand_as(own) for name, own in loss.anchors.items()}

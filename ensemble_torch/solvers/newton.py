@@ -46,7 +46,7 @@ class Newton(ReplaySolver):
                 break
         self.flat.copy_(self.pack(loss.unflatten(theta)))
 
-    def _learn_rows(self, rows: Rows, hurry: bool) -> None:
+    def learn(self, rows: Rows, passes: int = 1) -> None:
         self.add(rows)
         self.train()
 

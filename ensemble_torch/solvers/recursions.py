@@ -36,9 +36,10 @@ class Potter(Stateful):
         self.solutions = self.state[..., width:].permute(0, 3, 1, 2)
 
     def update(self, a: Any, arm: Any, target: Tensor, noise: Any, std: Any) -> None:
-        if isinstance(a, np.ndarray):  # One row of one run, whose arm's block is a view.
-            block = like(self.state, a)[0, arm.item()]
-            recursion.potter_update(block, a[0], target.item() + std * noise[0], std)
+        if isinstance(a, np.ndarray):  # One row of one agent, whose arm's blocks are a view.
+            runs = slice(None) if len(a) > 1 else 0
+            block = like(self.state, a)[runs, arm.item()]
+            recursion.potter_update(block, a[runs], target.item() + std * noise[runs], std)
         else:
             recursion.update(self.state, a, arm, target, noise, std)
 

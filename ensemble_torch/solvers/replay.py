@@ -11,6 +11,8 @@ from ensemble_torch.model.loss import Loss
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Stream
 
+_FIELDS = ("x_and_reward", "arm", "perturbations")
+
 
 class Replay(Stateful):
     """Up to `capacity` rows for each run, with their perturbations.
@@ -26,8 +28,11 @@ class Replay(Stateful):
     def __init__(self, loss: Loss, capacity: int, random: Stream) -> None:
         self.capacity = capacity
         self.members, self.retention, self.random = loss.members, loss.retention, random
-        self.count = 0
-        self.table = torch.empty(1, loss.runs, 0, dtype=loss.dtype, device=loss.device)
+        self.trained = loss.members
+        """The members that `sample` and `everything` serve. More may have perturbations here."""
+        self.scaler, self.dtype, self.count = loss.scaler, loss.dtype, 0
+        dtype = torch.float64 if loss.tuning else loss.dtype  # A timestamp needs all its digits.
+        self.table = torch.empty(1, loss.runs, 0, dtype=dtype, device=loss.device)
         self.run = torch.arange(loss.runs, device=loss.device).unsqueeze(1)
         self.restored()
 
@@ -45,7 +50,8 @@ class Replay(Stateful):
 
     def add(self, rows: Rows) -> None:
         self.members = rows.noise.shape[2]
-        parts = [rows.x, rows.arm[..., None], rows.reward[..., None], rows.noise]
+        own = [rows.x, rows.reward[..., None]] if rows.raw is None else [rows.raw]
+        parts = [*own, rows.arm[..., None], rows.noise]
         packed = library(rows.x).concatenate(parts, 2).swapaxes(0, 1)
         if packed.shape[0] == 1 and 0 < self.count < self.table.shape[0] - 1:  # The usual case.
             self.count += 1
@@ -68,14 +74,13 @@ class Replay(Stateful):
         """The slots in use, as (slots, runs, ...) for each field."""
         if not self.table.shape[2]:
             return {}
-        parts = self._split(self.table[: 1 + self.stored])
-        return dict(zip(["x", "arm", "reward", "perturbations"], parts, strict=True))
+        return dict(zip(_FIELDS, self._split(self.table[: 1 + self.stored]), strict=True))
 
     @fields.setter
     def fields(self, parts: dict[str, Tensor]) -> None:
         if parts:
             self.members = parts["perturbations"].shape[2]
-            self.table = torch.cat([parts[n] for n in ["x", "arm", "reward", "perturbations"]], 2)
+            self.table = torch.cat([parts[name] for name in _FIELDS], 2)
 
     def sample(self, size: int, newest: bool = False) -> Rows:
         """`size` rows drawn with replacement, or all if there are no more than that.
@@ -90,10 +95,10 @@ class Replay(Stateful):
             slot.select(1, 0).zero_()
         index = slot if runs == 1 else slot * runs + self.run
         packed = self.rows.index_select(0, index.view(-1))
-        return self._unpack(packed.view(runs, size, -1), slot)
+        return self._for_training(self._unpack(packed.view(runs, size, -1), slot))
 
     def everything(self) -> Rows:
-        return self.span(0, self.stored)
+        return self._for_training(self.span(0, self.stored))
 
     def span(self, start: int, stop: int) -> Rows:
         """The stored rows from `start` up to `stop`, in the order of their slots."""
@@ -101,16 +106,21 @@ class Replay(Stateful):
         slot = torch.arange(first, last, device=self.table.device).expand(len(self.run), -1)
         return self._unpack(self.table[first:last].transpose(0, 1).contiguous(), slot)
 
+    def _for_training(self, rows: Rows) -> Rows:
+        if self.members == self.trained:
+            return rows
+        return rows._replace(noise=rows.noise[..., : self.trained])
+
     def _split(self, packed: Tensor) -> tuple[Tensor, ...]:
-        return packed.split_with_sizes([packed.shape[2] - 2 - self.members, 1, 1, self.members], 2)
+        return packed.split_with_sizes([packed.shape[2] - 1 - self.members, 1, self.members], 2)
 
     def _unpack(self, packed: Tensor, slot: Tensor) -> Rows:
-        x, arm, reward, noise = self._split(packed)
-        weight = None
-        if self.retention < 1:
-            age = (self.count - slot) % self.capacity * (slot > 0)
-            weight = torch.exp(math.log(self.retention) * age.to(packed.dtype))
-        return Rows(x, arm.squeeze(2).long(), reward.squeeze(2), noise, weight)
+        table, arm, noise = self._split(packed)
+        rows = self.scaler.stored_rows(table, arm.squeeze(2).long(), noise)
+        if self.retention == 1:
+            return rows
+        age = (self.count - slot) % self.capacity * (slot > 0)
+        return rows._replace(weight=torch.exp(math.log(self.retention) * age.to(self.dtype)))
 
     def _replace(self, rows: Tensor) -> None:
         """Puts (rows, runs, columns) into a full store, as if one at a time."""

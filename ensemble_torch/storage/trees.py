@@ -58,7 +58,8 @@ def decode(node: Any, tensors: dict[str, Tensor]) -> Any:
     if kind == "deque":
         return deque(items, node.get("maxlen"))
     if fields := tuple(node.get("fields", ())):
-        return (Rows if fields == Rows._fields else namedtuple("Saved", fields))(*items)
+        is_rows = fields in (Rows._fields, Rows._fields[:-1])  # Before version 3, without `raw`.
+        return (Rows if is_rows else namedtuple("Saved", fields))(*items)
     return _SEQUENCES[kind](items)
 
 

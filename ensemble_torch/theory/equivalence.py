@@ -11,6 +11,7 @@ from ensemble_torch import _checks, _kinds, reference
 from ensemble_torch._arrays import Array
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import BackboneHead, Head, LinearHead, Weights
+from ensemble_torch.model.loss import for_each_member
 from ensemble_torch.online.ensemble_sampling import EnsembleSampling
 from ensemble_torch.streams import Streams
 from ensemble_torch.theory.linear_forms import linear_form
@@ -47,12 +48,15 @@ def verify(
     actions: int = 12,
     seed: int = 0,
     device: torch.device | str | None = None,
+    *,
+    networks: int | None = None,
 ) -> Differences:
     """Plays an `EnsembleSampling` agent and `reference` side by side, in float64.
 
     Both get the same anchors and perturbations, and one step is a batch. The head must be linear in
     the weights that it trains, and may add a fixed function for each member. With the "last-layer"
-    solver it may be a network: its readouts are then checked on the hidden layer of the moment.
+    solver it may be a network: every member's last layer is then checked on the hidden layer that
+    its own one of the `networks` has at the moment.
     The default head has five features, a non-zero prior mean and a full prior covariance.
     `actions` is the number of candidates for a head without arms.
     """
@@ -62,14 +66,14 @@ def verify(
         head = copy.deepcopy(head)
         head.module.double()
     noise_std = _checks.positive("noise_std", noise_std)
-    agent = EnsembleSampling(head, members, noise_std, solver, seed, torch.float64, device)
+    settings = head, members, noise_std, solver, seed, torch.float64, device
+    agent = EnsembleSampling(*settings, networks=networks)
     twin, gaps, other_actions = _Twin(agent, noise_std, seed), [], 0
     truth = random.normal(size=twin.thetas.shape[1])
     shape = (head.features,) if head.arms else (_checks.whole("actions", actions), head.features)
     for step in range(_checks.whole("steps", steps)):
         x = random.normal(size=(_BATCH if step == steps // 2 else 1, *shape))
-        candidates, offsets = twin.actions(x)
-        expected = twin.thetas @ candidates.mT + offsets
+        candidates, expected = twin.actions(x)
         prediction_gap = np.abs(agent.predict(x).cpu().numpy() - expected).max()
         decision = agent.act(x if len(x) > 1 else x[0])
         action = np.atleast_1d(decision.action)
@@ -92,30 +96,36 @@ class _Twin:
     def __init__(self, agent: EnsembleSampling, noise_std: float, seed: int) -> None:
         self.agent, self.model, self.noise_std = agent, agent._model, noise_std
         self.form = linear_form(self.model, Streams(seed, self.model.device).open("linearity"))
-        self.start = self.form.thetas(self.model.loss.anchors), self.form.cov
-        self.thetas, self.cov = self.start
+        self.thetas = self.form.thetas(self.model.loss.anchors).copy()
+        self.anchors, networks = self.thetas.copy(), self.form.networks
+        self.covs = [self.form.cov] * networks
         self.history: list[tuple[Any, ...]] = []
-        self.learned = np.empty((0, len(self.cov)))
+        self.learned = np.empty((networks, 0, len(self.form.cov)))
 
     def actions(self, x: Array) -> tuple[Array, Array]:
-        """Vectors (batch, actions, size) and offsets (batch, members, actions) for a batch of x."""
+        """One network's (batch, actions, size) vectors, and (batch, members, actions) values."""
         features, offsets = self._design(x.reshape(-1, x.shape[-1]))
-        offsets = offsets.reshape(self.model.members, len(x), -1).swapaxes(0, 1)
-        return features.reshape(len(x), -1, len(self.cov)), offsets
+        own = features[np.arange(len(self.thetas)) % len(features)]
+        values = np.einsum("mros,ms->mro", own, self.thetas) + offsets
+        vectors = features[0].reshape(len(x), -1, features.shape[3])
+        return vectors, values.reshape(len(values), len(x), -1).swapaxes(0, 1)
 
     def update(self, x: Array, arm: Array, reward: Array) -> None:
         """Starts again from the anchors if the features of the earlier rows have changed."""
         self.history += zip(x, arm, reward, self.agent.perturbations.cpu().numpy(), strict=True)
+        done, networks = self.learned.shape[1], self.form.networks
         if self.form.moves and not np.allclose(
-            self._played(self.history)[0][: len(self.learned)], self.learned, rtol=0, atol=1e-13
+            self._played(self.history)[0][:, :done], self.learned, rtol=0, atol=1e-13
         ):
-            (self.thetas, self.cov), self.learned = self.start, self.learned[:0]
-        played, reward, noise = self._played(self.history[len(self.learned) :])
-        for row in zip(played, reward, noise, strict=True):
-            self.thetas, self.cov = reference.ensemble_update(
-                self.thetas, self.cov, *row, self.noise_std
-            )
-        self.learned = np.concatenate([self.learned, played])
+            self.thetas, self.covs, done = self.anchors.copy(), [self.form.cov] * networks, 0
+        played, reward, noise = self._played(self.history[done:])
+        for network in range(networks):
+            own = slice(network, None, networks)
+            for row in zip(played[network], reward, noise[:, own], strict=True):
+                self.thetas[own], self.covs[network] = reference.ensemble_update(
+                    self.thetas[own], self.covs[network], *row, self.noise_std
+                )
+        self.learned = np.concatenate([self.learned[:, :done], played], 1)
 
     def weight_gap(self) -> float:
         return np.abs(self.form.thetas(self._weights()) - self.thetas).max()
@@ -125,16 +135,16 @@ class _Twin:
         x, arm, reward, noise = map(self._tensor, zip(*self.history, strict=True))
         loss = self.model.loss
         weights = self.form.with_thetas(self._weights(), self._tensor(self.thetas))
-        weights = {n: w.expand(-1, loss.members, *w.shape[2:]) for n, w in weights.items()}
+        weights = {name: for_each_member(w, loss.members) for name, w in weights.items()}
         rows = Rows(self.model.embed(x), arm, reward, noise / self.noise_std)
         return np.abs(self.form.thetas(loss.gradient(weights, rows, len(self.history)))).max()
 
     def _played(self, history: list[tuple[Any, ...]]) -> tuple[Array, Array, Array]:
-        """These rows' vectors (rows, size), rewards (rows,) and perturbations (rows, members)."""
+        """Vectors (networks, rows, size), rewards (rows,) and perturbations (rows, members)."""
         x, arm, reward, noise = map(np.array, zip(*history, strict=True))
         (features, offsets), rows = self._design(x), np.arange(len(x))
         # θ has to fit only what its member's offset leaves of the perturbed reward.
-        return features[rows, arm], reward, noise - offsets[:, rows, arm].T
+        return features[:, rows, arm], reward, noise - offsets[:, rows, arm].T
 
     def _weights(self) -> Weights:
         return self.model.loss.unflatten(self.agent.weights[None])

@@ -10,8 +10,9 @@ from ensemble_torch._arrays import Array
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads import Weights
+from ensemble_torch.heads.base import pick
 from ensemble_torch.solvers import LastLayer
-from ensemble_torch.solvers.readout import readout_prior
+from ensemble_torch.solvers.exact import readout_prior
 from ensemble_torch.streams import Stream
 
 _TRIAL_ROWS = 16
@@ -21,12 +22,14 @@ class LinearForm(ABC):
     """For a model of one run. `cov` is the (size, size) covariance of θ's prior."""
 
     cov: Array
+    networks = 1
+    """Member m has the features of network m % networks."""
     moves = False
     """Whether a row's features change as the agent learns."""
 
     @abstractmethod
     def design(self, x: Tensor, weights: Weights) -> tuple[Array, Array]:
-        """Features (rows, outputs, size) and offsets (members, rows, outputs) of embedded rows."""
+        """(networks, rows, outputs, size) features, and (members, rows, outputs) offsets."""
 
     @abstractmethod
     def thetas(self, weights: Weights) -> Array:
@@ -49,15 +52,19 @@ class Readouts(LinearForm):
 
     def __init__(self, model: Ensemble, names: tuple[str, ...]) -> None:
         self.model, self.names, self.blocks = model, names, np.eye(model.head.outputs)
-        self.moves = isinstance(model.solver, LastLayer)
+        if isinstance(model.solver, LastLayer):
+            self.moves, self.networks = True, model.networks
         root = readout_prior(model.loss, names).root().cpu().numpy()
         self.cov = np.kron(self.blocks, root @ root.T)
 
     def design(self, x: Tensor, weights: Weights) -> tuple[Array, Array]:
-        if self.moves:
-            x = self.model.head.last_hidden({n: w[:, :1] for n, w in weights.items()}, x)[:, 0]
-        features = np.kron(self.blocks[None], x[0, :, None].cpu().numpy())
-        return features, np.zeros((self.model.members, *features.shape[:2]))
+        if self.moves:  # Each network is evaluated alone, as a member of its own.
+            alone = (
+                pick(weights, torch.tensor([n], device=x.device)) for n in range(self.networks)
+            )
+            x = torch.cat([self.model.head.last_hidden(own, x)[:, 0] for own in alone])
+        features = np.kron(self.blocks[None, None], x[:, :, None].cpu().numpy())
+        return features, np.zeros((self.model.members, *features.shape[1:3]))
 
     def thetas(self, weights: Weights) -> Array:
         shape = self.model.members, len(self.blocks), -1
@@ -98,7 +105,7 @@ class Jacobian(LinearForm):
             (slopes,) = torch.autograd.grad(first, anchors, each, is_grads_batched=True)
         features = slopes[:, 0, 0].unflatten(0, outputs.shape[1:])
         offsets = outputs - torch.einsum("ros,ms->mro", features, anchors[0])
-        return features.cpu().numpy(), offsets.detach().cpu().numpy()
+        return features[None].cpu().numpy(), offsets.detach().cpu().numpy()
 
     def thetas(self, weights: Weights) -> Array:
         return self.loss.flatten(weights)[0].cpu().numpy()
@@ -118,7 +125,7 @@ class Jacobian(LinearForm):
             name: loss.priors[name].draw(3 * random.normal(*leaves[name].shape)) for name in trained
         }
         features, offsets = self.design(x, loss.anchors)
-        expected = np.einsum("ros,ms->mro", features, self.thetas(moved)) + offsets
+        expected = np.einsum("ros,ms->mro", features[0], self.thetas(moved)) + offsets
         outputs = loss.head.forward(moved, x)[0].detach().cpu().numpy()
         fits = np.abs(outputs - expected).max() <= 1e-9 * np.abs(outputs).max()
         return fits and set(trained).isdisjoint(loss.head.shared)

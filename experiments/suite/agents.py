@@ -1,16 +1,15 @@
 """The agents by name. None is told a problem's noise or its true model."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
+
+from ensemble_torch.tuning.constants import Constants
 
 
 class Entry(NamedTuple):
     choices: list[dict[str, Any]]
     """Settings for `build_agent`. Each is played, and the best on each problem counts."""
     baseline: bool = False
-    patch: Callable[[], AbstractContextManager[Any]] = nullcontext
-    """Makes the context in which the agent is built and played."""
+    constants: Constants = Constants()
 
 
 DEFAULT = {"kind": "es", "head": "mlp"}

@@ -22,7 +22,7 @@ AGENTS = USUAL | ON_REQUEST | ABLATIONS
 
 @dataclass(frozen=True)
 class Cell:
-    """It holds names, so that it can go to another process whatever the agent's patch is."""
+    """It holds names, so that it can go to another process."""
 
     problem: str
     agent: str
@@ -43,12 +43,13 @@ class Cell:
         """Writes the cell, each run's "regrets" and the CPU "seconds". Returns a line to show."""
         torch.set_num_threads(1)  # Rounding depends on the number of threads, and results must not.
         environment, start = PROBLEMS[self.problem].environment(data), time.process_time()
-        with AGENTS[self.agent].patch():
-            if self.settings["kind"] == "vw":
-                agent = VowpalWabbit(self.settings["options"], environment)
-            else:
-                agent = build_agent(self.settings, environment.task)
-            result = et.simulate(environment, agent, self.steps, self.runs, self.seed)
+        if self.settings["kind"] == "vw":
+            agent = VowpalWabbit(self.settings["options"], environment)
+        else:
+            agent = build_agent(self.settings, environment.task)
+            if isinstance(agent, et.agents.ModelAgent):
+                agent._constants = AGENTS[self.agent].constants
+        result = et.simulate(environment, agent, self.steps, self.runs, self.seed)
         seconds = time.process_time() - start
         # A cell that is stopped half written must not pass for a finished one.
         draft = self.path(out).with_suffix(f".{os.getpid()}")

@@ -3,7 +3,7 @@
 An agent's score is the geometric mean, over a group's problems, of its regret divided by that of
 the best baseline played. Without DATA_FOLDER, only the synthetic problems are played; problems.py
 names the files. Finished cells are kept in --out, so the same command continues a stopped one.
-After changing the library, a problem or a patch, delete the cells that it affects.
+After changing the library, a problem or an ablation, delete the cells that it affects.
 """
 
 import argparse

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
             f"{solver:<13}{found.weights:>9.1e}{found.predictions:>13.1e}{found.gradient:>10.1e}"
             f"{found.actions:>15}   {_said(verdicts[-1], tolerance)}"
         )
-    print("\nThe last row is a network's readouts, on the features of its hidden layer.")
+    print("\nThe last row is the last layers of five networks, each on its own hidden layer.")
     print(f"\n{'module':<32}{'weights':>9}{'predictions':>13}")
     for name, check in (
         ("nn.ExactLinear", layers.exact_linear),

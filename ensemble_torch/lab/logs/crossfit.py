@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 
 from ensemble_torch import _modes
-from ensemble_torch.agents.choice import vote_share
+from ensemble_torch.agents.choice import narrowed, vote_share
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.heads import LinearHead, MLPHead
 from ensemble_torch.lab.logs.estimators import Array
@@ -48,6 +48,7 @@ def cross_fit(x: Array, log: Log, head: str, seed: int) -> tuple[Array, Array]:
     model.fit(*(torch.from_numpy(a[trained]) for a in (played, arms, log.rewards)))
 
     chances, expected = np.empty((2, *log.mask.shape))
+    temperature = np.asarray(model.temperature())[:, None]
     allowed = log.mask & log.tried
     step = _BLOCK if log.candidates is None else max(1, _BLOCK // allowed.shape[1])
     for start in range(0, scored.shape[1], step):
@@ -56,6 +57,7 @@ def cross_fit(x: Array, log: Log, head: str, seed: int) -> tuple[Array, Array]:
         seen = Observation(True, x[rows], candidates, allowed[rows])
         values = _values(model, seen)
         expected[rows] = values.mean(1)
+        values = narrowed(values, temperature.repeat(len(rows) // FOLDS, 0))
         if log.offsets is not None:
             values += log.offsets[rows, None]
         chances[rows] = vote_share(seen.masked(values))

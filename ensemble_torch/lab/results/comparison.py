@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ensemble_torch.gaussian import student_quantile
 from ensemble_torch.lab.experiments import folder
 from ensemble_torch.lab.experiments.describing import brief, label
 from ensemble_torch.lab.experiments.sweep import agent_values
 from ensemble_torch.lab.results.reading import Outcome, cells, read_cell
-from ensemble_torch.theory.calibration import student_quantile
 
 CONFIDENCE = 0.95
 _SHARED = ("steps", "runs", "seed", "delay", "device")

@@ -26,7 +26,7 @@ class Checkup(Stateful):
             return
         model, (row, arm) = agent.model, agent.played_row(simulation.round.x, simulation.action)
         predictions = played(model.to_reward(model.outputs(row)), arm)[..., 0]
-        noise = torch.as_tensor(model.noise.of_rewards()).reshape(-1).expand(self.runs)
+        noise = torch.as_tensor(model.noise_std).reshape(-1).expand(self.runs)
         figures = (part[:_CHECKED_RUNS].tolist() for part in (predictions, simulation.paid, noise))
         for health, members, reward, std in zip(self.healths, *figures, strict=True):
             health.note([reward], stands_for=Health.interval)
@@ -49,9 +49,7 @@ class Checkup(Stateful):
         }
 
     def _check_weights(self, agent: ModelAgent) -> None:
-        for health, strayed in zip(
-            self.healths, agent.model.solver._strayed().tolist(), strict=False
-        ):
+        for health, strayed in zip(self.healths, agent.model.strayed().tolist(), strict=False):
             health.check_weights(strayed)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ensemble_torch.agents import ModelAgent
 from ensemble_torch.lab.experiments.experiment import Experiment
 from ensemble_torch.lab.results.curves import Curves
 from ensemble_torch.lab.running.checkup import Checkup
@@ -116,6 +117,8 @@ class Recorder(Stateful):
             return {}
         twin = copy.copy(agent)  # Its draws leave the agent's own stream where it is.
         twin.random = self.calibration
+        if isinstance(twin, ModelAgent):  # What is judged is the full spread.
+            twin._temperature = 1.0
         samples = twin._samples_of_step(seen.x, _DRAWS).detach()
         if samples.shape[1] < 2 or not samples.isfinite().all():
             return {}

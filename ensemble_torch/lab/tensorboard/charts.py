@@ -48,9 +48,8 @@ _CHARTS = {
     "data_loss": (
         "3 ensemble/data loss",
         "The members' squared error on recent perturbed rewards, in units of the noise. With the "
-        "right noise_std, a healthy run settles near 2: 1 for the noise, 1 for the perturbation. "
-        "Far more means that noise_std is too small or that the model does not fit. Without "
-        "noise_std the level is higher, and only a steady rise is a bad sign.",
+        "right noise, a healthy run settles near 2: 1 for the noise, 1 for the perturbation. "
+        "Far more means that noise_std is too small or that the model does not fit.",
     ),
     "anchor_loss": (
         "3 ensemble/anchor loss",
@@ -62,10 +61,15 @@ _CHARTS = {
         "The deviation of the model's errors on rewards that it had not yet learned, in reward "
         "units. In a healthy run it falls towards the rewards' true noise.",
     ),
+    "temperature": (
+        "3 ensemble/temperature",
+        "The share of the members' spread that the agent explores with. If the agent chooses it, a "
+        "healthy one falls from 0.7 as the model fits more parameters.",
+    ),
     "rewards_clipped": (
         "3 ensemble/rewards clipped",
-        "How many rewards so far lay far outside the others, and were clipped. A healthy count is "
-        "0 or a few. Steady growth means that the rewards have heavy tails.",
+        "How many rewards lie far outside the others, and are clipped until more of their size "
+        "have come. A healthy count is 0 or a few.",
     ),
     "network_share": (
         "3 ensemble/reliance on the network",

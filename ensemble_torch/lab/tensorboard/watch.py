@@ -118,10 +118,11 @@ class _Deaf:
 def _claim(folder: Path, settings: dict[str, Any], is_new: bool) -> None:
     """Empties another agent's charts. TensorBoard would go on showing its settings and its tags."""
     folder.mkdir(parents=True, exist_ok=True)
-    owner, identity = folder / "agent.json", json.dumps(settings, sort_keys=True).encode()
-    if is_new or (owner.exists() and owner.read_bytes() != identity):
+    owner = folder / "agent.json"
+    # A loaded agent also names the defaults that it took, so it may have more settings.
+    if is_new or (owner.exists() and json.loads(owner.read_bytes()).items() - settings.items()):
         wipe(folder)
-    owner.write_bytes(identity)
+    owner.write_text(json.dumps(settings, sort_keys=True))
 
 
 def _settings(agent: OnlineAgent) -> dict[str, Any]:

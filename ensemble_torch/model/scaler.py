@@ -1,0 +1,112 @@
+"""What lies between the user's inputs and rewards, and a head's."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ensemble_torch._arrays import cast, clamp, library, like
+from ensemble_torch.data import Rows
+from ensemble_torch.heads import Head
+from ensemble_torch.storage.state import Stateful
+from ensemble_torch.tuning.scales import Scales
+
+
+class Scaler(Stateful):
+    """Changes no units. Inputs are (runs, rows, features), and rewards (runs, rows)."""
+
+    _saved = {}
+
+    def __init__(self, head: Head, dtype: torch.dtype) -> None:
+        self.head, self.dtype = head, dtype
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The part of the way to the head that never changes."""
+        return self.head.encode(x)
+
+    def embed(self, encoded: Tensor) -> Tensor:
+        """The rest of the way."""
+        return self.head.embed(cast(encoded, self.dtype))
+
+    def rows(self, encoded: Tensor, arm: Tensor, reward: Tensor, noise: Tensor) -> Rows:
+        return Rows(self.embed(encoded), arm, cast(reward, self.dtype), cast(noise, self.dtype))
+
+    def stored_rows(self, table: Tensor, arm: Tensor, noise: Tensor) -> Rows:
+        """The rows whose `table` was kept."""
+        return Rows(table[..., :-1], arm, table[..., -1], noise)
+
+    def to_reward(self, output: Tensor) -> Tensor:
+        """Float64 rewards for (runs, members, rows) outputs."""
+        return cast(output, torch.float64)
+
+    def unit(self) -> Tensor | float:
+        """The size of one unit of output, in rewards: a number, or (runs, 1)."""
+        return 1.0
+
+
+class FollowingScaler(Scaler):
+    """Applies `scales` to the encoded inputs and the reward. A refit replaces them.
+
+    Rows are stored as they came, so they are always read in the scales of the moment. The rows of
+    some saved agents exist only embedded, and `fixed` then holds the scales that led to them.
+    """
+
+    _saved = {"scales": "scales", "fixed_scales": "fixed"}
+
+    def __init__(
+        self, head: Head, dtype: torch.dtype, runs: int, device: torch.device, scales_rewards: bool
+    ) -> None:
+        super().__init__(head, dtype)
+        row = head.encode(torch.zeros(runs, 1, head.features, dtype=torch.float64, device=device))
+        zeros = row.new_zeros(runs, 1, row.shape[2] + 1)
+        self.scales = Scales(zeros - math.inf, zeros + math.inf, zeros, zeros + 1)
+        self.scales.gain[..., :-1] = not head.standardize
+        self.scales_rewards, self.fixed = scales_rewards, ()
+        self.restored()
+
+    def restored(self) -> None:
+        self.columns = Scales(*(part[..., :-1] for part in self.scales))
+        self.offset, self.size = self.scales.centre[..., -1:], 1 / self.scales.gain[..., -1:]
+
+    def follow(self, found: Scales, columns_too: bool) -> None:
+        """Takes on those of the scales that it may change."""
+        takes = torch.full_like(found.gain, self.scales_rewards, dtype=torch.bool)
+        takes[..., :-1] = columns_too and self.head.standardize and not self.fixed
+        self.scales = Scales(*map(torch.where, [takes] * 4, found, self.scales))
+        self.restored()
+
+    def encode(self, x: Tensor) -> Tensor:
+        encoded = super().encode(x)
+        if self.fixed:
+            return cast(super().embed(scaled(encoded, self.fixed)), torch.float64)
+        return encoded
+
+    def embed(self, encoded: Tensor) -> Tensor:
+        return self._embed_scaled(cast(scaled(encoded, self.columns), self.dtype))
+
+    def rows(self, encoded: Tensor, arm: Tensor, reward: Tensor, noise: Tensor) -> Rows:
+        table = library(encoded).concatenate([encoded, reward[..., None]], 2)
+        return self.stored_rows(table, arm, noise)
+
+    def stored_rows(self, table: Tensor, arm: Tensor, noise: Tensor) -> Rows:
+        own = cast(scaled(table, self.scales), self.dtype)
+        x = self._embed_scaled(own[..., :-1])
+        return Rows(x, arm, own[..., -1], cast(noise, self.dtype), raw=table)
+
+    def to_reward(self, output: Tensor) -> Tensor:
+        return like(self.offset, output) + like(self.size, output) * output
+
+    def unit(self) -> Tensor:
+        return self.size[:, 0]
+
+    def _embed_scaled(self, x: Tensor) -> Tensor:
+        return x if self.fixed else self.head.embed(x)
+
+
+def scaled(table: Any, scales: tuple[Tensor, ...]) -> Any:
+    low, high, centre, gain = (like(part, table) for part in scales)
+    result = clamp(table, low, high)
+    result -= centre
+    result *= gain
+    return result

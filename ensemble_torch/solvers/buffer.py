@@ -1,0 +1,38 @@
+"""Rows that wait to be used together."""
+
+from collections import deque
+
+from torch import Tensor
+
+from ensemble_torch.data import join
+from ensemble_torch.storage.state import Stateful
+
+
+class Buffer(Stateful):
+    """Tuples of (runs, rows, ...) tensors, which are joined only when they are read.
+
+    With `limit`, only that many of the latest rows are kept.
+    """
+
+    _saved = {"rows": "rows"}
+
+    def __init__(self, limit: int | None = None) -> None:
+        self.limit, self.rows = limit, ()
+
+    def append(self, rows: tuple[Tensor, ...]) -> None:
+        count = rows[0].shape[1]
+        if self.limit and count > self.limit:  # A copy, so as not to hold on to a whole batch.
+            rows = tuple(part[:, -self.limit :].clone() for part in rows)
+        self.pieces.append(rows)
+        self.count += count
+
+    @property
+    def rows(self) -> tuple[Tensor, ...]:
+        return tuple(part[:, -(self.limit or 0) :] for part in join(self.pieces))
+
+    @rows.setter
+    def rows(self, rows: tuple[Tensor, ...]) -> None:
+        self.pieces: deque[tuple[Tensor, ...]] = deque(maxlen=self.limit)
+        self.count = 0
+        if rows:
+            self.append(rows)

@@ -1,0 +1,268 @@
+"""The base of the solvers that keep each member's last layer at its exact minimum."""
+
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ensemble_torch._arrays import append_one, cast, library, like
+from ensemble_torch.data import Rows
+from ensemble_torch.gaussian import Gaussian
+from ensemble_torch.heads.base import OUTPUT_STD, Weights, pick
+from ensemble_torch.heads.linear import linear_outputs
+from ensemble_torch.model.likelihoods import CrossEntropy
+from ensemble_torch.model.loss import Loss
+from ensemble_torch.nn.recursion import by_output
+from ensemble_torch.solvers.base import Solver
+from ensemble_torch.solvers.recursions import Discounted, Potter
+from ensemble_torch.tuning.posterior import Evidence, Posterior, factorise
+from ensemble_torch.tuning.priors import HIDDEN, INPUTS, INTERCEPT
+
+
+class Drawn(NamedTuple):
+    """What is kept of the latest `redraw`. Each is (stack, 1, width, any) but the anchors."""
+
+    anchors: Tensor
+    """(stack, outputs, width, columns)"""
+    shared: Tensor
+    """The members' shared weights."""
+    own_root: Tensor
+    """A root of the prior's covariance for an arm's own weights."""
+    coupling: Tensor
+    """Times an arm's covariance, this is a root of what the shared weights add to that."""
+
+
+class ExactSolver(Solver):
+    """Between refits this is the paper's update, on fixed features with a fixed prior and noise.
+
+    The first axis of its tensors is a `stack` of runs × networks, and member m is column
+    m // networks of network m % networks. The first features are those that the head's weights
+    `names` multiply. Where the settings are found, the last feature is the constant 1.
+    """
+
+    _saved = {"members": "recursion", "drawn": "drawn"}
+    recursion: Potter | Discounted
+    hidden_width = 0
+    """How many of the features, at the start, are hidden units."""
+    steps_to_minimum = 1
+    """How often a refit must take the `sums` and solve them."""
+
+    def setup(self) -> None:
+        loss = self.loss
+        self.names, self.networks = readout_names(loss), loss.randomness.networks
+        self.clicks = loss.likelihood if isinstance(loss.likelihood, CrossEntropy) else None
+        places = torch.arange(-(-loss.members // self.networks) * self.networks, device=loss.device)
+        places = places.view(-1, self.networks).T
+        self.is_member = places < loss.members  # A spare column copies the one before it.
+        self.places = places - self.networks * ~self.is_member
+        self.own_width = readout_prior(loss, self.names).mean.shape[1]
+        self.needs_constant = bool(loss.tuning) and not (
+            loss.head.linear and loss.head._has_intercept
+        )
+
+    def start_at_prior(self, width: int) -> None:
+        loss = self.loss
+        root = readout_prior(loss, self.names).root()
+        extra = torch.eye(width - len(root), dtype=root.dtype, device=root.device)
+        root, anchors = torch.block_diag(root, OUTPUT_STD * extra), self._given_anchors(width)
+        if loss.retention < 1 and not (loss.tuning or self.refreshes):
+            self.recursion = Discounted(root.to(anchors), anchors, loss.retention)
+        else:
+            self.recursion = Potter(root.to(anchors), anchors)
+        none = anchors[:, :0]
+        self.drawn = Drawn(none, none, none, none)
+
+    def features(self, x: Tensor) -> Tensor:
+        """(stack, rows, width): what the last layers multiply, for embedded rows."""
+        return append_one(x) if self.needs_constant else x
+
+    @abstractmethod
+    def sums(self, step: int) -> tuple[Tensor, float]:
+        """The `cross_products` of all the rows, and how many rows each of those stands for."""
+
+    @property
+    def weights(self) -> Weights:
+        """The head's own weights. Those on the inputs themselves have no place among them."""
+        return self._as_weights(self.recursion.solutions)
+
+    @property
+    def anchors(self) -> Weights:
+        """Laid out like `weights`."""
+        if not self.drawn.anchors.numel() or self.loss.randomness.draws.given_anchors is not None:
+            return self.loss.anchors
+        return self.loss.anchors | self._as_weights(self.drawn.anchors.permute(0, 3, 1, 2))
+
+    def outputs(self, x: Tensor, member: Tensor | None = None) -> Tensor:
+        solutions, phi = self.recursion.solutions, self._phi(x)
+        if self.networks == 1:
+            return linear_outputs(pick({"all": solutions}, member)["all"], phi)
+        return pick({"all": self.by_member(linear_outputs(solutions, phi))}, member)["all"]
+
+    def loadings(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The posterior's deviations are these (stack, outputs, rows, any) times unit normals.
+
+        Each arm has normals of its own for the first. For the second, all arms have the same.
+        """
+        root = self.recursion.root
+        own = self._phi(x).unsqueeze(1) @ root
+        if not self.drawn.coupling.numel() or root.shape[1] == 1:
+            return own, own[..., :0]
+        return own, own @ root.mT @ self.drawn.coupling
+
+    def add(self, rows: Rows) -> None:
+        rows, std = self.design(rows), self.stacked(self.loss.likelihood.std_of(rows.arm))
+        if rows.weight is not None:  # These are linearised clicks.
+            std = rows.weight.rsqrt().unsqueeze(1)
+        self.recursion.update(rows.x, rows.arm, rows.reward, rows.noise, std)
+
+    def design(self, rows: Rows, output: Tensor | None = None, bounded: bool = True) -> Rows:
+        """Gaussian rows of features for the stack.
+
+        Clicks are linearised at the (runs, networks, rows) `output`, or each network's `mean`.
+        """
+        phi, arm, weight = self._phi(rows.x), self.stacked(rows.arm), self.stacked(rows.weight)
+        noise = cast(rows.noise, self.recursion.state.dtype)
+        noise = self.by_network(noise) if noise.shape[2] == self.loss.members else phi[..., :0]
+        if not self.clicks:
+            return Rows(phi, arm, self.stacked(rows.reward), noise, weight)
+        if output is None:
+            output = played_outputs(self.mean(), phi, arm).view(len(rows.x), self.networks, -1)
+        target, precision = self.clicks.linearised(output.double(), rows.reward, bounded)
+        precision = precision.flatten(0, 1) * (1 if weight is None else weight)
+        return Rows(phi, arm, target.flatten(0, 1), self.clicks.spread * noise, precision)
+
+    def mean(self) -> Tensor:
+        """(stack, 1, outputs, width): the mean of each network's members."""
+        shares = self.is_member.double() / self.is_member.sum(1, keepdim=True)
+        shares = shares.repeat(self.loss.runs, 1)[..., None, None]
+        return (shares * self.recursion.solutions).sum(1, keepdim=True)
+
+    def groups(self, sums: Tensor) -> Tensor:
+        """(width, groups): a 1 for the group of each feature."""
+        groups = sums.new_zeros(sums.shape[2] - 1, 3)
+        groups[: self.hidden_width, HIDDEN] = groups[self.hidden_width : -1, INPUTS] = 1
+        groups[-1, INTERCEPT] = 1
+        return groups
+
+    def redraw(self, evidence: Evidence, posterior: Posterior, repeats: float) -> None:
+        """New members, with new anchors and new perturbations w of the old rows.
+
+        A root of ΦᵀΦ serves as those rows, which may be gone. A row that stands for `repeats`
+        has one perturbation for them all, since it tells no more than one row does.
+        """
+        (_, outputs, width, _), randomness = evidence.gram.shape, self.loss.randomness
+        size = evidence.gram.diagonal(dim1=2, dim2=3)
+        rounding = 1e-10 * (size + size[..., -1:] * evidence.mean.square()[:, None]) + 1e-30
+        rows = factorise(evidence.gram + torch.diag_embed(rounding)).mT
+        noise = randomness.noise(outputs * width, afresh=True).unflatten(1, (outputs, width))
+        noise = repeats**0.5 * (self.clicks.spread if self.clicks else 1) * self.by_network(noise)
+        own = posterior.own.sqrt() * self.by_network(randomness.unit_anchors(outputs, width))
+        shared = posterior.shared.sqrt() * self.by_network(randomness.unit_anchors(1, width))
+        if randomness.draws.given_anchors is not None:
+            own, shared = self._given_anchors(width), 0 * shared
+        members, shared = posterior.minimum(evidence.pull + rows @ noise, own, shared)
+
+        plain = evidence.uncentred
+        self.recursion = Potter(plain(posterior.root), plain(members))
+        coupling = posterior.shared_root / posterior.own
+        coupling = coupling + evidence.mean[:, None, :, None] * coupling[..., -1:, :]
+        own_root = torch.diag_embed(posterior.own[..., 0].sqrt())
+        self.drawn = Drawn(plain(shared + own), plain(shared), plain(own_root), coupling)
+
+    def grow(self) -> None:
+        """The old arms stay exactly as they are."""
+        old, drawn = self.recursion.state, self.drawn
+        self.start_at_prior(old.shape[2])
+        if drawn.anchors.numel():
+            unit = self.loss.randomness.unit_anchors(self.loss.head.outputs, old.shape[2])
+            anchors = drawn.shared + drawn.own_root @ self.by_network(unit)
+            anchors[:, : old.shape[1]] = drawn.anchors
+            self.recursion = Potter(drawn.own_root, anchors)
+            self.drawn = drawn._replace(anchors=anchors)
+        self.recursion.state[:, : old.shape[1]] = old
+        self.recursion.restored()
+
+    def clear(self) -> None:
+        self.setup()
+
+    def bytes_per_run(self, steps: int) -> int:
+        copies = 16 if self.loss.tuning or self.refreshes else 4 * (1 + (self.loss.retention < 1))
+        return copies * self.recursion.state.nbytes // self.loss.runs
+
+    def by_network(self, values: Any) -> Any:
+        """(runs, ..., members) as (stack, ..., columns)."""
+        if self.networks == 1:
+            return values
+        values = library(values).moveaxis(values[..., like(self.places, values)], -2, 1)
+        return values.reshape(-1, *values.shape[2:])
+
+    def by_member(self, values: Any) -> Any:
+        """(stack, columns, ...) as (runs, members, ...)."""
+        shape = values.shape[2:]
+        values = values.reshape(self.loss.runs, self.networks, -1, *shape).swapaxes(1, 2)
+        return values.reshape(self.loss.runs, -1, *shape)[:, : self.loss.members]
+
+    def _phi(self, x: Tensor) -> Tensor:
+        return cast(self.features(x), self.recursion.state.dtype)
+
+    def stacked(self, values: Any) -> Any:
+        """(runs, ...) as (stack, ...). A number or one agent's array broadcasts as it is."""
+        if self.networks == 1 or not isinstance(values, Tensor):
+            return values
+        return values.repeat_interleave(self.networks, 0)
+
+    def _given_anchors(self, width: int) -> Tensor:
+        """(stack, outputs, width, columns): the loss's, and zeros for any further features."""
+        loss = self.loss
+        shape = loss.runs, loss.members, loss.head.outputs, -1
+        anchors = torch.cat([loss.anchors[name].reshape(shape) for name in self.names], 3)
+        anchors = anchors.double() if loss.tuning or self.refreshes else anchors
+        anchors = torch.constant_pad_nd(anchors, (0, width - anchors.shape[3]))
+        return self.by_network(anchors.permute(0, 2, 3, 1))
+
+    def _as_weights(self, solutions: Tensor) -> Weights:
+        shapes = [self.loss.priors[name].mean.shape for name in self.names]
+        own = self.by_member(solutions)[..., : self.own_width].to(self.loss.dtype)
+        parts = own.split([shape[1:].numel() for shape in shapes], 3)
+        return {
+            name: part.reshape(*part.shape[:2], *shape)
+            for name, part, shape in zip(self.names, parts, shapes, strict=True)
+        }
+
+
+def readout_names(loss: Loss) -> tuple[str, ...]:
+    """The weights of a head's linear last layer; none if it has no such layer."""
+    if loss.head.linear:
+        return ("weight",)
+    return tuple(name for name in loss.head.per_arm if name in loss.priors)
+
+
+def readout_prior(loss: Loss, names: tuple[str, ...]) -> Gaussian:
+    """The prior of the (outputs, width) weights that multiply a head's `last_hidden`."""
+    priors = loss.head.priors()
+    parts = [priors[name].to(loss.device, torch.float64) for name in names]
+    means = [part.mean.reshape(loss.head.outputs, -1) for part in parts]
+    stds = [(part.std * torch.ones_like(part.mean))[0].reshape(-1) for part in parts]
+    return Gaussian(torch.cat(means, 1), torch.cat(stds), parts[0].correlation_root)
+
+
+def played_outputs(weights: Tensor, phi: Tensor, arm: Tensor) -> Tensor:
+    """(runs, any, rows) from (runs, any, outputs, width) weights, without the other arms' work."""
+    return (weights.take_along_dim(arm[:, None, :, None], 2) * phi.unsqueeze(1)).sum(3)
+
+
+def cross_products(rows: Rows, outputs: int, with_noise: bool = False) -> Tensor:
+    """(runs, outputs, width + 1, width + 1): the products of [Φ | y] with itself, in float64.
+
+    `rows.x` is Φ. `with_noise` appends the products with each member's perturbations.
+    """
+    table = torch.cat([rows.x.double(), rows.reward.unsqueeze(2)], 2)
+    if rows.weight is not None:
+        table *= rows.weight.sqrt().unsqueeze(2)
+    height = table.shape[2]
+    table = torch.cat([table, rows.noise], 2) if with_noise else table
+    products = table.new_zeros(len(table), outputs, height, table.shape[2])
+    for output, own in by_output(table, rows.arm, outputs):
+        products[:, output] = own[..., :height].mT @ own
+    return products

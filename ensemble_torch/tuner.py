@@ -1,0 +1,192 @@
+"""The refit of a model that finds its own settings."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ensemble_torch.data import Rows
+from ensemble_torch.heads import Weights, played
+from ensemble_torch.model.likelihoods import CrossEntropy
+from ensemble_torch.model.loss import Loss, widen
+from ensemble_torch.model.scaler import FollowingScaler
+from ensemble_torch.solvers import LastLayer, Solver
+from ensemble_torch.solvers.buffer import Buffer
+from ensemble_torch.solvers.exact import ExactSolver, played_outputs
+from ensemble_torch.storage.state import Stateful
+from ensemble_torch.tuning import priors, record, scales
+from ensemble_torch.tuning.posterior import Evidence
+
+
+class Tuner(Stateful):
+    """Holds what `tuning` has found, and puts it into the loss and the solver at each refit.
+
+    `unseen` has the rows since the last refit, and `former` the weights as they were then. The
+    `noise` is (runs, 1), in reward units. `temperature` is (runs, 1), and `arm_temperatures` is
+    (runs, outputs).
+    """
+
+    _saved = {name: name for name in ("unseen", "former", "summary", "record", "prior", "noise")}
+    _saved |= {"temperature": "temperature", "arm_temperatures": "arm_temperatures"}
+
+    def __init__(self, loss: Loss, solver: Solver) -> None:
+        assert loss.tuning is not None and isinstance(loss.scaler, FollowingScaler)
+        self.loss, self.solver, self.scaler, self.constants = loss, solver, loss.scaler, loss.tuning
+        zeros = self.scaler.offset.new_zeros(loss.runs, loss.head.outputs)
+        self.unseen = Buffer()
+        self.former: Weights = {}
+        self.summary = scales.Summary.empty(self.scaler.scales.gain)
+        self.record = record.Record.empty(zeros, self.constants)
+        self.prior = priors.Prior(*zeros.new_full((2, loss.runs, 3), self.constants.deviations**-2))
+        self.noise, self.temperature = zeros[:, :1], zeros[:, :1] + 1
+        self.arm_temperatures = zeros + 1
+
+    def refit(self, count: int) -> None:
+        """After `count` rows in all."""
+        loss, constants, (table, arm, noise) = self.loss, self.constants, self.unseen.rows
+        self.unseen.rows = ()
+
+        # Find the scales.
+        self.summary = scales.summarise(self.summary, table, loss.retention, constants)
+        remembered = min(count, scales.horizon(loss.retention, constants.negligible))
+        found, variance = scales.find_scales(self.summary, remembered, constants)
+
+        # Measure the model, in its old scales, on the rows that the last refit had not seen.
+        reward, rows = table[..., -1], self.scaler.stored_rows(table, arm, noise)
+        errors, trials = self._errors(rows, found.low[..., -1], found.high[..., -1])
+        self.record = record.review(
+            self.record, arm, reward, errors, trials, found, loss.retention, constants
+        )
+
+        # Put the scales and the noise into the loss, and let the solver follow.
+        self.scaler.follow(found, columns_too=self.solver.can_rescale())
+        pooled, own = self._set_likelihood(found.centre[..., -1:], variance)
+        self.solver.refit(self.scaler.stored_rows(table, arm, noise))
+
+        # Find the last layer's prior, and draw the members again.
+        if isinstance(self.solver, ExactSolver):
+            parameters = self._redraw(self.solver, pooled, own)
+        else:
+            parameters = torch.full_like(pooled, constants.assumed_parameters)
+            self.former = {name: w.detach().clone() for name, w in self.solver.weights.items()}
+
+        # Find how far `act` is to explore.
+        self.temperature = record.find_temperature(parameters, constants)
+        self.arm_temperatures = record.arm_temperatures(self.record, self.temperature, constants)
+        if loss.head.features and self.scaler.scales_rewards:  # Only a context can hide a prize.
+            prize = record.hidden_prize(self.record, count, constants) / self.scaler.unit()
+            self.arm_temperatures = torch.maximum(self.arm_temperatures, prize / own.sqrt())
+
+    def add_arms(self, count: int) -> None:
+        """Follows the solver, which has gained them."""
+        loss, fresh = self.loss, self.noise.new_zeros(self.loss.runs, count)
+        added = record.Record.empty(fresh, self.constants)._replace(trials=fresh[:, :0])
+        self.record = record.Record(*map(_side_by_side, zip(self.record, added, strict=True)))
+        new = record.arm_temperatures(self.record, self.temperature, self.constants)[:, -count:]
+        self.arm_temperatures = _side_by_side([self.arm_temperatures, new])
+        if isinstance(std := loss.likelihood.std, Tensor):
+            loss.likelihood.std = _side_by_side([std, std.amin(1, True).expand_as(fresh)])
+        wider = self.solver.weights
+        if isinstance(self.solver, ExactSolver):
+            mean, candidates = self.solver.mean(), self.record.trials.shape[1]
+            first = mean[:: self.solver.networks].expand(-1, candidates, -1, -1)
+            wider = {"mean": mean, "trials": first}
+        self.former = widen(self.former, wider)
+
+    def diagnostics(self) -> dict[str, Tensor]:
+        figures = {}
+        if self.scaler.scales_rewards:
+            values, weights = self.summary.values[..., -1], self.summary.weights[..., -1]
+            low, high = self.scaler.scales.low[..., -1], self.scaler.scales.high[..., -1]
+            clipped = (weights * (values != values.clamp(low, high))).sum(1)
+            figures = {"noise_std": self.noise[:, 0], "rewards_clipped": clipped}
+        if isinstance(self.solver, ExactSolver) and self.solver.hidden_width:
+            own = self.prior.own[:, priors.INPUTS :]
+            figures["network_share"] = own[:, -1] / own.sum(1)
+        return figures
+
+    def _errors(self, rows: Rows, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The (runs, rows) squared errors, and their (runs, candidates) sums for each trial.
+
+        Rewards and forecasts are both held within the rewards' new (runs, 1) limits, so that one
+        row with a far-off input does not decide.
+        """
+        assert rows.raw is not None
+        solver, unit, reward = self.solver, self.scaler.unit(), rows.raw[..., -1]
+        errors, trials = torch.zeros_like(reward), torch.zeros_like(self.record.trials)
+        if not self.former:
+            return errors, trials
+        reward, low, high = ((r - self.scaler.offset[:, 0]) / unit for r in (reward, low, high))
+        rows = rows._replace(reward=reward.clamp(low, high))
+
+        # Until two rewards have differed, the outputs have no unit, and stand for their one value.
+        has_unit = (self.noise > 0).unsqueeze(2) | (not self.scaler.scales_rewards)
+
+        def misses(outputs: Tensor) -> Tensor:
+            forecasts = self.loss.likelihood.mean(has_unit * outputs).clamp(
+                low[..., None], high[..., None]
+            )
+            return unit[..., None] * (rows.reward.unsqueeze(1) - forecasts)
+
+        if not isinstance(solver, ExactSolver):
+            outputs = played(self.loss.head.forward(self.former, rows.x), rows.arm)
+            return misses(outputs).mean(1).square(), trials
+        phi, arm, first = solver.features(rows.x), solver.stacked(rows.arm), solver.networks
+        before, after = (
+            misses(played_outputs(weights, phi, arm).view(len(reward), first, -1)).mean(1)
+            for weights in (self.former["mean"], solver.mean())
+        )
+        if "trials" in self.former:
+            trials = misses(played_outputs(self.former["trials"], phi[::first], rows.arm))
+            trials = trials.square().sum(2)
+        # The product of the errors before and after learning these rows sums to the same as each
+        # row's squared error in its turn, less the part that was the model's own doubt.
+        return before * after, trials
+
+    def _set_likelihood(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """In the output's units: the variance that priors are multiples of, and each arm's σ²."""
+        likelihood, constants, unit = self.loss.likelihood, self.constants, self.scaler.unit()
+        networks = self.solver.network_likelihood if isinstance(self.solver, LastLayer) else None
+        if isinstance(likelihood, CrossEntropy):  # Its linearised rows carry their own noise.
+            rows = self.record.plays.sum(1)[:, None, None]
+            likelihood.base = torch.logit((rows * mean + 1) / (rows + 2)).to(self.loss.dtype)
+            if isinstance(networks, CrossEntropy):
+                networks.base = likelihood.base
+            return torch.full_like(variance, likelihood.gain**-2), torch.ones_like(self.record.rows)
+        pooled, own = record.find_noise(self.record, variance, constants)
+        self.noise = pooled.sqrt()
+        pooled, own, least = (
+            torch.where(variance > 0, part / unit**2, constants.first_noise**2)
+            for part in (pooled, own, torch.minimum(pooled, variance))
+        )
+        likelihood.std = own.sqrt().to(self.loss.dtype)
+        if networks is not None:
+            networks.std = (constants.network_noise * least.sqrt()).to(self.loss.dtype)
+        return pooled, own
+
+    def _redraw(self, solver: ExactSolver, pooled: Tensor, own: Tensor) -> Tensor:
+        """The first network's rows give the prior for all. It returns the parameters fitted."""
+        constants, networks = self.constants, solver.networks
+        self.prior = self.prior.with_hidden(record.find_trust(self.record, constants) * pooled)
+        for step in range(solver.steps_to_minimum):
+            sums, repeats = solver.sums(step)
+            evidence = Evidence.of(sums, own.repeat_interleave(networks, 0))
+            first, groups = Evidence(*(part[::networks] for part in evidence)), solver.groups(sums)
+            inputs, their_groups = first.after(solver.hidden_width), groups[solver.hidden_width :]
+            self.prior = priors.find_prior(inputs, self.prior, their_groups, pooled, constants)
+            prior = priors.Prior(*(part.repeat_interleave(networks, 0) for part in self.prior))
+            posterior = priors.posterior(evidence, prior, groups)
+            solver.redraw(evidence, posterior, repeats)
+
+        self.former = {"mean": solver.mean()}
+        if solver.hidden_width:
+            trials = (self.prior.with_hidden(v * pooled) for v in constants.hidden_variances)
+            means = [priors.posterior(first, p, groups).minimum(first.pull)[0] for p in trials]
+            self.former["trials"] = first.uncentred(torch.cat(means, 3)).permute(0, 3, 1, 2)
+        left = posterior.root[::networks].square() / posterior.own[::networks]
+        learned, plays = len(groups) - left.sum((2, 3)), self.record.plays
+        return (learned * plays).sum(1, keepdim=True) / plays.sum(1, keepdim=True)
+
+
+def _side_by_side(parts: Iterable[Tensor]) -> Tensor:
+    return torch.cat([*parts], 1)

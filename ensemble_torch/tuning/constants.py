@@ -1,0 +1,65 @@
+"""Every number that the tuning does not find from the data."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Constants:
+    # Scales.
+    company: float = 32.0
+    """Of n values, only the log n most extreme at each end can be clipped, with this for the
+    logarithm's base. So one wild value does no harm, and the bias vanishes as the rows grow."""
+    margin: float = 0.5
+    """Clipping starts this share of the other values' range beyond it, where a tail seldom goes."""
+    code_distance: float = 30.0
+    """An input this many ranges from all the others is a code such as 99999, even if it repeats."""
+    code_share: float = 0.1
+    """A value that fills more of its column than this is never a code."""
+    deviations: float = 3.0
+    """One unit of output, in deviations of the rewards. The heads' default priors suit it."""
+    negligible: float = 0.01
+    """With forgetting, a row is dropped at this weight, so that not even a huge one lingers."""
+
+    # Noise.
+    recency: float = 2.0
+    """Of n errors, the i-th weighs (i / n) to this power, as early errors are a worse model's."""
+    first_rows: float = 16.0
+    """Until about this many rows, the noise is guessed to be all of the rewards' variation, an
+    arm's noise to be that of all arms, and an arm's lead to be luck."""
+    first_noise: float = 0.1
+    """In units of output, until two rewards have differed."""
+    quietest: float = 1e-3
+    """The least noise, in units of output. It keeps the loss finite on exact rewards."""
+
+    # Priors. The variances are multiples of the noise's.
+    hidden_variances: tuple[float, ...] = (0.003, 0.03, 0.3, 3.0, 30.0)
+    """The candidates for the hidden units, from next to no trust in them to nearly no shrinking."""
+    evidence: float = 0.3
+    """What a row counts for among the candidates. At its full ½, one would take all too soon."""
+    first_variances: tuple[float, float] = (0.5, 0.2)
+    """A guess, worth one weight, at how far arms differ in intercept and in each slope."""
+    updates: int = 2
+    """MacKay's updates at a refit, each of which goes on from the last."""
+
+    # Networks.
+    most_inputs: int = 48
+    """Wider inputs reach the last layer through this many main directions, to bound its cost."""
+    network_noise: float = 0.55
+    """The share of the noise that networks assume. They only find features, so may fit closely."""
+    network_start: float = 0.4
+    """Their anchors, as a share of a prior draw, so that the data shape the hidden units."""
+    adam_rate: float = 0.003
+    """The rate of whole members, which at the usual 0.01 learn the noise."""
+
+    # Temperature.
+    temperature: float = 0.7
+    """Over the cube root of the parameters that an arm fits. Thompson sampling explores every
+    uncertain direction, which is too much where there are many."""
+    assumed_parameters: float = 12.0
+    """For a solver that cannot count them."""
+    neglect: float = 0.5
+    """Times the log of an arm's shortfall in plays. One that was unlucky is then tried again."""
+    prize: float = 10.0
+    """While one arm always pays most, another may hide a rare reward of this many gaps."""
+    patience: float = 400.0
+    """The rows after which that doubt has halved."""

@@ -1,0 +1,71 @@
+"""The last layer's prior variances, found from the evidence."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ensemble_torch.tuning.constants import Constants
+from ensemble_torch.tuning.posterior import Evidence, Posterior, inverse_root
+
+INTERCEPT, INPUTS, HIDDEN = range(3)
+"""The groups of features. All the weights of one have the same variance."""
+
+
+class Prior(NamedTuple):
+    """(runs, groups): the variance that each group's own and shared weights add to the output."""
+
+    own: Tensor
+    shared: Tensor
+
+    def with_hidden(self, variance: Tensor) -> "Prior":
+        return Prior(*(torch.cat([part[:, :HIDDEN], variance], 1) for part in self))
+
+
+def posterior(evidence: Evidence, prior: Prior, groups: Tensor) -> Posterior:
+    """`groups` is (width, groups), and has a 1 for each feature's group."""
+    own, shared = ((part / _sizes(evidence, groups)) @ groups.T for part in prior)
+    # With one output nothing is shared, and rows between refits must reach all the variance.
+    return Posterior(evidence.gram, own, shared if evidence.gram.shape[1] > 1 else 1e-12 * own)
+
+
+def find_prior(
+    evidence: Evidence, prior: Prior, groups: Tensor, noise: Tensor, constants: Constants
+) -> Prior:
+    """MacKay's update: a variance is its weights' sum of squares over the number learned.
+
+    `noise` is the (runs, 1) pooled variance. The evidence must be without the hidden units, which
+    were fitted to these very rows, and would take the credit for what the inputs explain.
+    """
+    sizes = _sizes(evidence, groups)
+
+    def updated(weights: Tensor, learned: Tensor, guess: Tensor | float) -> Tensor:
+        squares, count = (part.sum((1, 3)) @ groups for part in (weights.square(), learned))
+        return ((sizes * squares)[:, :HIDDEN] + guess) / (count[:, :HIDDEN] + 1)
+
+    guess = torch.cat([noise * v for v in constants.first_variances], 1) * sizes[:, :HIDDEN]
+    for _ in range(constants.updates):
+        found = posterior(evidence, prior, groups)
+        (theta, mu), (learned, shared_learned) = found.minimum(evidence.pull), found.learned()
+        own = updated(theta - mu, learned, guess)
+        shared = updated(mu, shared_learned, constants.deviations**-2)
+        prior = Prior(own, shared).with_hidden(prior.own[:, HIDDEN:])
+    return prior
+
+
+def main_directions(x: Tensor, start: Tensor) -> Tensor:
+    """(runs, width, count): two rounds of subspace iteration on (runs, rows, width) inputs.
+
+    Like the columns, the directions are then put on one scale, unless they vary less than one
+    column does. Otherwise the few largest would decide the prior for all.
+    """
+    for _ in range(2):
+        start = torch.linalg.qr(x.mT @ (x @ start) + 1e-6 * start).Q
+    scores = (x @ start).double()
+    one_column = torch.eye(start.shape[2], dtype=scores.dtype, device=x.device)
+    return start @ inverse_root(scores.mT @ scores / x.shape[1] + one_column).to(x.dtype)
+
+
+def _sizes(evidence: Evidence, groups: Tensor) -> Tensor:
+    """(runs, groups): the mean squared length of a group's features. One may not have varied."""
+    return (evidence.spread @ groups).clamp(min=0.003)

@@ -1,0 +1,105 @@
+"""How the model did on rows that it had not seen, and the settings that follow from that."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ensemble_torch.tuning.constants import Constants
+from ensemble_torch.tuning.scales import Scales
+
+
+class Record(NamedTuple):
+    """All are (runs, outputs) but `trials`. Errors are squared, and in reward units."""
+
+    errors: Tensor
+    rows: Tensor
+    """How many are behind the errors. Both fade by `recency`."""
+    plays: Tensor
+    """These fade only by forgetting."""
+    low: Tensor
+    high: Tensor
+    """The range of an arm's rewards, without outliers."""
+    trials: Tensor
+    """(runs, candidates): the errors with each of the `hidden_variances`."""
+
+    @classmethod
+    def empty(cls, zeros: Tensor, constants: Constants) -> "Record":
+        trials = zeros.new_zeros(len(zeros), len(constants.hidden_variances))
+        return cls(zeros, zeros, zeros, zeros + math.inf, zeros - math.inf, trials)
+
+
+def review(
+    record: Record,
+    arm: Tensor,
+    reward: Tensor,
+    errors: Tensor,
+    trials: Tensor,
+    scales: Scales,
+    retention: float,
+    constants: Constants,
+) -> Record:
+    """With newer (runs, rows) arms, rewards and errors, and those rows' sums of `trials`."""
+    counts = torch.zeros_like(record.rows).scatter_add_(1, arm, torch.ones_like(reward))
+    errors = torch.zeros_like(counts).scatter_add_(1, arm, errors).clamp(min=0)
+    earlier = retention ** arm.shape[1] * record.plays
+    before = earlier.sum(1, keepdim=True)
+    fade = (before / (before + arm.shape[1])) ** constants.recency
+    rows = fade * record.rows + counts
+    low, high = scales.low[..., -1], scales.high[..., -1]
+    # A wild reward may have come before there were enough others to clip it by.
+    worst = rows * (high - low).square()
+    tame = (low <= reward) & (reward <= high)
+    return Record(
+        torch.fmin(fade * record.errors + errors, worst),
+        rows,
+        earlier + counts,
+        record.low.scatter_reduce(1, arm, reward.where(tame, math.inf), "amin"),
+        record.high.scatter_reduce(1, arm, reward.where(tame, -math.inf), "amax"),
+        torch.fmin(fade * record.trials + trials, worst.sum(1, keepdim=True)),
+    )
+
+
+def find_noise(record: Record, variance: Tensor, constants: Constants) -> tuple[Tensor, Tensor]:
+    """The noise's variance in reward units: (runs, 1) for all arms, and (runs, outputs) for each.
+
+    `variance` is the rewards'. An arm may be noisier than the pool, but one that seems quieter may
+    only have been lucky.
+    """
+    errors, rows, plays = (part.sum(1, keepdim=True) for part in record[:3])
+    guess = (constants.first_rows / plays).clamp(max=1).square()
+    pooled = (errors + guess * variance) / (rows + guess)
+    pooled = torch.maximum(pooled, (constants.quietest * constants.deviations) ** 2 * variance)
+    excess = (record.errors / record.rows.clamp(min=1e-300) - pooled).clamp(min=0)
+    return pooled, pooled + excess * record.plays / (record.plays + constants.first_rows)
+
+
+def find_trust(record: Record, constants: Constants) -> Tensor:
+    """(runs, 1): the `hidden_variances`' mean, weighted by how well each has predicted."""
+    rows, errors = record.rows.sum(1, keepdim=True), record.trials.clamp(min=1e-300)
+    weights = torch.softmax(-constants.evidence * rows * errors.log(), 1).split(1, 1)
+    return torch.stack([*map(torch.mul, weights, constants.hidden_variances)]).sum(0)
+
+
+def find_temperature(parameters: Tensor, constants: Constants) -> Tensor:
+    """For the (runs, 1) effective number of parameters that an arm fits."""
+    return constants.temperature * parameters.clamp(min=1) ** (-1 / 3)
+
+
+def arm_temperatures(record: Record, temperature: Tensor, constants: Constants) -> Tensor:
+    """(runs, outputs): more for an arm with less than its even share of the plays, up to 1."""
+    even_share = (record.plays.sum(1, keepdim=True) + 1) / record.plays.shape[1]
+    shortfall = torch.log(even_share / (record.plays + 1)).clamp(min=0)
+    return (temperature * (1 + constants.neglect * shortfall)).clamp(max=1)
+
+
+def hidden_prize(record: Record, rows: int, constants: Constants) -> Tensor:
+    """(runs, 1): a noise level that leaves room for rare rewards, in contexts that are yet to come.
+
+    It follows the gap by which all of one arm's rewards lie above all those of the others.
+    """
+    lead, leader = record.low.where(record.plays >= constants.first_rows, -math.inf).max(1, True)
+    gap = lead - record.high.scatter(1, leader, -math.inf).amax(1, keepdim=True)
+    doubt = constants.prize / (1 + (rows / constants.patience) ** 2)
+    return doubt * gap.nan_to_num(0, 0, 0).clamp(min=0)

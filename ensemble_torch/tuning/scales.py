@@ -1,0 +1,131 @@
+"""Where each column of a table lies, how far it spreads, and which of its values are outliers.
+
+A table is (runs, rows, columns). Its last column is the reward, and the others are the inputs.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ensemble_torch.tuning.constants import Constants
+
+_ENDS = 8  # Distinct values that are kept at each end of a column: more than can be clipped.
+
+
+class Summary(NamedTuple):
+    """All the rows so far, whatever their number or order. Forgetting fades the weights."""
+
+    values: Tensor
+    """(runs, 2 _ENDS, columns): the most extreme distinct values, in rising order."""
+    weights: Tensor
+    """How often each has come. A spare place has 0."""
+    others: Tensor
+    """(runs, 3, columns): the `moments` of the values in between."""
+
+    @classmethod
+    def empty(cls, row: Tensor) -> "Summary":
+        """For tables like this (runs, 1, columns) one."""
+        zeros = torch.zeros_like(row)
+        return cls(*(zeros.repeat(1, rows, 1) for rows in (2 * _ENDS, 2 * _ENDS, 3)))
+
+
+class Scales(NamedTuple):
+    """A value is clipped to [low, high], and becomes (value − centre) · gain.
+
+    All four are (runs, 1, columns). An input that has never varied has a gain of 0.
+    """
+
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    gain: Tensor
+
+
+def fading(rows: int, retention: float, device: torch.device) -> Tensor:
+    """(rows,): what forgetting has left of each of the latest rows, oldest first."""
+    return retention ** torch.arange(rows - 1, -1, -1, dtype=torch.float64, device=device)
+
+
+def horizon(retention: float, negligible: float) -> float:
+    """How many rows are remembered."""
+    return math.ceil(math.log(negligible, retention)) if retention < 1 else math.inf
+
+
+def summarise(summary: Summary, table: Tensor, retention: float, constants: Constants) -> Summary:
+    """With these newer rows."""
+    kept, new = retention ** table.shape[1], fading(table.shape[1], retention, table.device)
+    weights = torch.cat([kept * summary.weights, new[:, None].expand_as(table)], 1)
+    remembered = weights > constants.negligible
+    values, order = torch.cat([summary.values, table], 1).where(remembered, table[:, -1:]).sort(1)
+    weights = (weights * remembered).gather(1, order)
+
+    rank = (values.diff(dim=1, prepend=values[:, :1]) > 0).cumsum(1)
+    surplus = (rank[:, -1:] + 1 - 2 * _ENDS).clamp(min=0)
+    between = (rank >= _ENDS) & (rank < _ENDS + surplus)
+    place = torch.where(rank < _ENDS, rank, (rank - surplus).clamp(min=_ENDS))
+    spare = values[:, -1:].expand_as(summary.values)
+    count, mean, variance = summary.others.split(1, 1)
+    return Summary(
+        spare.scatter_reduce(1, place, values, "amax", include_self=False),
+        torch.zeros_like(summary.weights).scatter_add(1, place, weights * ~between),
+        moments(values, weights * between, torch.cat([kept * count, mean, variance], 1)),
+    )
+
+
+def moments(values: Tensor, weights: Tensor, others: Tensor) -> Tensor:
+    """(runs, 3, columns): the weight, mean and variance of these values together with `others`."""
+    count, mean, variance = others.split(1, 1)
+    values, weights = torch.cat([values, mean], 1), torch.cat([weights, count], 1)
+    total = weights.sum(1, keepdim=True)
+    shares = weights / total.clamp(min=1e-300)
+    mean = (shares * values).sum(1, keepdim=True)
+    variance = (shares * (values - mean).square()).sum(1, keepdim=True) + shares[:, -1:] * variance
+    return torch.cat([total, mean, variance], 1)
+
+
+def find_scales(summary: Summary, rows: float, constants: Constants) -> tuple[Scales, Tensor]:
+    """The scales for this many remembered rows, and the rewards' (runs, 1) variance."""
+    values, weights, others = summary
+    is_input = torch.arange(values.shape[2], device=values.device) < values.shape[2] - 1
+    low, high = _limits(summary, int(math.log(rows, constants.company)), is_input, constants)
+    clipped = values.clamp(low, high)
+    least, most = _range(clipped, weights, 0)
+    _, mean, variance = moments(clipped, weights, others).split(1, 1)
+    # The moments fade for ever, but the range ends with the rows that are remembered.
+    variance = torch.minimum(variance, (most - least).square() / 4)
+    # By its deviation, a rare category's one-hot column would drown out all the others.
+    two_valued = (weights > 0).sum(1, keepdim=True) == 2
+    spread = torch.where(two_valued, most - least, variance.sqrt())
+    spread = torch.where(is_input, spread, constants.deviations * variance.sqrt())
+    gain = torch.where(spread > 0, 1 / spread, ~is_input)
+    return Scales(low, high, mean.clamp(least, most), gain), variance[..., -1]
+
+
+def _limits(
+    summary: Summary, lone: int, is_input: Tensor, constants: Constants
+) -> tuple[Tensor, Tensor]:
+    """A margin around all but the `lone` most extreme values at each end, and any code."""
+    values, weights, others = summary
+    counts = weights.clamp(min=1) * (weights > 0)
+    low, high = _range(values, counts, lone)
+    second, last_but_one = _range(values, counts.clamp(max=1), 1)
+
+    def is_far(gap: Tensor, others_range: Tensor) -> Tensor:
+        return (others_range > 0) & (gap > constants.code_distance * others_range)
+
+    far = is_far(values - last_but_one, last_but_one - low) | is_far(second - values, high - second)
+    rare = weights < constants.code_share * (weights.sum(1, keepdim=True) + others[:, :1])
+    low, high = _range(values, counts * ~(is_input & far & rare), lone)
+    # Where the others are all equal, nothing says what is far from them.
+    least, most = _range(values, counts, 0)
+    low, high = low.where(low < high, least), high.where(low < high, most)
+    return low - constants.margin * (high - low), high + constants.margin * (high - low)
+
+
+def _range(values: Tensor, counts: Tensor, skipped: int) -> tuple[Tensor, Tensor]:
+    """The least and the greatest of rising values, without `skipped` at each end."""
+    low = values.masked_fill(counts.cumsum(1) <= skipped, math.inf)
+    high = values.masked_fill(counts.flip(1).cumsum(1).flip(1) <= skipped, -math.inf)
+    return low.amin(1, keepdim=True), high.amax(1, keepdim=True)

@@ -1,0 +1,182 @@
+"""The default's refit against its statement in NumPy, and the faults that must not pass for it."""
+
+import inspect
+import math
+import textwrap
+
+import numpy as np
+import pytest
+import torch
+from reference_refit import Reference
+
+import ensemble_torch as et
+from ensemble_torch.model import draws
+from ensemble_torch.solvers import ClosedForm, LastLayer, closed_form
+from ensemble_torch.solvers.exact import ExactSolver
+from ensemble_torch.tuning import priors
+from ensemble_torch.tuning.posterior import Evidence
+from ensemble_torch.tuning.schedule import refits_in
+
+PROBE = np.random.default_rng(1).normal(size=(4, 3)) * [1, 10, 1] + [0, 100, 0]
+
+
+def plant(monkeypatch, owner, name, right, wrong):
+    """Replaces a piece of a function's source, which must be there."""
+    function = getattr(owner, name)
+    source, found = textwrap.dedent(inspect.getsource(function)), {}
+    assert source.count(right) == 1
+    exec(source.replace(right, wrong), dict(function.__globals__), found)
+    monkeypatch.setattr(owner, name, found[name])
+
+
+def log(rows):
+    """A drifting column, a rare category, unequal noise, and two wild values."""
+    rng = np.random.default_rng(0)
+    x, arm = rng.normal(size=(rows, 3)), rng.choice(3, rows, p=[0.6, 0.3, 0.1])
+    reward = 5 + 3 * x[:, 0] + arm * np.abs(x[:, 0]) + (0.3 + arm) * rng.normal(size=rows)
+    x[:, 1], x[:, 2] = 100 + 10 * x[:, 1] + np.arange(rows) / 10, x[:, 2] > 1.2
+    x[50, 0], reward[70] = 12, 90
+    return x, arm, reward
+
+
+def side_by_side(head, rows, data=log, members=4, **settings):
+    """The agent and the reference, after each refit."""
+    networks = None if head.linear else 2
+    agent = et.EnsembleSampling(
+        head, members, seed=0, dtype="float64", networks=networks, **settings
+    )
+    reference, model = Reference(3, 3, settings.get("forgetting", 0)), agent._model
+    x, arm, reward = data(rows)
+
+    def hidden(layer):
+        return lambda z: np.maximum(np.c_[z, np.ones(len(z))] @ layer.mT.numpy(), 0)
+
+    for stop in refits_in(0, rows, model.refits, model.loss.retention):
+        new = [column[model.count : stop] for column in (x, arm, reward)]
+        agent.observe(*new)
+        reference.refit(*new, None if head.linear else hidden(model.solver.snapshot["weight0"][0]))
+        yield agent, reference
+
+
+def largest_gap(head, rows, **settings):
+    gaps = []
+    for agent, reference in side_by_side(head, rows, **settings):
+        if not reference.noise_std:  # Until two rewards have differed, there are no units.
+            continue
+        networks, figures = agent._model.networks, agent.diagnostics()
+        found = agent.predict(PROBE).unflatten(1, (-1, networks)).mean(1)
+        for arm in range(3):
+            gaps.append(found[..., arm].T.numpy() - reference.predict(PROBE, np.full(4, arm))[0])
+        gaps += [figures[name] - getattr(reference, name) for name in ("noise_std", "temperature")]
+        gaps.append(agent._model.temperature()[0].numpy() - reference.arm_temperatures)
+    return max(np.abs(gap).max() for gap in gaps)
+
+
+@pytest.mark.parametrize(
+    "head", [et.LinearHead(3, 3), et.MLPHead(3, 3, (5,))], ids=["linear", "mlp"]
+)
+def test_means_noise_and_temperatures_are_the_references(head):
+    assert largest_gap(head, 320) < 1e-5
+
+
+def test_so_they_are_where_one_arm_always_pays_most():
+    def beaten(rows):
+        x, arm, reward = log(rows)
+        return x, arm, np.tanh(reward) - 3 * arm
+
+    *_, (_, reference) = side_by_side(et.LinearHead(3, 3), 96, beaten)
+    assert reference.arm_temperatures.min() > 1
+    assert largest_gap(et.LinearHead(3, 3), 96, data=beaten) < 1e-5
+
+
+def test_rows_that_are_folded_into_sums_count_in_full(monkeypatch):
+    monkeypatch.setattr(closed_form, "_FEWEST_KEPT", 20)
+    assert largest_gap(et.LinearHead(3, 3), 320) < 1e-5
+    plant(monkeypatch, ClosedForm, "_fold", "urgency.argsort", "(0 * urgency).argsort")
+    assert largest_gap(et.LinearHead(3, 3), 1152) > 1e-3
+
+
+def test_folded_products_with_a_context_follow_the_scales(monkeypatch):
+    def predictions():
+        x, _, reward = log(320)
+        agent = et.EnsembleSampling(et.LinearHead(2, context=1), seed=0)
+        agent.observe(x[:, None, :2], np.zeros(320), reward, context=x[:, 1:2] + x[:, 2:])
+        return agent.predict(PROBE[:, :2], context=[110]).mean(0)
+
+    whole = predictions()
+    monkeypatch.setattr(closed_form, "_FEWEST_KEPT", 20)
+    torch.testing.assert_close(predictions(), whole)
+
+
+@pytest.mark.parametrize(
+    "head", [et.LinearHead(3, 3), et.MLPHead(3, 3, (5,))], ids=["linear", "mlp"]
+)
+def test_each_row_is_forgotten_by_its_own_age(head, monkeypatch):
+    assert largest_gap(head, 224, forgetting=0.02) < 1e-5
+    if head.linear:  # Once for each refit, and not for each row.
+        plant(monkeypatch, ClosedForm, "refit", "retention ** new.arm.shape[1]", "retention")
+        assert largest_gap(head, 224, forgetting=0.02) > 0.01
+
+
+def covariance_errors(members, redraws):
+    """How far the members' second moments lie from the reference's, in standard errors."""
+    *_, (agent, reference) = side_by_side(et.LinearHead(3, 3), 80, members=members)
+    x, arm = PROBE[[0, 1, 0, 0]], np.array([0, 0, 1, 2])
+    (mean,), (cov,) = reference.predict(x, arm)
+    model, (sums, repeats), moments = agent._model, agent._model.solver.sums(0), []
+    evidence = Evidence.of(sums, model.likelihood.std.square())
+    posterior = priors.posterior(evidence, model.tuner.prior, model.solver.groups(sums))
+    for _ in range(redraws):
+        model.solver.redraw(evidence, posterior, repeats)
+        deviations = agent.predict(x)[range(4), :, arm].numpy() - mean[:, None]
+        white = np.linalg.solve(np.linalg.cholesky(cov), deviations)
+        moments.append(white @ white.T / members - np.eye(4))
+    moments = np.array(moments)
+    moments = np.c_[moments.reshape(redraws, -1), moments.trace(axis1=1, axis2=2)]
+    return np.abs(moments.mean(0) / moments.std(0, ddof=1)).max() * math.sqrt(redraws)
+
+
+def test_ten_members_have_the_posteriors_covariance_within_and_between_arms(monkeypatch):
+    assert covariance_errors(10, 200) < 4
+    plant(monkeypatch, draws, "_centring", "size / (size - 1)", "(size - 1) / size")
+    assert covariance_errors(10, 200) > 6
+
+
+def spread_error(agent, expected):
+    """How far the first arm's members are from this deviation, in standard errors."""
+    found = agent.predict([0.0])[:, 0]
+    found = found.logit() if agent._model.likelihood.bounds == (0, 1) else found
+    return abs(found.std() / expected - 1) * math.sqrt(2 * len(found))
+
+
+def test_past_the_capacity_the_spread_is_that_of_the_rows_that_are_stored(monkeypatch):
+    """The mean is then a sample's, and a spread that went on shrinking would hide its error."""
+
+    def error():
+        solver = LastLayer(capacity=256)
+        agent = et.EnsembleSampling(et.LinearHead(1, 1), 2000, solver=solver, seed=0)
+        agent.observe(
+            np.zeros((4096, 1)), np.zeros(4096), np.random.default_rng(0).normal(size=4096)
+        )
+        return spread_error(agent, agent.diagnostics()["noise_std"] / math.sqrt(256))
+
+    assert error() < 4
+    for wrong in ("repeats", "1"):
+        with monkeypatch.context() as patch:
+            plant(patch, ExactSolver, "redraw", "repeats**0.5", wrong)
+            assert error() > 10
+
+
+def test_clicks_between_refits_narrow_the_members_as_laplace_says(monkeypatch):
+    """Refits come at 128 and 256 rows, so nearly half of these are learned between them."""
+
+    def error():
+        head, solver = et.LinearHead(1, 1, prior_cov=4.0), LastLayer(refreshes=1)
+        agent = et.EnsembleSampling(head, 2000, None, solver, 0, likelihood="bernoulli")
+        for row in range(255):
+            agent.observe([0.0], 0, row % 5 == 2)
+        return spread_error(agent, (1 / 4 + 255 * 0.2 * 0.8) ** -0.5)
+
+    assert error() < 4
+    plant(monkeypatch, ExactSolver, "add", "rsqrt()", "reciprocal()")
+    assert error() > 8
