@@ -112,7 +112,7 @@ def test_the_table_and_the_scores_equal_figures_computed_directly(command):
     for name in ("linear", "quadratic", "stars"):
         environment = problems.PROBLEMS[name].environment(None)
         players = [et.agents.ES(head="mlp"), et.agents.Greedy(head="mlp")]
-        players += [et.agents.LinUCB(alpha=alpha, head="linear") for alpha in (1.0, 3.0)]
+        players += [et.agents.LinUCB(alpha=alpha, head="linear") for alpha in (0.25, 0.5, 1.0)]
         default, greedy, *ucbs = (et.simulate(environment, each, 30, 3, seed=5) for each in players)
         ucb = min(ucbs, key=lambda result: result.regret)
         ratios[name] = default.regret / min(greedy.regret, ucb.regret)
