@@ -127,14 +127,14 @@ def test_the_table_and_the_scores_equal_figures_computed_directly(command):
 def test_a_stopped_command_continues_and_other_settings_do_not(command, tmp_path):
     flags = "--problems wheel clicks --agents linear linucb --steps 10"
     _, report, progress = command(flags)
-    assert len(progress.splitlines()) == 6
+    assert len(progress.splitlines()) == 8
     assert command(flags) == (0, report, "")
 
     next((tmp_path / "out").glob("clicks-linear-*")).unlink()
     _, again, progress = command(flags)
     assert again == report and progress.startswith("1/1 clicks linear")
     for change in ("--seed 1", "--steps 11", "--runs 2"):
-        assert len(command(f"{flags} {change}")[2].splitlines()) == 6
+        assert len(command(f"{flags} {change}")[2].splitlines()) == 8
 
 
 def test_every_usual_agent_plays_arms_candidates_and_no_context(command):
