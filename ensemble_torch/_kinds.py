@@ -81,6 +81,8 @@ def create(what: str, make: Callable[..., Any], settings: Mapping[str, Any]) -> 
 
 def _snapshot(value: Any) -> Any:
     """A copy of an argument's numbers, which the caller may go on to change."""
+    if isinstance(value, torch.nn.Module):  # The head has its own copy, and a file holds no code.
+        return type(value)
     if isinstance(value, Mapping):
         return {key: _snapshot(item) for key, item in value.items()}
     if isinstance(value, torch.Tensor):

@@ -1,18 +1,21 @@
 """Keeps the caller's torch modes away from an agent.
 
-A tensor made in inference mode can never be trained, and autocast changes what products return.
+A tensor made in inference mode can never be trained, and autocast changes what products return. A
+default device would claim the tensors that an agent on the CPU makes.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import is_autocast_enabled, is_grad_enabled, is_inference_mode_enabled
+from torch._C import _len_torch_function_stack
 
 
 def are_ordinary() -> bool:
     """A quick test, so that a single step need not pay for `ordinary`."""
-    return is_grad_enabled() and not (is_inference_mode_enabled() or is_autocasting())
+    is_special = is_inference_mode_enabled() or is_autocasting() or _len_torch_function_stack()
+    return is_grad_enabled() and not is_special
 
 
 def is_autocasting() -> bool:
@@ -28,4 +31,12 @@ def ordinary() -> Iterator[None]:
         torch.autocast("cpu", enabled=False),
         torch.autocast("cuda", enabled=False),
     ):
+        yield
+
+
+@contextmanager
+def on_the_cpu() -> Iterator[None]:
+    """`ordinary`, with the CPU as the default device. Naming one slows every call to torch."""
+    is_moved = torch.get_default_device().type != "cpu"
+    with ordinary(), torch.device("cpu") if is_moved else nullcontext():
         yield

@@ -14,11 +14,12 @@ from ensemble_torch.model import likelihoods
 from ensemble_torch.model.draws import Draws, Randomness, gaussian
 from ensemble_torch.model.loss import Loss
 from ensemble_torch.model.scaler import FollowingScaler, Scaler
-from ensemble_torch.nn.draws import mixed
-from ensemble_torch.solvers import Adam, ClosedForm, GradientSolver, LastLayer
+from ensemble_torch.nn.draws import mixed, row_keys
+from ensemble_torch.solvers import SGD, Adam, ClosedForm, GradientSolver, LastLayer, Solver
 from ensemble_torch.solvers.buffer import Buffer
 from ensemble_torch.solvers.exact import ExactSolver
 from ensemble_torch.solvers.kinds import build_solver
+from ensemble_torch.solvers.optimizers import Optimizers
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Streams
 from ensemble_torch.tuner import Tuner
@@ -29,7 +30,7 @@ _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 MEMBERS, NETWORKS = 10, 5
 _MOST_MEMBERS, _MOST_WEIGHTS = 600, 2**22  # For the default, which grows with the arms.
 _HIDDEN = 64  # A guess, since a head is set up for a given number of members.
-_CLICK_GAIN = 5.0  # It widens a head's default prior to suit log-odds.
+_LOG_GAIN = 5.0  # It widens a head's default prior to suit log-odds, or a count's logarithm.
 _FITTED_ROWS = 8000  # `fit` trains on a shorter log as if it came again until it had this many.
 _AT_ONCE = 2**14  # Rows that pass through the members together, which bounds the memory.
 
@@ -53,21 +54,23 @@ class Ensemble(Stateful):
         noise_std: float | None = None,
         solver: _kinds.Spec = None,
         dtype: Any = None,
-        likelihood: str = "gaussian",
+        likelihood: Any = "gaussian",
         forgetting: float = 0.0,
         draws: Draws = Draws(),  # noqa: B008
         networks: int | None = None,
         constants: Constants = Constants(),  # noqa: B008
+        optimizer: _kinds.Spec = None,
     ) -> None:
         if _checks.number("forgetting", forgetting, 0, 1) == 1:
             raise ValueError("forgetting must be below 1: it is the share that each step forgets")
         self.runs, self.device, self.head = runs, streams.device, copy.deepcopy(head)
         self.user_units = noise_std is not None or head._has_prior
-        clicks = _checks.choice("likelihood", likelihood, ["gaussian", "bernoulli"]) == "bernoulli"
-        default = head._default_solver(self.user_units)
-        if clicks and default == "closed-form":
-            default = "last-layer"  # Clicks have no closed form, and need their rows again.
-        self.solver = build_solver(solver, default)
+        family = likelihoods.find_family(likelihood)
+        self.solver = build_solver(solver, self._default_solver(family, optimizer is not None))
+        if optimizer is not None:
+            if type(stepping := self.stepping) not in (Adam, SGD):
+                raise ValueError('optimizer= replaces the steps of "last-layer", "adam" or "sgd"')
+            stepping.optimizers = Optimizers(optimizer)  # type: ignore[attr-defined]
         name = str(dtype or self.solver.dtype).removeprefix("torch.")
         self.dtype = _DTYPES[_checks.choice("dtype", name, _DTYPES)]
         is_exact = isinstance(self.solver, ExactSolver)
@@ -80,16 +83,16 @@ class Ensemble(Stateful):
         self.head.setup(runs, members, streams.open("head"), self.dtype, self.user_units)
         self.members, self.networks = members, self._networks(members, networks)
         _memory.require("this model", runs * self._least_bytes(), self.device)
-        self.likelihood = self._likelihood(clicks, noise_std, draws, constants)
-        if clicks:  # The likelihood turns unit draws into weights, and applies their scale.
+        self.likelihood = self._likelihood(family, noise_std, draws, constants)
+        if family:  # The likelihood turns unit draws into weights, and applies their scale.
             draws = replace(draws, perturbation_scale=1.0)
         if draws.prior_scale is None:
             draws = replace(draws, prior_scale=float(not (head.linear or is_exact)))
-        groups = 0 if self.user_units else self.networks if is_exact else int(not clicks)
+        groups = 0 if self.user_units else self.networks if is_exact else int(not family)
         self.randomness = Randomness(draws, runs, self.members, self.networks, groups, streams)
         self.scaler = Scaler(self.head, self.dtype)
         if tuning := None if self.user_units else constants:
-            self.scaler = FollowingScaler(self.head, self.dtype, runs, self.device, not clicks)
+            self.scaler = FollowingScaler(self.head, self.dtype, runs, self.device, not family)
         parts = self.head, self.likelihood, self.randomness, self.scaler
         self.loss = Loss(*parts, 1 - forgetting, tuning)
         self.solver.start(self.loss, streams.open("replay"))
@@ -97,7 +100,7 @@ class Ensemble(Stateful):
 
         self.refits = self.solver.refreshes or (schedule.REFITS if tuning else 0)
         self.count, self.recent = 0, Buffer(limit=8)
-        self.takes_arrays = self._takes_arrays() and not clicks
+        self.takes_arrays = self._takes_arrays() and not family
         """Whether `outputs`, and `learn` for one row, also take NumPy arrays, which are quicker."""
 
     def embed(self, x: Tensor) -> Tensor:
@@ -159,6 +162,11 @@ class Ensemble(Stateful):
             self.tuner.add_arms(count)
 
     @property
+    def stepping(self) -> Solver:
+        """The solver that trains the hidden layers."""
+        return self.solver.network if isinstance(self.solver, LastLayer) else self.solver
+
+    @property
     def anchors(self) -> dict[str, Tensor]:
         """Laid out like the solver's weights."""
         return self.solver.anchors if isinstance(self.solver, ExactSolver) else self.loss.anchors
@@ -176,8 +184,7 @@ class Ensemble(Stateful):
 
     def strayed(self) -> Tensor:
         """(runs,): whether steps have carried the weights to where no minimum is likely to lie."""
-        stepping = self.solver.network if isinstance(self.solver, LastLayer) else self.solver
-        if isinstance(stepping, GradientSolver):
+        if isinstance(stepping := self.stepping, GradientSolver):
             return stepping.strayed()
         return torch.zeros(self.runs, dtype=torch.bool, device=self.device)
 
@@ -226,6 +233,13 @@ class Ensemble(Stateful):
         width = self.solver.own_width if isinstance(self.solver, ClosedForm) else 0
         return schedule.refits_in(self.count, rows, refits, self.loss.retention, width)
 
+    def _default_solver(self, family: likelihoods.Family | None, has_optimizer: bool) -> str:
+        default = self.head._default_solver(self.user_units)
+        if (has_optimizer and self.head.linear) or (family and not likelihoods.is_curved(family)):
+            return "adam"
+        # Only the Gaussian has a closed form. The others need their rows again.
+        return "last-layer" if family and default == "closed-form" else default
+
     def _default_members(self, draws: Draws) -> int:
         """A batch explores no more arms than there are members, so many arms get more of them."""
         is_cheap = isinstance(self.solver, ExactSolver) and not self.user_units
@@ -244,15 +258,19 @@ class Ensemble(Stateful):
         return 1 if self.head.linear or not own_hidden else wanted or min(NETWORKS, members)
 
     def _likelihood(
-        self, clicks: bool, noise_std: float | None, draws: Draws, constants: Constants
+        self,
+        family: likelihoods.Family | None,
+        noise_std: float | None,
+        draws: Draws,
+        constants: Constants,
     ) -> likelihoods.Likelihood:
-        if clicks:
+        if family:
             if noise_std is not None or draws.perturbation is not gaussian:
                 raise ValueError(
-                    "the Bernoulli likelihood has no noise_std and no perturbation law"
+                    "only the Gaussian likelihood has noise_std and a perturbation law"
                 )
-            gain = 1.0 if self.user_units else _CLICK_GAIN
-            return likelihoods.CrossEntropy(gain, draws.perturbation_scale)
+            gain = 1.0 if self.user_units else _LOG_GAIN
+            return likelihoods.Weighted(family, gain, draws.perturbation_scale)
         if noise_std is None and self.user_units:
             raise ValueError(
                 "prior_mean and prior_cov are in your units, so they need noise_std too; "
@@ -280,6 +298,7 @@ class Ensemble(Stateful):
         counts = {n: self.members if n in self.head.per_arm else self.networks for n in shapes}
         weights = sum(counts[name] * shape.numel() for name, shape in shapes.items())
         width = sum(shapes[name][1:].numel() for name in self.head.per_arm if name in shapes)
+        width = min(width, 256) if self.head._is_users_network and not self.user_units else width
         covariances = self.networks * self.head.outputs * width**2
         copies = (2 if self.user_units else 8) * isinstance(self.solver, ExactSolver)
         return 8 * (3 * weights + copies * covariances)
@@ -287,7 +306,6 @@ class Ensemble(Stateful):
 
 def _shuffled(x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
     """(runs, rows): an order that looks random, and is the same however the rows came."""
-    table = torch.cat([x, arm.unsqueeze(2), reward.unsqueeze(2)], 2).double()
-    key = mixed(table.view(torch.int64) + torch.arange(table.shape[2], device=x.device)).sum(2)
+    key = row_keys(torch.cat([x, arm.unsqueeze(2), reward.unsqueeze(2)], 2))
     # Sorting puts equal rows together, and their places part them again.
     return key.argsort(1)[:, mixed(torch.arange(x.shape[1], device=x.device)).argsort()]

@@ -107,7 +107,7 @@ class Result:
         return float(self.regrets.std()) / math.sqrt(runs) if runs > 1 else math.nan
 
 
-@_modes.ordinary()
+@_modes.on_the_cpu()
 def simulate(
     environment: Environment,
     agent: Playable,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import Weights, played
-from ensemble_torch.model.likelihoods import CrossEntropy
+from ensemble_torch.model.likelihoods import Weighted
 from ensemble_torch.model.loss import Loss, widen
 from ensemble_torch.model.scaler import FollowingScaler
 from ensemble_torch.solvers import LastLayer, Solver
@@ -120,12 +120,12 @@ class Tuner(Stateful):
         rows = rows._replace(reward=reward.clamp(low, high))
 
         # Until two rewards have differed, the outputs have no unit, and stand for their one value.
-        has_unit = (self.noise > 0).unsqueeze(2) | (not self.scaler.scales_rewards)
+        has_unit = (self.noise > 0).unsqueeze(2)
 
         def misses(outputs: Tensor) -> Tensor:
-            forecasts = self.loss.likelihood.mean(has_unit * outputs).clamp(
-                low[..., None], high[..., None]
-            )
+            if isinstance(likelihood := self.loss.likelihood, Weighted):
+                return likelihood.misses(outputs.double(), rows.reward)
+            forecasts = (has_unit * outputs).clamp(low[..., None], high[..., None])
             return unit[..., None] * (rows.reward.unsqueeze(1) - forecasts)
 
         if not isinstance(solver, ExactSolver):
@@ -147,10 +147,11 @@ class Tuner(Stateful):
         """In the output's units: the variance that priors are multiples of, and each arm's σ²."""
         likelihood, constants, unit = self.loss.likelihood, self.constants, self.scaler.unit()
         networks = self.solver.network_likelihood if isinstance(self.solver, LastLayer) else None
-        if isinstance(likelihood, CrossEntropy):  # Its linearised rows carry their own noise.
+        if isinstance(likelihood, Weighted):  # Its linearised rows carry their own noise.
             rows = self.record.plays.sum(1)[:, None, None]
-            likelihood.base = torch.logit((rows * mean + 1) / (rows + 2)).to(self.loss.dtype)
-            if isinstance(networks, CrossEntropy):
+            if link := likelihood.family.link:
+                likelihood.base = link((rows * mean + 1) / (rows + 2)).to(self.loss.dtype)
+            if isinstance(networks, Weighted):
                 networks.base = likelihood.base
             return torch.full_like(variance, likelihood.gain**-2), torch.ones_like(self.record.rows)
         pooled, own = record.find_noise(self.record, variance, constants)

@@ -40,7 +40,7 @@ def test_members_are_draws_from_the_beta_posterior():
 
 
 def test_the_posterior_check_rejects_unperturbed_clicks(monkeypatch):
-    monkeypatch.setattr(likelihoods.CrossEntropy, "_weight", lambda self, rows: 1.0)
+    monkeypatch.setattr(likelihoods.Weighted, "_weight", lambda self, rows: 1.0)
     assert posterior_z_scores(20) > 4
 
 

@@ -5,6 +5,7 @@ import json
 import math
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -92,8 +93,16 @@ def test_an_experiment_file_uses_all_four_from_any_folder(tmp_path, monkeypatch)
 
 def test_the_convolutional_ensemble_learns_digits(load):
     steps = 200
-    ensemble = load("digits").compare(steps, runs=1)["ensemble"]
-    assert ensemble.regret < 0.9 * steps - 6 * math.sqrt(0.9 * 0.1 * steps)
+    results = load("digits").compare(steps, runs=1)
+    for name in ("CNN", "shared CNN"):
+        assert results[name].regret < 0.9 * steps - 6 * math.sqrt(0.9 * 0.1 * steps)
+
+
+def test_a_frozen_language_model_routes_messages(load):
+    pytest.importorskip("transformers")
+    messages = pd.read_csv(EXPERIMENTS / "examples" / "messages.csv")
+    right = load("route_text").route(messages, "sentence-transformers/all-MiniLM-L6-v2")[60:]
+    assert sum(right) / 60 > 0.25 + 6 * math.sqrt(0.25 * 0.75 / 60)
 
 
 def test_the_members_disagree_more_about_unseen_digits(load, tmp_path):

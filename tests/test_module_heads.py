@@ -161,6 +161,10 @@ class Noisy(nn.Linear):
         return super().forward(x + torch.randn_like(x))
 
 
+def batch_statistics():
+    return nn.BatchNorm1d(2, track_running_stats=False)
+
+
 class Recurrent(nn.GRU):
     def forward(self, x):
         return super().forward(x[:, None])[0]
@@ -169,9 +173,10 @@ class Recurrent(nn.GRU):
 @pytest.mark.parametrize(
     ("factory", "message"),
     [
-        (lambda: nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)), "'1' .BatchNorm1d.*GroupNorm"),
-        (lambda: nn.Sequential(nn.Dropout(), nn.Linear(4, 2)), "'0' .Dropout. cannot be stacked"),
-        (lambda: Recurrent(4, 2, batch_first=True), "recurrent"),
+        (lambda: nn.Sequential(nn.Linear(4, 2), batch_statistics()), "track statistics"),
+        (lambda: Recurrent(4, 2), "batch_first=True"),
+        (lambda: nn.GRU(4, 2), "pool a sequence"),
+        (lambda: nn.Embedding(9, 2), "as example="),
         (lambda: Noisy(4, 2), "must not draw random numbers"),
         (lambda: nn.Linear(3, 2), r"does not take rows of shape \(4,\)"),
         (lambda: nn.Linear(4, 3), "must give 2 outputs"),
@@ -217,10 +222,9 @@ def test_a_trained_backbone_starts_as_given_and_moves_as_one():
     assert torch.equal(nn.utils.parameters_to_vector(backbone.parameters()), given)
 
 
-@pytest.mark.parametrize("trained", [False, True])
-def test_a_saved_agent_holds_its_backbones_weights(trained, tmp_path):
+def test_a_saved_agent_holds_the_weights_of_a_trained_backbone(tmp_path):
     def head(seed):
-        return et.BackboneHead(fixed(convolution, seed), IMAGE, 2, trained=trained)
+        return et.BackboneHead(fixed(convolution, seed), IMAGE, 2, trained=True)
 
     agent = et.EnsembleSampling(head(1), seed=0)
     play(agent, 3)
@@ -277,11 +281,11 @@ def test_a_shape_must_fit_the_task():
     [
         (8, nn.Identity, None, "LastLayer"),
         (8, nn.Identity, 1.0, "Adam"),
-        (8, nn.Tanh, None, "Adam"),
-        (300, nn.Identity, None, "Adam"),
+        (8, nn.Tanh, None, "LastLayer"),
+        (300, nn.Identity, None, "LastLayer"),
     ],
 )
-def test_a_narrow_last_layer_is_solved_exactly_by_default(width, ending, noise_std, solver):
+def test_any_last_layer_is_solved_exactly_by_default(width, ending, noise_std, solver):
     def module():
         return nn.Sequential(nn.Linear(2, width), nn.ReLU(), nn.Linear(width, 3), ending())
 

@@ -32,7 +32,9 @@ class _Column(Head):
         row = torch.zeros(loss.runs, 1, self.features, dtype=torch.float64, device=loss.device)
         row = loss.scaler.embed(loss.scaler.encode(row))
         loss.head.last_hidden(network.weights, row)  # A head with no such layer says so now.
-        prior = readout_prior(loss, readout_names(loss)).to(loss.device, loss.dtype)
+        if not (names := readout_names(loss)):
+            raise ValueError("a hypermodel needs a module whose output is that of an nn.Linear")
+        prior = readout_prior(loss, names).to(loss.device, loss.dtype)
         # The prior's shape moves into φ, so that one learning rate suits all the weights.
         root = prior.root()
         self.mixing = root / root[0, 0]

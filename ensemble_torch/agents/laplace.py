@@ -104,9 +104,10 @@ def _linearised(model: Ensemble, x: Tensor, arm: Tensor) -> tuple[Tensor, Tensor
     Each row is made a run, with its own copy of the weights, so that one pass gives every gradient.
     """
     weights, priors = model.solver.weights, model.loss.priors
-    copies = {n: weights[n].repeat_interleave(arm.shape[1], 0).requires_grad_() for n in priors}
+    copies = {name: weight.repeat_interleave(arm.shape[1], 0) for name, weight in weights.items()}
+    leaves = [copies[name].requires_grad_() for name in priors]
     output = played(model.head.forward(copies, x.flatten(0, 1).unsqueeze(1)), arm.reshape(-1, 1))
-    slopes = torch.autograd.grad(output.sum(), [*copies.values()], materialize_grads=True)
+    slopes = torch.autograd.grad(output.sum(), leaves, materialize_grads=True)
     gradient = torch.cat([*map(_whitened, slopes, priors.values())], 1)
     return output.detach().view(arm.shape), gradient.unflatten(0, arm.shape)
 

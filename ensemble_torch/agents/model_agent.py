@@ -30,6 +30,7 @@ class ModelAgent(Agent):
     _saved = {"model": "model"}
     transient: ClassVar[tuple[str, ...]] = ("head", "solver", "run", "noise_std", "dtype")
     transient += ("likelihood", "forgetting", "_networks", "_temperature", "_may_add_members")
+    transient += ("_optimizer",)
     members = 1
     _may_add_members = False  # Whether `members` is a default, which the model may raise.
     _constants = Constants()
@@ -42,18 +43,19 @@ class ModelAgent(Agent):
         noise_std: float | str | None = None,
         solver: _kinds.Spec = None,
         dtype: Any = None,
-        likelihood: str = "gaussian",
+        likelihood: Any = "gaussian",
         forgetting: float = 0.0,
         *,
         networks: int | None = None,
         temperature: float | None = None,
+        optimizer: _kinds.Spec = None,
     ) -> None:
         if temperature is not None and not self._has_temperature:
             raise ValueError(f"{type(self).__name__} takes no temperature")
         self._temperature = (
             None if temperature is None else _checks.number("temperature", temperature, 0)
         )
-        self._networks = networks
+        self._networks, self._optimizer = networks, optimizer
         self.head, self.noise_std, self.solver = head, noise_std, solver
         self.dtype, self.likelihood, self.forgetting = dtype, likelihood, forgetting
 
@@ -70,9 +72,16 @@ class ModelAgent(Agent):
         clicks = self.likelihood == "bernoulli" and self.noise_std is task.noise_std is None
         head = self._make_head(task, with_prior=noise_std is not None or clicks)
         solver, draws = self._make_solver(streams), self._draw_settings()
-        settings = self.dtype, self.likelihood, self.forgetting, draws, self._networks
+        settings = (
+            self.dtype,
+            self.likelihood,
+            self.forgetting,
+            draws,
+            self._networks,
+            self._constants,
+        )
         members = None if self._may_add_members and self.members == MEMBERS else self.members
-        return Ensemble(head, runs, streams, members, noise_std, solver, *settings, self._constants)
+        return Ensemble(head, runs, streams, members, noise_std, solver, *settings, self._optimizer)
 
     def as_rows(self, x: Tensor) -> Tensor:
         """(runs, rows, features): the candidates, or the context as one row."""

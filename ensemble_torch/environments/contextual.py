@@ -80,7 +80,7 @@ class Classification(ShuffledRows):
             raise ValueError("labels must be whole numbers, counted from 0")
         self.labels = torch.from_numpy(classes).long()
         count = int(classes.max()) + 1
-        self.payoffs = torch.eye(count, dtype=torch.float64)
+        self.payoffs = torch.from_numpy(np.eye(count))
         self.task = Task(features=self.x.shape[1], actions=count)
 
     def setup(self) -> None:
@@ -101,7 +101,7 @@ class RiskyMushroom(Classification):
         super().__init__(x, labels)
         if self.task.actions != 2:
             raise ValueError(f"risky mushroom needs two classes, not {self.task.actions}")
-        self.payoffs = torch.tensor([[0.0, 5.0], [0.0, -15.0]], dtype=torch.float64)
+        self.payoffs = torch.from_numpy(np.array([[0.0, 5.0], [0.0, -15.0]]))
 
     def reward(self, action: Tensor, mean: Tensor) -> Tensor:
         gamble = 5 - 40 * (self.random.uniform(self.runs) < 0.5).double()

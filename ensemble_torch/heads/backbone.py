@@ -1,55 +1,72 @@
 """One network that all members share, under a head of their own."""
 
 import copy
-import math
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ensemble_torch import _checks, _kinds
+from ensemble_torch import _checks, _kinds, _modes
 from ensemble_torch.gaussian import Gaussian
-from ensemble_torch.heads import stacking
-from ensemble_torch.heads.base import Backprop, Weights
+from ensemble_torch.heads import builds
+from ensemble_torch.heads.base import Arms, Backprop, Weights
 from ensemble_torch.heads.module import prior_around
+from ensemble_torch.heads.recent import Recent
+from ensemble_torch.heads.user_module import Factory, UserModule
 from ensemble_torch.heads.wrapper import Wrapper, build_inner
+from ensemble_torch.nn.calls import dense_buffers
 from ensemble_torch.nn.global_random import seeded
 from ensemble_torch.streams import Stream
 
 _PREFIX = "backbone."
+_CENTRE, _SPREAD = "/centre", "/spread"  # Buffers of a trained backbone's output.
+_MOMENTUM = 0.1
 
 
 class BackboneHead(Wrapper):
     """Members are `head`s, by name or table of settings, on the output of one `backbone`.
 
-    `backbone` is a module, which is copied, or a factory. It gets inputs as they are, and runs in
-    evaluation mode. A frozen one runs once for each row, and a linear head on it is solved
-    exactly. A `trained` one learns from all members together, anchored to where it started.
+    `backbone` is a module, which is copied, or a factory. It gets its inputs as they are, and
+    `features`, `example` and `context` describe them as in `ModuleHead`. A frozen one runs once for
+    each row, and a linear head on it is solved exactly. A `trained` one learns from all members
+    together, anchored to where it started.
     """
 
-    _saved = {"module": "module"}
+    _saved = {"module": "module", "recent_outputs": "recent"}
 
+    @_modes.on_the_cpu()
     def __init__(
         self,
-        backbone: nn.Module | stacking.Factory,
-        features: stacking.Shape,
-        arms: int | None = None,
+        backbone: nn.Module | Factory,
+        features: Any = None,
+        arms: Arms = None,
         head: _kinds.Spec = "linear",
         trained: bool = False,
+        *,
+        example: Any = None,
+        context: Any = 0,
     ) -> None:
-        shape, self.trained = stacking.input_shape(features), _checks.flag("trained", trained)
+        layouts = builds.layouts_of(features, example, context)
+        self.trained, self.recent = _checks.flag("trained", trained), Recent()
         with seeded(0):
-            if isinstance(backbone, nn.Module):
-                self.module = copy.deepcopy(backbone).eval()
-            else:
-                self.module = stacking.build(backbone)
-            trial = torch.zeros(2, *shape)
-            width = stacking.try_rows(self.module, trial).shape[1]
-            stacking.require_repeatable(self.module, trial)
+            first, other = (_as_module(backbone, layouts) for _ in range(2))
+            own = builds.own_tensors(first) if trained else {}
+            given = (common := builds.common_names(first, other)) - own.keys()
+            self.module, trial = (
+                UserModule(first, layouts, given),
+                builds.trial_rows(layouts, False),
+            )
+            width = builds.require_repeatable(self.module, trial).shape[1]
             if trained:
-                stacking.make_stackable(self.module, shape)
+                builds.require_trainable(self.module, trial)
         super().__init__(build_inner(head, width, arms))
-        self.features, self.input_shape = math.prod(shape), shape
-        self.linear = self.inner.linear and not trained
+        self._context = _checks.shape(1, arms, sum(layout.size for layout in layouts[1:]))[3]
+        self.features = layouts[0].size + self._context
+        self._use_layouts(layouts)
+        if trained and common >= own.keys():
+            self._pretrained += tuple(self._own_priors())
+        self.linear, self._is_users_network = self.inner.linear and not trained, trained
         # It is a frozen backbone's output that is standardised. A trained one's keeps moving.
         self.standardize = self.inner.standardize and not trained
 
@@ -57,7 +74,8 @@ class BackboneHead(Wrapper):
         self, runs: int, members: int, random: Stream, dtype: torch.dtype, user_units: bool
     ) -> None:
         super().setup(runs, members, random, dtype, user_units)
-        self.module.to(random.device, dtype if self.trained else None)
+        self.module.start(random, dtype if self.trained else None)
+        self.normalises = not user_units
         own = tuple(self._own_priors())
         self.shared, self.centred = self.shared + own, self.centred + own
 
@@ -67,9 +85,11 @@ class BackboneHead(Wrapper):
     def encode(self, x: Tensor) -> Tensor:
         if self.trained:
             return x
-        rows = stacking.like_weights(self.module, x.reshape(-1, *self.input_shape))
-        with torch.no_grad():  # The clone keeps a layer that works in place off the caller's x.
-            return self.inner.encode(self.module(rows.clone()).reshape(*x.shape[:2], -1).double())
+        rows = x.flatten(0, 1)
+        output = (
+            self.module.plain(rows) if x.requires_grad else self.recent(self.module.plain, rows)
+        )
+        return self.inner.encode(output.unflatten(0, x.shape[:2]).double())
 
     def embed(self, x: Tensor) -> Tensor:
         return x if self.trained else self.inner.embed(x)
@@ -84,17 +104,62 @@ class BackboneHead(Wrapper):
         return None if self.trained else self.inner.backprop(weights, gradient, rows)
 
     def _default_solver(self, user_units: bool) -> str:
-        return "adam" if self.trained else self.inner._default_solver(user_units)
+        own = self.inner._default_solver(user_units)
+        if not self.trained:
+            return own
+        return "adam" if user_units or own == "adam" else "last-layer"
+
+    def _real_columns(self) -> Tensor | None:
+        return super()._real_columns() if self.trained else None
+
+    def _builds(self, runs: int, networks: int, random: Stream) -> Weights:
+        buffers = dense_buffers(self.module.module) if self.trained else {}
+        if self.trained:
+            like = next(iter(builds.trainable(self.module.module).values()))
+            buffers |= {_CENTRE: like.new_zeros(self.inner.features), _SPREAD: like.new_ones(1)}
+        own = {
+            _PREFIX + name: buffer.expand(runs, 1, *buffer.shape)
+            for name, buffer in buffers.items()
+        }
+        return own | super()._builds(runs, networks, random)
+
+    def _training(self) -> AbstractContextManager[None]:
+        return self.module.training() if self.trained else super()._training()
 
     def _for_inner(self, weights: Weights, x: Tensor) -> tuple[Weights, Tensor]:
         """The inner head's weights, and its (runs, rows, width) embedded rows."""
         if not self.trained:
             return weights, x
-        own = {name: weights[_PREFIX + name][:, :1] for name in stacking.trainable(self.module)}
-        output = stacking.call_stacked(self.module, own, x, self.input_shape).squeeze(1)
         rest = {name: weight for name, weight in weights.items() if not name.startswith(_PREFIX)}
+        own = {n.removeprefix(_PREFIX): w[:, :1] for n, w in weights.items() if n not in rest}
+        centre, spread = own.pop(_CENTRE, None), own.pop(_SPREAD, None)
+        output = self.module(own, x).squeeze(1)
+        if self.normalises and centre is not None and spread is not None:
+            output = _normalised(output, centre, spread, self.module.is_training)
         return rest, self.inner.embed(self.inner.encode(output))
 
     def _own_priors(self) -> dict[str, Gaussian]:
-        weights = stacking.trainable(self.module) if self.trained else {}
+        weights = builds.trainable(self.module.module) if self.trained else {}
         return {_PREFIX + name: prior_around(weight) for name, weight in weights.items()}
+
+
+def _normalised(output: Tensor, centre: Tensor, spread: Tensor, learns: bool) -> Tensor:
+    """(runs, rows, width), as BatchNorm would give it, but with one deviation for all the units.
+
+    A large output would otherwise drive the backbone to switch its units off.
+    """
+    if not learns or output.shape[1] == 1:
+        return (output - centre) / spread
+    variance, mean = torch.var_mean(output, 1, keepdim=True)
+    deviation = (variance.mean(2, keepdim=True) + 1e-12).sqrt()
+    centre.lerp_(mean.detach(), _MOMENTUM)
+    spread.lerp_(deviation.detach(), _MOMENTUM)
+    return (output - mean) / deviation
+
+
+def _as_module(backbone: nn.Module | Factory, layouts: list[Any]) -> nn.Module:
+    if not isinstance(backbone, nn.Module):
+        return builds.build(backbone, layouts)
+    if builds.is_lazy(backbone):
+        return builds.build(lambda: copy.deepcopy(backbone), layouts)
+    return backbone

@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from ensemble_torch import _checks
 from ensemble_torch._arrays import library
 from ensemble_torch._kinds import Described
 from ensemble_torch.gaussian import Gaussian
+from ensemble_torch.heads.layout import Layout
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Stream
 
@@ -60,16 +63,16 @@ class Head(Stateful, Described, ABC):
     """The weights whose anchor is their prior's mean, and not a draw from it."""
 
     _saved = {}
-    transient: ClassVar[tuple[str, ...]] = (
-        "_has_prior",
-        "_has_intercept",
-        "_arm_names",
-        "_context",
-    )
+    transient: ClassVar[tuple[str, ...]] = ("_has_prior", "_has_intercept", "_arm_names")
+    transient += ("_context", "_layouts", "_is_users_network", "_untrained", "_pretrained")
     _has_prior = False  # Whether the user gave a prior, in their own units.
     _has_intercept = False  # Whether the last column of `last_hidden` is a constant.
     _arm_names: list[Any] | None = None
     _context = 0
+    _layouts: Sequence[Layout] = ()  # Of x and any context, where a user's module takes them.
+    _is_users_network = False  # Its `last_hidden` may then be very wide, or have no `per_arm`.
+    _untrained: tuple[str, ...] = ()  # The weights that no gradient reaches.
+    _pretrained: tuple[str, ...] = ()  # Those that steps at the usual rate would spoil.
 
     def __init__(self, features: int, arms: Arms = None, context: int = 0) -> None:
         own, self.arms, self._arm_names, self._context = _checks.shape(features, arms, context)
@@ -117,6 +120,22 @@ class Head(Stateful, Described, ABC):
         The tensors in `weights` and `gradient` are changed in place between steps.
         """
         return None
+
+    def _builds(self, runs: int, networks: int, random: Stream) -> Weights:
+        """(runs, networks, ...): a module's buffers, and the weights that it draws for itself."""
+        return {}
+
+    def _training(self) -> AbstractContextManager[None]:
+        """What a gradient step's forward pass runs in."""
+        return nullcontext()
+
+    def _real_columns(self) -> Tensor | None:
+        """Which encoded columns are not integers, which stay exactly as they are. None is all."""
+        is_real = np.concatenate([[True], *(layout.is_real for layout in self._layouts)])[1:]
+        return None if is_real.all() else torch.from_numpy(is_real)
+
+    def _use_layouts(self, layouts: Sequence[Layout]) -> None:
+        self._layouts, self.input_shape = layouts, layouts[0].shape
 
 
 def played(outputs: Tensor, arm: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ensemble_torch import _checks
+from ensemble_torch import _checks, _modes
 from ensemble_torch._arrays import append_one, library, like, product
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads.base import OUTPUT_STD, Arms, Head, Weights
@@ -81,6 +81,7 @@ class RandomFeaturesHead(LinearHead):
 
     _saved = {"frequency": "frequency", "phase": "phase"}
 
+    @_modes.on_the_cpu()
     def __init__(
         self,
         features: int,

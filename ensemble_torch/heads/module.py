@@ -1,86 +1,97 @@
 """A head from the user's own torch module."""
 
-import math
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ensemble_torch import _checks
+from ensemble_torch import _checks, _modes
+from ensemble_torch._arrays import append_one
 from ensemble_torch.gaussian import Gaussian
-from ensemble_torch.heads import stacking
-from ensemble_torch.heads.base import OUTPUT_STD, Head, Weights
+from ensemble_torch.heads import builds
+from ensemble_torch.heads.base import OUTPUT_STD, Arms, Head, Weights
+from ensemble_torch.heads.user_module import Factory, UserModule
 from ensemble_torch.nn.building import own_size
 from ensemble_torch.nn.global_random import seeded
 from ensemble_torch.streams import Stream
 
-_BUILDS = 8
-_TRIAL_ROWS = 16
-_WIDEST = 256  # Solving a last layer exactly costs the cube of its width at each refit.
-
-_UNSTACKABLE = {
-    nn.modules.batchnorm._BatchNorm: "it mixes the rows of a batch; use GroupNorm or LayerNorm",
-    nn.modules.dropout._DropoutNd: "it draws from global random state; remove it or set p=0",
-}
+_BUILDS = 8  # From which the prior is measured.
 
 
 class ModuleHead(Head):
-    """Every member is a module from `factory`, which maps (rows, *features) to (rows, outputs).
+    """Each of an agent's networks is a module from `factory`, which gives (rows, outputs).
 
-    `features` is a count or a shape such as (1, 8, 8). Each weight's prior is a Gaussian with the
-    mean and spread of the module's own initialisation. If the agent finds its own units and the
-    module ends in `nn.Linear`, that layer's prior is rescaled to suit them. `standardize=False`
-    hands inputs to the module as they are.
+    `features` is the count or the shape of the real numbers in a row. For other inputs, `example`
+    is one row: a tensor, or a tuple or dict of the module's arguments. `context` is a count, a
+    shape or an example too. Real inputs are standardised unless `standardize` is false.
+
+    Each weight's prior is a Gaussian with the mean and spread of the module's own initialisation.
+    If the agent finds its own units, a final `nn.Linear` has a prior that is rescaled to suit them.
     """
 
     _saved = {"module": "module"}
+    transient = ("factory", "last_linear", "drawn", "buffer_names")
+    _is_users_network = True
 
+    @_modes.on_the_cpu()
     def __init__(
         self,
-        factory: stacking.Factory,
-        features: stacking.Shape,
-        arms: int | None = None,
+        factory: Factory,
+        features: Any = None,
+        arms: Arms = None,
         standardize: bool = True,
+        *,
+        example: Any = None,
+        context: Any = 0,
     ) -> None:
-        shape = stacking.input_shape(features)
-        super().__init__(math.prod(shape), arms)
-        self.input_shape, self.standardize = shape, _checks.flag("standardize", standardize)
+        layouts = builds.layouts_of(features, example, context)
+        super().__init__(layouts[0].size, arms, sum(layout.size for layout in layouts[1:]))
+        self._use_layouts(layouts)
+        self.factory, self.standardize = factory, _checks.flag("standardize", standardize)
         with seeded(0):  # If the factory starts CUDA, only later builds can be seeded.
-            stacking.build(factory)
-        with seeded(0):
-            trial = (torch.randn if standardize else torch.rand)(_TRIAL_ROWS, *shape)
-            builds = [stacking.build(factory) for _ in range(_BUILDS)]
-            self.module = builds[0]
-            stacking.refuse_layers(self.module, _UNSTACKABLE)
-            for module in builds:  # This also gives lazy layers their weights.
-                if (width := stacking.try_rows(module, trial).shape[1]) != self.outputs:
-                    raise ValueError(
-                        f"with arms={arms} the module must give {self.outputs} outputs for each "
-                        f"row, not {width}"
-                    )
-            stacking.make_stackable(self.module, shape)
-        weights = [stacking.trainable(module) for module in builds]
-        draws = {n: torch.stack([w[n] for w in weights]).double().cpu() for n in weights[0]}
-        self.centred = tuple(name for name, draw in draws.items() if (draw == draw[0]).all())
-        if len(self.centred) == len(draws):
+            other = builds.build(factory, layouts)
+        with seeded(1):
+            trial, first = builds.trial_rows(layouts, standardize), builds.build(factory, layouts)
+            common, own = builds.common_names(first, other), builds.own_tensors(first)
+            self.module = UserModule(first, layouts, given=common - own.keys())
+            if (width := builds.require_repeatable(self.module, trial).shape[1]) != self.outputs:
+                raise ValueError(
+                    f"with arms={arms} the module must give {self.outputs} outputs for each "
+                    f"row, not {width}"
+                )
+            builds.require_trainable(self.module, trial)
+            self.last_linear, self.per_arm = builds.last_linear(self.module, trial)
+            weights = builds.trainable(first)
+            self.centred = tuple(name for name in weights if name in common)
+            draws = self._build(_BUILDS, [name for name in weights if name not in common])
+        if not draws:
             raise ValueError(
                 "the factory returns the same weights every time, which leaves no prior to draw "
                 "members from; build a new module in it, or use BackboneHead for a trained one"
             )
         self.prior = {
-            name: prior_around(draw[0]) if name in self.centred else _prior_like(draw)
-            for name, draw in draws.items()
+            name: _prior_like(draws[name].double()) if name in draws else prior_around(weight)
+            for name, weight in weights.items()
         }
-        self.per_arm = _output_layer(self.module, trial)
+        if any(weights[name].min() < weights[name].max() for name in self.centred):
+            self._pretrained = self.centred  # Otherwise they are constants, such as a norm's gains.
+        self.buffer_names = [name for name in own if name not in weights]
+        self.drawn = [name for name in own if name not in common and name not in self.per_arm]
         self._has_intercept = len(self.per_arm) == 2
         if self.per_arm:
-            stacked = {name: draw[None].to(weights[0][name]) for name, draw in draws.items()}
-            rows = stacking.like_weights(self.module, trial.flatten(1)[None])
-            self.hidden_norm = float(self.last_hidden(stacked, rows).square().sum(3).mean().sqrt())
+            stacked = {
+                n: draws.get(n, w.expand(_BUILDS, *w.shape)).to(w) for n, w in weights.items()
+            }
+            with torch.no_grad():
+                rows = trial[None].to(next(iter(weights.values())).device)
+                hidden = self.last_hidden({n: w[None] for n, w in stacked.items()}, rows)
+            self.hidden_norm = float(hidden.square().sum(3).mean().sqrt())
 
     def setup(
         self, runs: int, members: int, random: Stream, dtype: torch.dtype, user_units: bool
     ) -> None:
-        self.module.to(random.device, dtype)
+        self.module.start(random, dtype)
         if user_units:
             return
         # Default initialisations shrink the output at every layer, and members would agree.
@@ -96,27 +107,46 @@ class ModuleHead(Head):
         }
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
-        return stacking.call_stacked(self.module, weights, x, self.input_shape)
-
-    def _default_solver(self, user_units: bool) -> str:
-        if user_units or not self.per_arm or type(self).forward is not ModuleHead.forward:
-            return "adam"
-        return "last-layer" if self.prior[self.per_arm[0]].mean.shape[1] <= _WIDEST else "adam"
+        return self.module(weights, x)
 
     def last_hidden(self, weights: Weights, x: Tensor) -> Tensor:
+        """With no final linear layer: the last one's inputs, if there is one, and the outputs."""
+        both = self.module(weights, x, self.last_linear)
         if not self.per_arm:
-            raise ValueError("this agent needs a module whose output is that of an nn.Linear")
-        # With the identity for its weights, the output layer hands on its inputs.
-        weight, *biases = self.per_arm
-        runs, members, _, width = weights[weight].shape
-        identity = torch.eye(width, dtype=x.dtype, device=x.device).expand(runs, members, -1, -1)
-        passing = {weight: identity} | {bias: x.new_zeros(runs, members, width) for bias in biases}
-        return torch.constant_pad_nd(self.forward(weights | passing, x), (0, len(biases)), 1.0)
+            return both
+        hidden = both[..., : weights[self.per_arm[0]].shape[3]]
+        return append_one(hidden) if self._has_intercept else hidden
+
+    def _default_solver(self, user_units: bool) -> str:
+        is_plain = type(self).forward is ModuleHead.forward
+        return "last-layer" if is_plain and not user_units else "adam"
+
+    def _builds(self, runs: int, networks: int, random: Stream) -> Weights:
+        with seeded(int(random.numpy.integers(2**32))):
+            drawn = self._build(runs * networks, self.drawn)
+        tensors = self.module.tensors
+        common = {
+            name: tensors[name].expand(runs, networks, *tensors[name].shape)
+            for name in self.buffer_names
+        }
+        return common | {
+            name: draw.unflatten(0, (runs, networks)).to(tensors[name])
+            for name, draw in drawn.items()
+        }
+
+    def _training(self) -> AbstractContextManager[None]:
+        return self.module.training()
+
+    def _build(self, count: int, names: list[str]) -> Weights:
+        """(count, ...): these tensors of new builds, only one of which is ever in memory."""
+        each = (builds.build(self.factory, self.module.layouts) for _ in range(count * bool(names)))
+        kept = [[own[name].cpu() for name in names] for own in map(builds.own_tensors, each)]
+        return dict(zip(names, map(torch.stack, zip(*kept, strict=True)), strict=True))
 
 
 def prior_around(weight: Tensor) -> Gaussian:
     """For a weight that starts at given values."""
-    return Gaussian(weight.double(), own_size(weight))
+    return Gaussian(weight.double().cpu(), own_size(weight))
 
 
 def _prior_like(draws: Tensor) -> Gaussian:
@@ -130,24 +160,3 @@ def _for_outputs(prior: Gaussian, outputs: int) -> Gaussian:
     """An output layer's prior, in which any added arm is like the last."""
     index = torch.arange(outputs).clamp(max=len(prior.mean) - 1)
     return Gaussian(prior.mean[index], prior.std)
-
-
-def _output_layer(module: nn.Module, trial: Tensor) -> tuple[str, ...]:
-    """The weight's and bias's names in the `nn.Linear` that gives the module's output, if any."""
-    calls: list[tuple[nn.Module, Tensor]] = []
-    names: dict[nn.Module, str]
-    names = {layer: name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
-    hooks = [
-        layer.register_forward_hook(lambda layer, _, output: calls.append((layer, output.clone())))
-        for layer in names
-    ]
-    output = stacking.try_rows(module, trial)
-    for hook in hooks:
-        hook.remove()
-    if not calls or not torch.equal(calls[-1][1], output):
-        return ()
-    last = calls[-1][0]
-    own = tuple(f"{names[last]}.{name}".lstrip(".") for name, _ in last.named_parameters())
-    used_once = sum(layer is last for layer, _ in calls) == 1
-    is_plain = own[0].endswith("weight") and set(own) <= set(stacking.trainable(module))
-    return own if used_once and is_plain else ()

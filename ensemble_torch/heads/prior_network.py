@@ -1,13 +1,13 @@
 """Additive frozen prior networks."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ensemble_torch import _checks, _kinds
 from ensemble_torch.gaussian import Gaussian
-from ensemble_torch.heads import stacking
 from ensemble_torch.heads.base import Arms, Weights
 from ensemble_torch.heads.wrapper import Wrapper, build_inner
 from ensemble_torch.streams import Stream
@@ -18,14 +18,14 @@ _PREFIX = "frozen."
 class PriorNetworkHead(Wrapper):
     """f(x) + scale · p(x), where p is a frozen prior draw (Osband, Aslanides and Cassirer, 2018).
 
-    f and p are both `head`s, by name or table of settings. f's output layer starts at, and is
-    pulled towards, its prior's mean, so where there are no data the members differ by p alone.
-    For a linear head and `scale` 1, members have the same law as anchored ones.
+    f and p are both like `head`, which is a head, its name or its table of settings. f's output
+    layer starts at, and is pulled towards, its prior's mean, so where there are no data the members
+    differ by p alone. For a linear head and `scale` 1, members have the law of anchored ones.
     """
 
     def __init__(
         self,
-        features: stacking.Shape,
+        features: Any = None,
         arms: Arms = None,
         head: _kinds.Spec = "mlp",
         scale: float = 1.0,
@@ -43,6 +43,7 @@ class PriorNetworkHead(Wrapper):
         super().setup(runs, members, random, dtype, user_units)
         self.shared += _frozen(self.shared)
         self.centred += _frozen(self.centred) + self.inner.per_arm
+        self._untrained = _frozen(tuple(self.inner.priors()))
 
     def priors(self) -> dict[str, Gaussian]:
         # p's weights are stacked and saved like any others. No gradient reaches them, and they
@@ -58,6 +59,10 @@ class PriorNetworkHead(Wrapper):
         trained = {name: weight for name, weight in weights.items() if _PREFIX + name in weights}
         frozen = {name: weights[_PREFIX + name].detach() for name in trained}
         return self.inner.forward(trained, x).add(self.inner.forward(frozen, x), alpha=self.scale)
+
+    def _builds(self, runs: int, networks: int, random: Stream) -> Weights:
+        trained, frozen = (self.inner._builds(runs, networks, random) for _ in range(2))
+        return trained | {_PREFIX + name: tensor for name, tensor in frozen.items()}
 
 
 def _frozen(names: tuple[str, ...]) -> tuple[str, ...]:

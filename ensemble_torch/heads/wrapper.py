@@ -1,14 +1,16 @@
 """The base of heads that are built around another."""
 
-import math
+import copy
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ensemble_torch import _checks, _kinds
 from ensemble_torch.gaussian import Gaussian
-from ensemble_torch.heads import stacking
-from ensemble_torch.heads.base import Arms, Head
+from ensemble_torch.heads.base import Arms, Head, Weights
+from ensemble_torch.heads.layout import Layout
 from ensemble_torch.streams import Stream
 
 
@@ -23,6 +25,7 @@ class Wrapper(Head):
         self._arm_names, self._context = inner._arm_names, inner._context
         self.input_shape, self.standardize = inner.input_shape, inner.standardize
         self.per_arm, self._has_prior = inner.per_arm, inner._has_prior
+        self._layouts, self._pretrained = inner._layouts, inner._pretrained
 
     @property
     def arms(self) -> int | None:
@@ -48,12 +51,26 @@ class Wrapper(Head):
     def embed(self, x: Tensor) -> Tensor:
         return self.inner.embed(x)
 
+    def _builds(self, runs: int, networks: int, random: Stream) -> Weights:
+        return self.inner._builds(runs, networks, random)
 
-def build_inner(spec: _kinds.Spec, features: stacking.Shape, arms: Arms, context: int = 0) -> Head:
+    def _training(self) -> AbstractContextManager[None]:
+        return self.inner._training()
+
+    def _real_columns(self) -> Tensor | None:
+        return self.inner._real_columns()
+
+
+def build_inner(spec: _kinds.Spec, features: Any, arms: Arms, context: int = 0) -> Head:
+    """`spec` may be a head. With no `features`, it has its shape from its own settings."""
     from ensemble_torch.heads.kinds import build_head  # Its table lists the wrappers themselves.
 
-    head = build_head(spec, features=features, arms=arms, context=context)
-    size = math.prod(stacking.input_shape(features)) + context
-    if (head.features, head.arms) != (size, _checks.shape(size, arms, 0)[1]):
-        raise ValueError(f"the inner head must have {size} features and arms={arms}")
+    is_built = isinstance(spec, Head)
+    head = (
+        copy.deepcopy(spec) if is_built else build_head(spec, context, features=features, arms=arms)
+    )
+    if features is not None:
+        size = Layout.of_shape("features", features).size + context
+        if (head.features, head.arms) != (size, _checks.shape(size, arms, 0)[1]):
+            raise ValueError(f"the inner head must have {size} features and arms={arms}")
     return head

@@ -103,14 +103,18 @@ class Randomness(Stateful):
     def anchors(self, head: Head, dtype: torch.dtype) -> tuple[Weights, Weights]:
         """The members' anchors, and the networks' as they were before `prior_scale`.
 
+        A user's module draws its own hidden weights, and its buffers follow the networks' weights.
         At a `prior_scale` of 0, all the networks have the same.
         """
-        anchors, drawn, scale = {}, {}, self.draws.prior_scale or 0.0
+        anchors, scale = {}, self.draws.prior_scale or 0.0
+        drawn = head._builds(self.runs, self.networks, self.anchor_stream)
+        drawn = {name: own if scale else own[:, :1].expand_as(own) for name, own in drawn.items()}
         for name, given in head.priors().items():
             count = self.members if head.linear or name in head.per_arm else self.networks
             count = 1 if name in head.shared else count
             unit = self.draws.anchor(self.anchor_stream, (self.runs, count, *given.mean.shape))
             unit, prior = unit * (name not in head.centred), given.to(self.device, torch.float64)
+            unit = prior.whiten(drawn[name] - prior.mean) if name in drawn else unit
             anchors[name] = prior.draw(unit * scale).to(dtype)
             unit = unit[:, : self.networks]
             drawn[name] = prior.draw(unit if scale else unit[:, :1].expand_as(unit)).to(dtype)

@@ -2,16 +2,19 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ensemble_torch import _kinds
 from ensemble_torch._arrays import like
 from ensemble_torch.data import Rows
 from ensemble_torch.storage.state import Stateful
 
-_LONGEST_STEP = 5.0  # In log-odds.
+_FLAT = 1e-12  # A curvature that is lost in rounding.
 
 
 class Likelihood(Stateful, ABC):
@@ -22,6 +25,8 @@ class Likelihood(Stateful, ABC):
     """Whether the term is (r + w − f)² / σ², which a linear head can minimise exactly."""
     bounds = (-math.inf, math.inf)
     """The rewards that can be learned."""
+    knows_mean = True
+    """Whether `mean` is the expected reward, and not just the output."""
 
     def __init__(self, std: Tensor | float) -> None:
         self.std = std
@@ -38,15 +43,17 @@ class Likelihood(Stateful, ABC):
         """The expected reward, in the rows' units."""
         return output
 
+    def noise_at(self, mean: float, std: float) -> float:
+        """The rewards' deviation where their mean is this, for a model whose noise is `std`."""
+        return std
+
     @abstractmethod
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
         """Twice each perturbed row's negative log likelihood, shaped like `output`."""
 
-    @torch.enable_grad()
     def slope(self, output: Tensor, rows: Rows) -> Tensor:
         """The derivative of `loss` in `output`."""
-        output = output.detach().requires_grad_()
-        return torch.autograd.grad(self.loss(output, rows).sum(), output)[0]
+        return derivatives(lambda at: self.loss(at, rows), output, 1)[0]
 
 
 class SquaredError(Likelihood):
@@ -76,8 +83,53 @@ class Reweighted(SquaredError):
         return (1 + rows.noise.mT).clamp_(min=0) * super().loss(output, rows)
 
 
-class CrossEntropy(Likelihood):
-    """Clicks, whose log-odds are base + gain · output. A perturbation is a weight on the row.
+class Family(NamedTuple):
+    """A law of rewards with one parameter, such as a click's log-odds."""
+
+    name: str
+    nll: Callable[[Tensor, Tensor], Tensor]
+    """From (rows,) parameters and rewards to each row's negative log likelihood."""
+    mean: Callable[[Tensor], Tensor] | None = None
+    link: Callable[[Tensor], Tensor] | None = None
+    """From the parameter to the expected reward, and back."""
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+
+
+def _bernoulli(logit: Tensor, reward: Tensor) -> Tensor:
+    return torch.nn.functional.softplus(logit, threshold=40) - reward * logit
+
+
+def _poisson(log_rate: Tensor, reward: Tensor) -> Tensor:
+    return log_rate.exp() - reward * log_rate
+
+
+FAMILIES = {
+    "gaussian": None,
+    "bernoulli": Family("bernoulli", _bernoulli, torch.sigmoid, torch.logit, (0.0, 1.0)),
+    "poisson": Family("poisson", _poisson, torch.exp, torch.log, (0.0, math.inf)),
+}
+
+
+def find_family(spec: Any) -> Family | None:
+    """From a name or the user's function. The Gaussian has none, as it perturbs the targets."""
+    found = spec if callable(spec) else _kinds.find("likelihood", spec, FAMILIES)
+    if not callable(found):
+        return found
+    output = torch.zeros(3, dtype=torch.float64, requires_grad=True)
+    try:
+        value = found(output, torch.ones(3, dtype=torch.float64))
+    except (TypeError, IndexError, RuntimeError) as error:
+        value = error
+    if not (isinstance(value, Tensor) and value.shape == (3,) and value.requires_grad):
+        raise ValueError(
+            "a likelihood maps (rows,) outputs and rewards to (rows,) differentiable negative log "
+            f'likelihoods, as a loss with reduction="none" does, but gave {value!r}'
+        )
+    return Family(getattr(found, "__name__", type(found).__name__), found)
+
+
+class Weighted(Likelihood):
+    """Rewards of a `family`, whose parameter is base + gain · output. A perturbation is a weight.
 
     Noise on a 0/1 target would leave the loss without a lower bound. An Exp(1) weight (the
     Bayesian bootstrap) gives an arm with s clicks in n the posterior Beta(s, n − s), and leaves
@@ -85,33 +137,49 @@ class CrossEntropy(Likelihood):
     """
 
     _saved = {"base": "base"}
-    bounds = (0.0, 1.0)
 
-    def __init__(self, gain: float, spread: float) -> None:
+    def __init__(self, family: Family, gain: float, spread: float) -> None:
         super().__init__(1.0)
-        self.gain, self.spread = gain, spread
+        self.family, self.gain, self.spread = family, gain, spread
+        self.bounds, self.knows_mean = family.bounds, family.mean is not None
         self.base: Tensor | float = 0.0
         """A number, or (runs, 1, 1)."""
 
     def mean(self, output: Tensor) -> Tensor:
-        return torch.sigmoid(self.base + self.gain * output)
+        parameter = self.base + self.gain * output
+        return parameter if self.family.mean is None else self.family.mean(parameter)
+
+    def noise_at(self, mean: float, std: float) -> float:
+        return math.sqrt(max(1.0, mean))  # That of a count, and more than that of any click.
 
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
-        logit = self.base + self.gain * output
-        cross_entropy = torch.nn.functional.softplus(logit) - rows.reward.unsqueeze(1) * logit
-        return 2 * self._weight(rows) * cross_entropy
+        return 2 * self._weight(rows) * self._nll(self.base + self.gain * output, rows.reward)
 
-    def linearised(self, output: Tensor, reward: Tensor, bounded: bool) -> tuple[Tensor, Tensor]:
+    def misses(self, output: Tensor, reward: Tensor) -> Tensor:
+        """Minus the slope in the parameter, which for a click or a count is reward − mean."""
+        return -self._derivatives(output, reward, 1)[0]
+
+    def linearised(self, output: Tensor, reward: Tensor, damping: float) -> tuple[Tensor, Tensor]:
         """Targets and weights whose squared error has this loss's slope and curvature at `output`.
 
-        Solving for them is a step of Newton's method. If `bounded`, a surprising row has more
-        curvature, which shortens the step and does not move the minimum.
+        Solving for them is a step of Newton's method. Where the curvature would grow by a share u
+        along a row's own step, full `damping` makes it log(1 + u) / u as long, which is exact for a
+        count. That does not move the minimum.
         """
-        rate = self.mean(output)
-        error = reward.unsqueeze(1) - rate
-        least = bounded * error.abs() / _LONGEST_STEP
-        curvature = torch.maximum(rate * (1 - rate), least).clamp(min=1e-12)
-        return output + error / (self.gain * curvature), self.gain**2 * curvature
+        slope, curvature, change = self._derivatives(output, reward, 3)
+        if damping:
+            growth = (-damping * slope * change / curvature.square()).clamp(min=_FLAT)
+            curvature = (curvature * growth / growth.log1p()).where(curvature > _FLAT, slope.abs())
+        curvature = curvature.clamp(min=_FLAT)
+        return output - slope / (self.gain * curvature), self.gain**2 * curvature
+
+    def _nll(self, parameter: Tensor, reward: Tensor) -> Tensor:
+        reward = reward.unsqueeze(1).expand_as(parameter).to(parameter.dtype)
+        return self.family.nll(parameter.flatten(), reward.flatten()).view(parameter.shape)
+
+    def _derivatives(self, output: Tensor, reward: Tensor, count: int) -> list[Tensor]:
+        parameter = self.base + self.gain * output
+        return derivatives(lambda p: self._nll(p, reward), parameter, count)
 
     def _weight(self, rows: Rows) -> Tensor | float:
         if not self.spread:
@@ -121,6 +189,26 @@ class CrossEntropy(Likelihood):
             return exponential
         kept = exponential.new_ones(()) if rows.weight is None else rows.weight.unsqueeze(1)
         return _with_moments(exponential, kept, self.spread**2)
+
+
+@torch.enable_grad()
+def derivatives(function: Callable[[Tensor], Tensor], at: Tensor, count: int) -> list[Tensor]:
+    """The first `count` derivatives of a function that acts on each entry by itself."""
+    at = at.detach().requires_grad_()
+    found = [function(at)]
+    for order in range(1, count + 1):
+        total = found[-1].sum().requires_grad_()  # A derivative may be constant.
+        found += torch.autograd.grad(total, at, create_graph=order < count, materialize_grads=True)
+    return [each.detach() for each in found[1:]]
+
+
+def is_curved(family: Family) -> bool:
+    """Whether Newton's method suits it. The absolute error, for one, has no curvature."""
+    at = torch.linspace(-4.1, 4.1, 16, dtype=torch.float64)
+    try:
+        return bool((derivatives(lambda p: family.nll(p, torch.ones_like(p)), at, 3)[1] > 0).all())
+    except (RuntimeError, ValueError):  # It has no third derivative, or refuses these values.
+        return False
 
 
 def _with_moments(exponential: Tensor, mean: Tensor, ratio: float) -> Tensor:

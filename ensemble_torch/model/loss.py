@@ -36,7 +36,7 @@ class Loss(Stateful):
         self.runs, self.members = randomness.runs, randomness.members
         self.dtype, self.device = scaler.dtype, randomness.device
         self.anchors, self.prior_draws = randomness.anchors(head, self.dtype)
-        """`prior_draws` has a draw for each network, whatever the anchors' scale."""
+        """`prior_draws` has a draw for each network, whatever the anchors' scale, and buffers."""
         self.restored()
         if randomness.draws.given_anchors is not None:
             self._use_anchors(torch.from_numpy(randomness.draws.given_anchors))
@@ -71,15 +71,19 @@ class Loss(Stateful):
 
     def gradient(self, weights: Weights, rows: Rows, seen: int) -> Weights:
         """The gradient of `self(weights, rows, seen)`, by autograd."""
-        leaves = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
-        with torch.enable_grad():
-            # A sum, not a mean: no run's or member's gradient depends on how many there are.
-            total = self(leaves, rows, seen).sum()
-        return dict(zip(leaves, torch.autograd.grad(total, list(leaves.values())), strict=True))
+        return self.value_and_gradient(weights, rows, seen)[1]
+
+    @torch.enable_grad()
+    def value_and_gradient(self, weights: Weights, rows: Rows, seen: int) -> tuple[Tensor, Weights]:
+        leaves = {name: weights[name].detach().requires_grad_() for name in self.priors}
+        values = self(weights | leaves, rows, seen)
+        # A sum, not a mean: no run's or member's gradient depends on how many there are.
+        gradients = torch.autograd.grad(values.sum(), [*leaves.values()])
+        return values.detach(), dict(zip(leaves, gradients, strict=True))
 
     def flatten(self, weights: Weights) -> Tensor:
-        """(runs, members, size): each member's weights in one vector."""
-        parts = (w.reshape(*w.shape[:2], -1) for w in weights.values())
+        """(runs, members, size): each member's weights in one vector, without any buffers."""
+        parts = (weights[name].reshape(*weights[name].shape[:2], -1) for name in self.priors)
         return torch.cat([for_each_member(part, self.members) for part in parts], 2)
 
     def unflatten(self, flat: Tensor) -> Weights:
@@ -95,7 +99,7 @@ class Loss(Stateful):
         if given.shape != shape[1:]:
             raise ValueError(f"anchors must be {tuple(shape[1:])}, not {tuple(given.shape)}")
         self.anchors = self.unflatten(given.to(self.device, self.dtype).expand(shape).contiguous())
-        self.prior_draws = {n: w[:, : self.randomness.networks] for n, w in self.anchors.items()}
+        self.prior_draws |= {n: w[:, : self.randomness.networks] for n, w in self.anchors.items()}
 
 
 def for_each_member(weight: Tensor, members: int) -> Tensor:

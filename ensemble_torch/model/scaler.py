@@ -20,6 +20,8 @@ class Scaler(Stateful):
 
     def __init__(self, head: Head, dtype: torch.dtype) -> None:
         self.head, self.dtype = head, dtype
+        self.input_dtype = dtype if head._real_columns() is None else torch.float64
+        """An id needs all its digits."""
 
     def encode(self, x: Tensor) -> Tensor:
         """The part of the way to the head that never changes."""
@@ -27,14 +29,14 @@ class Scaler(Stateful):
 
     def embed(self, encoded: Tensor) -> Tensor:
         """The rest of the way."""
-        return self.head.embed(cast(encoded, self.dtype))
+        return self.head.embed(cast(encoded, self.input_dtype))
 
     def rows(self, encoded: Tensor, arm: Tensor, reward: Tensor, noise: Tensor) -> Rows:
         return Rows(self.embed(encoded), arm, cast(reward, self.dtype), cast(noise, self.dtype))
 
     def stored_rows(self, table: Tensor, arm: Tensor, noise: Tensor) -> Rows:
         """The rows whose `table` was kept."""
-        return Rows(table[..., :-1], arm, table[..., -1], noise)
+        return Rows(table[..., :-1], arm, cast(table[..., -1], self.dtype), cast(noise, self.dtype))
 
     def to_reward(self, output: Tensor) -> Tensor:
         """Float64 rewards for (runs, members, rows) outputs."""
@@ -61,7 +63,11 @@ class FollowingScaler(Scaler):
         row = head.encode(torch.zeros(runs, 1, head.features, dtype=torch.float64, device=device))
         zeros = row.new_zeros(runs, 1, row.shape[2] + 1)
         self.scales = Scales(zeros - math.inf, zeros + math.inf, zeros, zeros + 1)
-        self.scales.gain[..., :-1] = not head.standardize
+        self.follows = torch.full_like(row, head.standardize, dtype=torch.bool)
+        """The input columns that are scaled."""
+        if (is_real := head._real_columns()) is not None:
+            self.follows &= is_real.to(device)
+        self.scales.gain[..., :-1] = ~self.follows
         self.scales_rewards, self.fixed = scales_rewards, ()
         self.restored()
 
@@ -72,7 +78,7 @@ class FollowingScaler(Scaler):
     def follow(self, found: Scales, columns_too: bool) -> None:
         """Takes on those of the scales that it may change."""
         takes = torch.full_like(found.gain, self.scales_rewards, dtype=torch.bool)
-        takes[..., :-1] = columns_too and self.head.standardize and not self.fixed
+        takes[..., :-1] = columns_too and not self.fixed and self.follows
         self.scales = Scales(*map(torch.where, [takes] * 4, found, self.scales))
         self.restored()
 
@@ -83,16 +89,16 @@ class FollowingScaler(Scaler):
         return encoded
 
     def embed(self, encoded: Tensor) -> Tensor:
-        return self._embed_scaled(cast(scaled(encoded, self.columns), self.dtype))
+        return self._embed_scaled(cast(scaled(encoded, self.columns), self.input_dtype))
 
     def rows(self, encoded: Tensor, arm: Tensor, reward: Tensor, noise: Tensor) -> Rows:
         table = library(encoded).concatenate([encoded, reward[..., None]], 2)
         return self.stored_rows(table, arm, noise)
 
     def stored_rows(self, table: Tensor, arm: Tensor, noise: Tensor) -> Rows:
-        own = cast(scaled(table, self.scales), self.dtype)
-        x = self._embed_scaled(own[..., :-1])
-        return Rows(x, arm, own[..., -1], cast(noise, self.dtype), raw=table)
+        own = cast(scaled(table, self.scales), self.input_dtype)
+        x, reward = self._embed_scaled(own[..., :-1]), cast(own[..., -1], self.dtype)
+        return Rows(x, arm, reward, cast(noise, self.dtype), raw=table)
 
     def to_reward(self, output: Tensor) -> Tensor:
         return like(self.offset, output) + like(self.size, output) * output

@@ -21,7 +21,7 @@ from ensemble_torch.nn.replica import (
 )
 
 _FEWEST_BUILDS = 8  # To measure an initialisation's spread, however few the members are.
-_POWER_ITERATIONS = 15  # As many as torch's spectral norm takes when it is built.
+POWER_ITERATIONS = 15  # As many as torch's spectral norm takes when it is built.
 
 
 class Members(NamedTuple):
@@ -201,5 +201,5 @@ def _settle(module: nn.Module) -> None:
     """Lets a parametrisation's buffers, such as a spectral norm's, catch up with new weights."""
     for layer in module.train().modules():
         if isinstance(layer, nn.utils.parametrize.ParametrizationList):
-            for _ in range(_POWER_ITERATIONS):
+            for _ in range(POWER_ITERATIONS):
                 layer()

@@ -39,6 +39,12 @@ def _uniform(keys: Tensor, ids: Tensor, outputs: int) -> Tensor:
     return (bits.double() + 0.5) / 2**_BITS
 
 
+def row_keys(table: Tensor) -> Tensor:
+    """(...): a 64-bit hash of each row of a (..., columns) table."""
+    places = mixed(torch.arange(table.shape[-1], device=table.device))
+    return mixed(table.double().contiguous().view(torch.int64) + places).sum(-1)
+
+
 def mixed(bits: Tensor) -> Tensor:
     """One to one, and each bit of the input flips about half of the output's. Products wrap."""
     for shift, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):

@@ -15,7 +15,7 @@ from ensemble_torch._arrays import Array, as_array
 from ensemble_torch.agents import Agent, ModelAgent
 from ensemble_torch.agents.arms import ArmsAgent
 from ensemble_torch.data import Task
-from ensemble_torch.online import labels, saving
+from ensemble_torch.online import datasets, description, labels, saving
 from ensemble_torch.online.arms import Arms
 from ensemble_torch.online.chooser import Chooser
 from ensemble_torch.online.decision import Decision
@@ -39,7 +39,7 @@ def exclusive(method: _Method) -> _Method:
         with self._lock:
             if _modes.are_ordinary():
                 return method(self, *args, **kwargs)
-            with _modes.ordinary():
+            with _modes.on_the_cpu():
                 return method(self, *args, **kwargs)
 
     return cast(_Method, guarded)
@@ -75,7 +75,7 @@ class OnlineAgent(state.Stateful):
     _builds_its_agent = False
     transient = ("listeners", "encoding", "_template", "_shape", "_built", "_lock")
 
-    @_modes.ordinary()
+    @_modes.on_the_cpu()
     def __init__(
         self,
         agent: Agent,
@@ -191,18 +191,27 @@ class OnlineAgent(state.Stateful):
     ) -> None:
         """Learns from data that did not come from `act`, exactly as `update` would."""
         log = self._inputs.logged(x, context, action, reward, self.encoding, prefer_names=False)
+        self._require_learnable(log[0])
         self._learn(*log, perturbations)
         self._inputs.keep_columns()
 
     @exclusive
-    def fit(self, x: Any, actions: Any, rewards: Any, *, context: Any = None) -> Self:
+    def fit(self, x: Any, actions: Any = None, rewards: Any = None, *, context: Any = None) -> Self:
         """Warm-starts from a batch of observations, and trains to convergence.
 
-        If x is a DataFrame, `actions` and `rewards` may name its columns.
+        If x is a DataFrame, `actions` and `rewards` may name its columns. x may also be a `Dataset`
+        or a `DataLoader` of (x, action, reward), or of (x, context, action, reward).
         """
         is_column = isinstance(actions, str)
-        x, actions, rewards = split_frame(x, actions, rewards)
-        log = self._inputs.logged(x, context, actions, rewards, self.encoding, is_column)
+        if actions is None and rewards is None and context is None:
+            batches = datasets.batches(x, bool(self._inputs.context))
+        else:
+            x, actions, rewards = split_frame(x, actions, rewards)
+            batches = [(x, context, actions, rewards)]
+        logs = [self._inputs.logged(*batch, self.encoding, is_column) for batch in batches]
+        played, chosen, paid = map(np.concatenate, zip(*logs, strict=True))
+        self._require_learnable(played)
+        log = played, chosen, paid
         self._teach(self._rows(*log, None), converge=True)
         self._count(*log[1:])
         self._inputs.keep_columns()
@@ -276,6 +285,9 @@ class OnlineAgent(state.Stateful):
         with self._lock:
             self._agent._exploration_floor = _checks.number("exploration_floor", value, 0, 1)
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(description.parts(self._agent))})"
+
     @exclusive
     def __getstate__(self) -> dict[str, Any]:
         """A copy, because torch would share the tensors' memory with another process."""
@@ -283,7 +295,7 @@ class OnlineAgent(state.Stateful):
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         if torch.is_inference_mode_enabled():
-            with _modes.ordinary():
+            with _modes.on_the_cpu():
                 attributes = copy.deepcopy(attributes, {id(self): self})
         super().__setstate__(attributes | {"_lock": threading.RLock()})
 
@@ -313,15 +325,20 @@ class OnlineAgent(state.Stateful):
     def _make_inputs(self, names: list[Any] | None) -> Inputs:
         agent, limit = self._agent, 1e30
         shape: tuple[int, ...] = (self._shape["features"],)
+        head, rounds = None, False
         if isinstance(agent, ModelAgent):
-            shape = shape if agent.task.context else agent.model.head.input_shape
+            head = agent.model.head
+            is_scaled = agent.model.tuner and head._is_users_network and head.standardize
+            rounds = bool(head._layouts and head._layouts[0].is_real.all() and not is_scaled)
+            rounds &= agent.model.dtype is torch.float32 or not head._is_users_network
+            shape = shape if agent.task.context and not head._layouts else head.input_shape
             # Unless the agent rescales them, the squares of inputs and rewards must stay finite.
             limit = 1e15 if agent.model.user_units and agent.model.dtype.itemsize == 4 else limit
         encoded = self.encoding.arms if self.encoding else None
         if names and encoded and list(map(str, names)) != list(encoded[: len(names)]):
             raise ValueError(f"the arms are {names}, but the encoding's are {list(encoded)}")
         arms = None if self.arms is None else Arms(self.arms, names or encoded)
-        return Inputs(agent.task, shape, arms, limit, agent.reward_bounds())
+        return Inputs(agent.task, shape, arms, limit, agent.reward_bounds(), head, rounds)
 
     def _observe(
         self, x: Any, context: Any, mask: Any, offsets: Any, member: Any, exploit: bool, k: int = 1
@@ -334,6 +351,17 @@ class OnlineAgent(state.Stateful):
             raise ValueError("this agent's scores are not values, so it takes no offsets")
         seen = self._inputs.observation(x, context, self.encoding)
         return self._inputs.restrict(seen, x, mask, offsets, member, k)
+
+    def _require_learnable(self, played: Array) -> None:
+        """An id that a module refuses must not reach replay, where it would fail every update."""
+        if (
+            isinstance(agent := self._agent, ModelAgent)
+            and agent.model.head._real_columns() is not None
+        ):
+            try:
+                agent.model.outputs(self._chooser.tensor(played[None]))
+            except (IndexError, RuntimeError) as error:
+                raise ValueError(f"the module cannot take this x: {error}") from error
 
     def _learn(self, played: Array, actions: Array, rewards: Array, perturbations: Any) -> None:
         rows = self._rows(played, actions, rewards, perturbations)
@@ -370,6 +398,8 @@ class OnlineAgent(state.Stateful):
         first, agent = -(self._chooser.rewards + 1) % Health.interval, self._agent
         if first >= len(rewards) or not isinstance(agent, ModelAgent):
             return
+        if not agent.model.likelihood.knows_mean:
+            return
         stride = max(Health.interval, len(rewards) // Health.window)  # One verdict for a batch.
         due, model = slice(first, None, stride), agent.model
         outputs = model.outputs(self._chooser.handed(played[due]))
@@ -377,7 +407,8 @@ class OnlineAgent(state.Stateful):
         noise = float(model.noise_std)
         for row, action, reward in zip(rows, actions[due], rewards[due].tolist(), strict=True):
             members = row[:, action if self.arms else 0].tolist()
-            if message := self._health.check(members, reward, noise):
+            own = model.likelihood.noise_at(sum(members) / len(members), noise)
+            if message := self._health.check(members, reward, own):
                 warn(message)
             if self._health.is_between_windows and (
                 message := self._health.check_weights(bool(model.strayed()))

@@ -45,10 +45,12 @@ class Decision:
     @classmethod
     def _of(cls, action: Any, probability: Any, x: Array, **others: Any) -> "Decision":
         if (member := others.get("member")) is not None:
-            others["member"] = torch.tensor(member) if np.ndim(member) else int(member)
+            others["member"] = (
+                torch.from_numpy(np.array(member)) if np.ndim(member) else int(member)
+            )
         if x.ndim == 1:
             return cls(int(action), float(probability), x, **others)
-        return cls(torch.as_tensor(action), torch.as_tensor(probability), x, **others)
+        return cls(torch.from_numpy(action), torch.from_numpy(probability), x, **others)
 
     def __getitem__(self, index: Any) -> "Decision":
         if self.x.ndim == 1:

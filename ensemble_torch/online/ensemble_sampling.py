@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ensemble_torch import _checks, _kinds
 from ensemble_torch._arrays import Array
@@ -15,6 +15,7 @@ from ensemble_torch.gaussian import student_interval
 from ensemble_torch.heads import Head
 from ensemble_torch.model.draws import Law
 from ensemble_torch.online.agent import OnlineAgent, exclusive
+from ensemble_torch.online.member import Member
 from ensemble_torch.online.observation import Observation
 
 if TYPE_CHECKING:
@@ -39,7 +40,10 @@ class EnsembleSampling(OnlineAgent):
         networks: how many separate networks the "last-layer" solver spreads the members over; 5.
         temperature: `act` uses mean + temperature × (member − mean), and `predict` never does. It
             is 1 with `noise_std` or a prior, and is otherwise chosen by the agent.
-        likelihood: "gaussian", or "bernoulli" for rewards between 0 and 1, such as clicks.
+        likelihood: "gaussian"; "bernoulli" for rewards between 0 and 1, such as clicks; "poisson"
+            for counts; or a function from outputs and rewards to negative log likelihoods.
+        optimizer: a function from a network's named parameters to a `torch.optim` optimiser, or to
+            one and its scheduler. It takes the place of the solver's own steps.
         forgetting: the share of its weight that an observation loses to each later one.
         exploration_floor: the chance of choosing uniformly among the allowed actions.
         anchors: (members, size) anchors to use instead of draws from the prior.
@@ -66,7 +70,8 @@ class EnsembleSampling(OnlineAgent):
         *,
         networks: int | None = None,
         temperature: float | None = None,
-        likelihood: str = "gaussian",
+        likelihood: Any = "gaussian",
+        optimizer: _kinds.Spec = None,
         forgetting: float = 0.0,
         exploration_floor: float = 0.0,
         anchors: Any = None,
@@ -86,6 +91,7 @@ class EnsembleSampling(OnlineAgent):
             solver=solver,
             dtype=dtype,
             likelihood=likelihood,
+            optimizer=optimizer,
             forgetting=forgetting,
             anchors=anchors,
             prior_scale=prior_scale,
@@ -112,9 +118,14 @@ class EnsembleSampling(OnlineAgent):
         if _checks.number("level", level, 0, 1) in (0, 1) or self._model.members < 2:
             raise ValueError("an interval needs a level between 0 and 1, and two members or more")
         seen = self._inputs.observation(x, context, self.encoding)
-        ends = torch.stack(student_interval(self._outputs(seen), level))  # Clicks in log-odds.
+        ends = torch.stack(student_interval(self._outputs(seen), level))  # Before any link.
         low, high = self._model.to_reward(ends[None])[0]
         return (low, high) if seen.batched else (low[0], high[0])
+
+    @exclusive
+    def member(self, index: int) -> nn.Module:
+        """A differentiable copy of one, in your units: `member(x)` is `predict(x)[:, index]`."""
+        return Member(self._model, int(_checks.indices("member", index, self._model.members)))
 
     @exclusive
     def add_arm(self, name: Any = None) -> int:

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from ensemble_torch import _checks
-from ensemble_torch._arrays import Array
+from ensemble_torch._arrays import Array, as_array
 from ensemble_torch.data import Task
+from ensemble_torch.heads import Head
+from ensemble_torch.heads.layout import Layout
 from ensemble_torch.online import labels
 from ensemble_torch.online.arms import Arms
 from ensemble_torch.online.decision import Columns, rewards_in_shape
@@ -20,7 +22,8 @@ class Inputs(Stateful):
     """Turns tensors, arrays, lists and table rows into float64 arrays that suit one agent.
 
     `shape` is that of one row of x. No number may be beyond ±`limit`, and no reward outside
-    `bounds`. `columns` has the labels that x and the context first came with.
+    `bounds`. `columns` has the labels that x and the context first came with. If `rounds`, x
+    reaches a module in float32, as it is.
     """
 
     _saved = {"columns": "columns", "arms": "arms"}
@@ -32,9 +35,12 @@ class Inputs(Stateful):
         arms: Arms | None,
         limit: float,
         bounds: tuple[float, float],
+        head: Head | None,
+        rounds: bool,
     ) -> None:
+        self.layouts = dict(zip(("x", "context"), head._layouts if head else (), strict=False))
         self.shape, self.features, self.context = shape, math.prod(shape), task.context
-        self.arms, self.limit = arms, limit
+        self.arms, self.limit, self.rounds = arms, limit, rounds
         self.lowest, self.highest = max(bounds[0], -limit), min(bounds[1], limit)
         self.columns: Columns = {}
         self.new_columns: Columns = {}
@@ -132,6 +138,8 @@ class Inputs(Stateful):
 
     def _in_order(self, what: str, value: Any, encoding: Any = None) -> Any:
         """Labelled input, or a list of such, as numbers in the agent's order."""
+        if (layout := self.layouts.get(what)) and encoding is None:
+            value = _flattened(layout, what, value)
         if type(value) is np.ndarray:
             return value
         if labels.has_labels_inside(value) or _has_sparse_inside(value):
@@ -153,6 +161,13 @@ class Inputs(Stateful):
         if x.ndim - axes not in (1, 2) or x.shape[-1] != self.features or 0 in x.shape[:-1]:
             form = "actions, " * axes + ", ".join(map(str, shape))
             raise ValueError(f"x must have shape ({form}) or (batch, {form}), not {x.shape}")
+        if "x" in self.layouts:
+            self.layouts["x"].check("x", x)
+        if self.rounds and (x.astype(np.float32) != x).any() and _are_integers(value):
+            raise ValueError(
+                "x has integers that float32 would round, so that different ids become one; give "
+                "the head an example= of integers"
+            )
         return x
 
     def _padded(self, batch: Any) -> tuple[Array, Array]:
@@ -174,6 +189,8 @@ class Inputs(Stateful):
         if context.shape not in ((self.context,), (rows, self.context)) or not rows:
             form = f"({self.context},) or ({rows if seen.batched else 'batch'}, {self.context})"
             raise ValueError(f"context must have shape {form}, not {context.shape}")
+        if "context" in self.layouts:
+            self.layouts["context"].check("context", context)
         return seen._replace(
             batched=seen.batched or context.ndim == 2,
             context=np.broadcast_to(context, (rows, self.context)),
@@ -222,6 +239,19 @@ def split_frame(x: Any, actions: Any, rewards: Any) -> tuple[Any, Any, Any]:
         actions, rewards = (x[columns[c]] if isinstance(c, str) else c for c in (actions, rewards))
         x = x.drop(columns=named)
     return x, actions, rewards
+
+
+def _flattened(layout: Layout, what: str, value: Any) -> Any:
+    """A module's inputs, or lists of them, as flat rows. Anything else stays as it is."""
+    if layout.matches(value) or (what == "context" and len(layout.shape) > 1):
+        return as_array(layout.rows(what, value))
+    if layout.is_nested and isinstance(value, list | tuple):
+        return [_flattened(layout, what, item) for item in value]
+    return value
+
+
+def _are_integers(value: Any) -> bool:
+    return np.asarray(value.cpu().detach() if hasattr(value, "cpu") else value).dtype.kind in "iu"
 
 
 def _has_all(given: list[Any], names: list[Any]) -> bool:

@@ -16,7 +16,7 @@ from ensemble_torch.online.ensemble_sampling import EnsembleSampling
 from ensemble_torch.storage import files, state, trees
 
 
-@_modes.ordinary()
+@_modes.on_the_cpu()
 def load(
     path: files.PathLike,
     device: torch.device | str | None = None,
@@ -25,13 +25,16 @@ def load(
     *,
     agent: agents.Agent | None = None,
     perturbation: Law | None = None,
+    likelihood: Any = None,
+    optimizer: Any = None,
     seed: int | None = None,
 ) -> Any:
     """The `EnsembleSampling` or `OnlineAgent` that `save` wrote, on `device` (the CPU by default).
 
-    A file holds no code. If the agent's head, solver or perturbation law, or the agent itself, was
-    your own or was built on your own module, pass one built as it was at first. With `seed`, the
-    agent has learned the same but makes choices of its own, as each of several workers should.
+    A file holds no code. If the agent's head, solver, perturbation law, likelihood or optimizer, or
+    the agent itself, was your own or was built on your own module, pass one built as it was at
+    first. With `seed`, the agent has learned the same but makes choices of its own, as each of
+    several workers should.
     """
     place = _checks.device(device)
     header, tensors, version = files.read(path, "agent", saving.VERSION)
@@ -40,6 +43,7 @@ def load(
     if version == 2:
         header["sizes"] = version_2.sizes(saved)
     given = {"agent": agent, "head": head, "solver": solver, "perturbation": perturbation}
+    given |= {"likelihood": likelihood, "optimizer": optimizer}
     for name, part in given.items():
         is_own = name in header and header[name] is None
         if is_own and part is None:

@@ -16,7 +16,7 @@ from ensemble_torch.solvers.kinds import KINDS as SOLVERS
 from ensemble_torch.storage import files, state, trees
 
 VERSION = 3
-PARTS = ("head", "solver", "perturbation")
+PARTS = ("head", "solver", "perturbation", "likelihood", "optimizer")
 """The settings that may be the user's own code. A file holds none, so `load` asks for them."""
 _LONGEST_LIST = 100
 
@@ -37,6 +37,8 @@ def write(
     kind = next((name for name in agents.__all__ if getattr(agents, name) is type(agent)), None)
     # A user's own agent is passed whole to `load`, with its settings.
     settings: dict[str, Any] = settings_of(agent) if kind else {"seed": agent.streams.seed}
+    if settings.get("optimizer") is None:  # In the file, None stands for the user's code.
+        settings.pop("optimizer", None)
     for name, value in settings.items():
         try:
             settings[name] = _describe(value, f"settings.{name}", tensors)

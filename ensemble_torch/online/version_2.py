@@ -19,7 +19,7 @@ from ensemble_torch.online.agent import OnlineAgent
 from ensemble_torch.solvers import ClosedForm, LastLayer
 from ensemble_torch.solvers.exact import ExactSolver
 from ensemble_torch.storage import state
-from ensemble_torch.storage.state import OWN, Fields
+from ensemble_torch.storage.state import OWN, Contents, Fields
 from ensemble_torch.tuning.posterior import inverse_root
 from ensemble_torch.tuning.record import Record
 from ensemble_torch.tuning.scales import Scales, Summary, fading, summarise
@@ -73,6 +73,10 @@ def _migrate_model(new: Fields, old: Fields, model: Ensemble, former_names: dict
     readout = solver.pop("members" if model.tuner and "members" in solver else "readout", None)
     replays = _replays(solver)
     del old["recent_rows"]
+    _use_buffers(new["solver"], _migrate_modules(old["head"]))
+    if isinstance(model.solver, LastLayer):  # A last layer was solved as it is, however wide.
+        model.solver.feature_map.projection = new["solver"]["features"]["projection"] = None
+        model.solver.restored()
     if "offset" in units and "origin" not in units:
         new["likelihood"]["base"] = units["offset"]
     if model.tuner and old["count"]:
@@ -87,6 +91,26 @@ def _migrate_model(new: Fields, old: Fields, model: Ensemble, former_names: dict
     if model.tuner and old["count"]:
         _migrate_rows(new, old, model, replays, readout)
         _migrate_tuning(new, old, model, readout)
+
+
+def _migrate_modules(head: Any) -> dict[str, Tensor]:
+    """A head held its module whole. It returns the tensors of that, and of any inner head's."""
+    if not isinstance(head, Fields):
+        return {}
+    tensors = dict(head["module"]) if isinstance(head.get("module"), Contents) else {}
+    if tensors:
+        head["module"] = Fields(checksum=None, tensors=tensors)
+    return _migrate_modules(head.get("inner")) | tensors
+
+
+def _use_buffers(solver: Any, common: dict[str, Tensor]) -> None:
+    """All the members had the module's, and a backbone's output had none."""
+    if isinstance(solver, Fields):
+        if "buffers" in solver:
+            solver["buffers"] = {n: own for n, own in solver["buffers"].items() if "/" not in n}
+        for name, own in solver.get("buffers", {}).items():
+            own.copy_(common.get(name.removeprefix("frozen.").removeprefix("backbone."), own))
+        _use_buffers(solver.get("network"), common)
 
 
 def _as_last_layer(solver: Fields) -> Fields:
@@ -148,7 +172,7 @@ def _migrate_members(solver: Fields, readout: Fields, projection: Tensor | None)
         torch.cat(parts, 3), (0, 0, 0, added)
     )
     if projection is not None:
-        solver["directions"] = projection
+        solver["features"]["directions"] = projection
 
 
 def _migrate_rows(
@@ -201,7 +225,9 @@ def _folded(products: Tensor, units: Fields, solver: ExactSolver) -> Tensor:
 
     def moved(rows: Tensor) -> Tensor:
         target = (rows[..., -1:] - units["offset"] * rows[..., -2:-1]) / units["scale"]
-        return torch.cat([rows[..., : solver.own_width + solver.needs_constant], target], 3)
+        return torch.cat(
+            [rows[..., : solver.own_width + solver.feature_map.needs_constant], target], 3
+        )
 
     return moved(moved(products).mT)
 

@@ -1,6 +1,7 @@
 """What every solver provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
@@ -81,6 +82,10 @@ class Solver(Stateful, Described, ABC):
     def outputs(self, x: Tensor, member: Tensor | None = None) -> Tensor:
         """(runs, members, rows, outputs) for embedded rows; only (runs,) `member`'s if given."""
         return self.loss.head.forward(pick(self.weights, member), x)
+
+    def member(self, index: int) -> tuple[Weights, Callable[[Weights, Tensor], Tensor]]:
+        """One member's weights in one run, and what makes outputs of those and of embedded rows."""
+        return pick(self.weights, torch.tensor([index])), self.loss.head.forward
 
     def refit(self, new: Rows | None) -> None:
         """Follows a change of scales and noise. If those are found, `new` has the latest rows."""

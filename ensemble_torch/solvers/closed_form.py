@@ -32,10 +32,11 @@ class ClosedForm(ExactSolver):
                 'use "adam" or "newton"'
             )
         super().setup()
-        self.start_at_prior(self.own_width + self.needs_constant)
+        self.start_at_prior(self.own_width + self.feature_map.needs_constant)
         self.kept: tuple[Tensor, ...] = ()
         self.folded: Tensor | None = None
         self.folded_in: tuple[Tensor, ...] = ()
+        self.context = 0 if loss.head._layouts else loss.head._context  # Or a backbone takes it.
         self.is_affine = bool(loss.tuning) and self._embeds_affinely()
 
     def learn(self, rows: Rows, passes: int = 1) -> None:
@@ -105,20 +106,18 @@ class ClosedForm(ExactSolver):
             phi, target = rows[..., :-1], gain[..., -1:] * rows[..., -1:]
             target = target + shift[..., -1:] * phi[..., -1:]
             if self.is_affine:  # Otherwise the inputs' scales no longer change.
-                phi = _moved_features(phi, gain[..., :-1], shift[..., :-1], self.loss.head._context)
+                phi = _moved_features(phi, gain[..., :-1], shift[..., :-1], self.context)
             return torch.cat([phi, target], 3)
 
         return moved(moved(products).mT)
 
     def _embeds_affinely(self) -> bool:
         """Whether the features are the inputs, any products with the context, and 1."""
-        loss, context = self.loss, self.loss.head._context
+        loss, context = self.loss, self.context
         assert isinstance(loss.scaler, FollowingScaler)
         x = torch.ones_like(loss.scaler.columns.gain, dtype=loss.dtype).cumsum(2).sin()
-        found, plain = (
-            self.features(loss.head.embed(x)),
-            with_products(x, context) if context else x,
-        )
+        found = self.features(loss.head.embed(x))
+        plain = with_products(x, context) if context else x
         same_width = found.shape[2] == plain.shape[2] + 1
         return same_width and (x.is_meta or torch.equal(found, append_one(plain)))
 

@@ -1,20 +1,22 @@
 """The base of the solvers that keep each member's last layer at its exact minimum."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ensemble_torch._arrays import append_one, cast, library, like
+from ensemble_torch._arrays import cast, library, like
 from ensemble_torch.data import Rows
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads.base import OUTPUT_STD, Weights, pick
 from ensemble_torch.heads.linear import linear_outputs
-from ensemble_torch.model.likelihoods import CrossEntropy
+from ensemble_torch.model.likelihoods import Weighted
 from ensemble_torch.model.loss import Loss
 from ensemble_torch.nn.recursion import by_output
 from ensemble_torch.solvers.base import Solver
+from ensemble_torch.solvers.features import Features
 from ensemble_torch.solvers.recursions import Discounted, Potter
 from ensemble_torch.tuning.posterior import Evidence, Posterior, factorise
 from ensemble_torch.tuning.priors import HIDDEN, INPUTS, INTERCEPT
@@ -41,8 +43,10 @@ class ExactSolver(Solver):
     `names` multiply. Where the settings are found, the last feature is the constant 1.
     """
 
-    _saved = {"members": "recursion", "drawn": "drawn"}
+    _saved = {"members": "recursion", "drawn": "drawn", "features": "feature_map"}
     recursion: Potter | Discounted
+    snapshot: Weights
+    """The networks' weights, from which the features come."""
     hidden_width = 0
     """How many of the features, at the start, are hidden units."""
     steps_to_minimum = 1
@@ -50,22 +54,28 @@ class ExactSolver(Solver):
 
     def setup(self) -> None:
         loss = self.loss
-        self.names, self.networks = readout_names(loss), loss.randomness.networks
-        self.clicks = loss.likelihood if isinstance(loss.likelihood, CrossEntropy) else None
+        self.networks, self.snapshot = loss.randomness.networks, {}
+        self.weighted = loss.likelihood if isinstance(loss.likelihood, Weighted) else None
         places = torch.arange(-(-loss.members // self.networks) * self.networks, device=loss.device)
         places = places.view(-1, self.networks).T
         self.is_member = places < loss.members  # A spare column copies the one before it.
         self.places = places - self.networks * ~self.is_member
-        self.own_width = readout_prior(loss, self.names).mean.shape[1]
-        self.needs_constant = bool(loss.tuning) and not (
-            loss.head.linear and loss.head._has_intercept
-        )
+        has_constant = loss.head.linear and loss.head._has_intercept
+        self.feature_map = Features(loss.head, loss.dtype, bool(loss.tuning) and not has_constant)
+        self.restored()
+
+    def restored(self) -> None:
+        self.names = readout_names(self.loss) if self.feature_map.projection is None else ()
+        self.own_width = sum(self.loss.priors[name].mean[0].numel() for name in self.names)
 
     def start_at_prior(self, width: int) -> None:
-        loss = self.loss
-        root = readout_prior(loss, self.names).root()
-        extra = torch.eye(width - len(root), dtype=root.dtype, device=root.device)
-        root, anchors = torch.block_diag(root, OUTPUT_STD * extra), self._given_anchors(width)
+        loss, anchors = self.loss, self._given_anchors(width)
+        root = OUTPUT_STD * torch.eye(width, dtype=torch.float64, device=loss.device)
+        if own := self.own_width:
+            root[:own, :own] = readout_prior(loss, self.names).root()
+        else:
+            root /= width**0.5
+            anchors = root @ self.by_network(loss.randomness.unit_anchors(loss.head.outputs, width))
         if loss.retention < 1 and not (loss.tuning or self.refreshes):
             self.recursion = Discounted(root.to(anchors), anchors, loss.retention)
         else:
@@ -75,7 +85,7 @@ class ExactSolver(Solver):
 
     def features(self, x: Tensor) -> Tensor:
         """(stack, rows, width): what the last layers multiply, for embedded rows."""
-        return append_one(x) if self.needs_constant else x
+        return self.feature_map(self.snapshot, x)
 
     @abstractmethod
     def sums(self, step: int) -> tuple[Tensor, float]:
@@ -99,6 +109,11 @@ class ExactSolver(Solver):
             return linear_outputs(pick({"all": solutions}, member)["all"], phi)
         return pick({"all": self.by_member(linear_outputs(solutions, phi))}, member)["all"]
 
+    def member(self, index: int) -> tuple[Weights, Callable[[Weights, Tensor], Tensor]]:
+        weights = pick(self.snapshot, torch.tensor([index % self.networks]))
+        weights["last_layer"] = self.by_member(self.recursion.solutions)[:, index, None]
+        return weights, self.feature_map.outputs
+
     def loadings(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The posterior's deviations are these (stack, outputs, rows, any) times unit normals.
 
@@ -112,25 +127,25 @@ class ExactSolver(Solver):
 
     def add(self, rows: Rows) -> None:
         rows, std = self.design(rows), self.stacked(self.loss.likelihood.std_of(rows.arm))
-        if rows.weight is not None:  # These are linearised clicks.
+        if rows.weight is not None:  # These rows were linearised.
             std = rows.weight.rsqrt().unsqueeze(1)
         self.recursion.update(rows.x, rows.arm, rows.reward, rows.noise, std)
 
-    def design(self, rows: Rows, output: Tensor | None = None, bounded: bool = True) -> Rows:
+    def design(self, rows: Rows, output: Tensor | None = None, damping: float = 1.0) -> Rows:
         """Gaussian rows of features for the stack.
 
-        Clicks are linearised at the (runs, networks, rows) `output`, or each network's `mean`.
+        Others are linearised at the (runs, networks, rows) `output`, or each network's `mean`.
         """
         phi, arm, weight = self._phi(rows.x), self.stacked(rows.arm), self.stacked(rows.weight)
         noise = cast(rows.noise, self.recursion.state.dtype)
         noise = self.by_network(noise) if noise.shape[2] == self.loss.members else phi[..., :0]
-        if not self.clicks:
+        if not self.weighted:
             return Rows(phi, arm, self.stacked(rows.reward), noise, weight)
         if output is None:
             output = played_outputs(self.mean(), phi, arm).view(len(rows.x), self.networks, -1)
-        target, precision = self.clicks.linearised(output.double(), rows.reward, bounded)
+        target, precision = self.weighted.linearised(output.double(), rows.reward, damping)
         precision = precision.flatten(0, 1) * (1 if weight is None else weight)
-        return Rows(phi, arm, target.flatten(0, 1), self.clicks.spread * noise, precision)
+        return Rows(phi, arm, target.flatten(0, 1), self.weighted.spread * noise, precision)
 
     def mean(self) -> Tensor:
         """(stack, 1, outputs, width): the mean of each network's members."""
@@ -156,7 +171,9 @@ class ExactSolver(Solver):
         rounding = 1e-10 * (size + size[..., -1:] * evidence.mean.square()[:, None]) + 1e-30
         rows = factorise(evidence.gram + torch.diag_embed(rounding)).mT
         noise = randomness.noise(outputs * width, afresh=True).unflatten(1, (outputs, width))
-        noise = repeats**0.5 * (self.clicks.spread if self.clicks else 1) * self.by_network(noise)
+        noise = (
+            self.by_network(noise) * repeats**0.5 * (self.weighted.spread if self.weighted else 1)
+        )
         own = posterior.own.sqrt() * self.by_network(randomness.unit_anchors(outputs, width))
         shared = posterior.shared.sqrt() * self.by_network(randomness.unit_anchors(1, width))
         if randomness.draws.given_anchors is not None:
@@ -216,7 +233,8 @@ class ExactSolver(Solver):
         """(stack, outputs, width, columns): the loss's, and zeros for any further features."""
         loss = self.loss
         shape = loss.runs, loss.members, loss.head.outputs, -1
-        anchors = torch.cat([loss.anchors[name].reshape(shape) for name in self.names], 3)
+        none = torch.empty(*shape[:3], 0, dtype=loss.dtype, device=loss.device)
+        anchors = torch.cat([none, *(loss.anchors[name].reshape(shape) for name in self.names)], 3)
         anchors = anchors.double() if loss.tuning or self.refreshes else anchors
         anchors = torch.constant_pad_nd(anchors, (0, width - anchors.shape[3]))
         return self.by_network(anchors.permute(0, 2, 3, 1))
@@ -224,7 +242,7 @@ class ExactSolver(Solver):
     def _as_weights(self, solutions: Tensor) -> Weights:
         shapes = [self.loss.priors[name].mean.shape for name in self.names]
         own = self.by_member(solutions)[..., : self.own_width].to(self.loss.dtype)
-        parts = own.split([shape[1:].numel() for shape in shapes], 3)
+        parts = own.split([shape[1:].numel() for shape in shapes], 3) if shapes else ()
         return {
             name: part.reshape(*part.shape[:2], *shape)
             for name, part, shape in zip(self.names, parts, shapes, strict=True)

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from ensemble_torch import _checks
 from ensemble_torch.data import Rows
-from ensemble_torch.heads.base import Backprop
+from ensemble_torch.heads.base import Backprop, Weights
 from ensemble_torch.model.loss import Loss
 from ensemble_torch.solvers.iterative import ReplaySolver
+from ensemble_torch.solvers.optimizers import Optimizers
 from ensemble_torch.tuning.constants import Constants
 from ensemble_torch.tuning.schedule import LARGE_BATCH
 
 _RATE = 0.01
+_GENTLE = 0.02  # The share of a default rate that pretrained weights get.
 _PLATEAU = 300  # Steps before the rate has fallen by √2.
 _CONVERGING = 2000
 _MERGED, _WIDER = 4, 2
@@ -26,13 +28,15 @@ class GradientSolver(ReplaySolver):
     """Takes `steps` steps on batches of `batch_size` rows, after every `interval` new rows.
 
     A new optimiser needs only `step`. With `decay`, the rate falls from `learning_rate` as
-    1/√steps. `autograd` turns off the heads' hand-written backward passes.
+    1/√steps. `autograd` turns off the heads' hand-written backward passes. The agent's
+    `optimizers`, if it has any, take the place of `step` and of the rate.
     """
 
     dtype = torch.float32
     _negligible_weight = Constants.negligible
     _normalises_steps = False
-    _saved = {"steps_taken": "taken"}
+    _saved = {"steps_taken": "taken", "optimizers": "optimizers"}
+    optimizers: Optimizers | None = None
     transient = ("gradient", "gradients", "anchor", "curvature", "backprop", "backprop_rows")
 
     def __init__(
@@ -67,6 +71,14 @@ class GradientSolver(ReplaySolver):
         self.curvature = {} if self.autograd else _anchor_curvature(self.loss)
         self.backprop: Backprop | None = None
         self.backprop_rows = 0
+        if self.optimizers:
+            trained = (name for name in self.shapes if name not in self.loss.head._untrained)
+            self.optimizers.attach({name: self.weights[name] for name in trained})
+
+    def grow(self) -> None:
+        if self.optimizers:
+            self.optimizers.forget()
+        super().grow()
 
     def train(self) -> None:
         self._train_rounds(not self.replay.count % self.interval, hurry=False)
@@ -83,7 +95,8 @@ class GradientSolver(ReplaySolver):
         before = self.replay.count
         self.add(rows)
         rounds = passes * (self.replay.count // self.interval - before // self.interval)
-        self._train_rounds(rounds, hurry=passes * rows.x.shape[1] >= LARGE_BATCH)
+        is_large = passes * rows.x.shape[1] >= LARGE_BATCH
+        self._train_rounds(rounds, hurry=is_large and not self.optimizers)
 
     def _train_rounds(self, rounds: int, hurry: bool) -> None:
         for _ in range(rounds):
@@ -106,29 +119,42 @@ class GradientSolver(ReplaySolver):
         return self.learning_rate / math.sqrt(1 + min(self.taken, memory) / _PLATEAU)
 
     def _descend(self, rows: Rows, rate: float) -> None:
+        self.taken += 1
+        if self.optimizers:
+            return self.optimizers.step(lambda: self._evaluate(rows))
         loss, seen, size = self.loss, self.replay.seen, rows.x.shape[1]
         if self.curvature and size != self.backprop_rows:
             self.backprop = loss.head.backprop(self.weights, self.gradients, size)
             self.backprop_rows = size
         if self.backprop is None:
-            self.gradient.copy_(self.pack(loss.gradient(self.weights, rows, seen)))
+            with loss.head._training():
+                self.gradient.copy_(self.pack(loss.gradient(self.weights, rows, seen)))
         else:
             slope = loss.likelihood.slope(self.backprop.forward(rows.x, rows.arm), rows)
             # The backward pass's own products scale this into the anchor term's gradient.
             torch.sub(self.flat, self.anchor, out=self.gradient)
             keep = {name: curvature / seen for name, curvature in self.curvature.items()}
             self.backprop.backward(slope, 1 / size, keep)
-        if (
-            loss.tuning
-            and isinstance(std := loss.likelihood.std, Tensor)
-            and not self._normalises_steps
-        ):
-            # The gradient grows as a measured σ falls, and a rate that was stable would diverge.
-            shrink = (std.amin(1) / loss.tuning.first_noise).square().clamp(max=1)
-            for gradient in self.gradients.values():
-                gradient.flatten(1).mul_(shrink.unsqueeze(1))
-        self.taken += 1
+        if not self._normalises_steps:
+            self._calm([*self.gradients.values()])
+        names = () if self._has_rate else loss.head._pretrained
+        before = {name: self.weights[name].clone() for name in names}
         self.step(rate)
+        for name, weight in before.items():
+            self.weights[name].lerp_(weight, 1 - _GENTLE)
+
+    def _evaluate(self, rows: Rows) -> tuple[Tensor, Weights]:
+        with self.loss.head._training():
+            values, gradients = self.loss.value_and_gradient(self.weights, rows, self.replay.seen)
+        self._calm([values, *gradients.values()])
+        return values, gradients
+
+    def _calm(self, figures: list[Tensor]) -> None:
+        """The gradient grows as a measured σ falls, and a rate that was stable would diverge."""
+        if (tuning := self.loss.tuning) and isinstance(std := self.loss.likelihood.std, Tensor):
+            shrink = (std.amin(1) / tuning.first_noise).square().clamp(max=1)
+            for figure in figures:
+                figure.movedim(0, -1).mul_(shrink)
 
 
 def _anchor_curvature(loss: Loss) -> dict[str, float]:
@@ -146,10 +172,12 @@ class Adam(GradientSolver):
 
     _saved = {"first_moment": "momentum", "second_moment": "second_moment", "moment_steps": "clock"}
     _normalises_steps = True
+    finds_features = False
+    """Whether it trains the networks under an exact last layer, which sets its own rate."""
 
     def setup(self) -> None:
         super().setup()
-        if self.loss.tuning and not self._has_rate:
+        if self.loss.tuning and not (self._has_rate or self.finds_features):
             self.learning_rate = self.loss.tuning.adam_rate
         self.momentum, self.second_moment = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
         self.clock = torch.zeros((), dtype=torch.float32, device=self.flat.device)

@@ -18,10 +18,11 @@ from ensemble_torch.tuning.scales import horizon
 class ReplaySolver(Solver):
     """A solver with a `replay` store of up to `capacity` rows. A new one needs only `train`.
 
-    `weights` are views of the one contiguous vector `flat`; change either in place.
+    `weights` are views of the one contiguous vector `flat`; change either in place. They
+    also hold the `buffers` of a user's module.
     """
 
-    _saved = {"weights": "flat", "replay": "replay"}
+    _saved = {"weights": "flat", "replay": "replay", "buffers": "buffers"}
     transient: ClassVar[tuple[str, ...]] = ("views",)
     _negligible_weight = 1e-16
     """With forgetting, rows are dropped when their weight falls below this."""
@@ -32,11 +33,15 @@ class ReplaySolver(Solver):
     def setup(self) -> None:
         self.shapes = {name: list(anchor.shape) for name, anchor in self.loss.anchors.items()}
         self.flat = self.pack(self._starting_weights())
+        built = self.loss.prior_draws.items()
+        self.buffers = {
+            name: own.contiguous().clone() for name, own in built if name not in self.shapes
+        }
         self.clear()
         self.restored()
 
     def restored(self) -> None:
-        self.views = self.unpack(self.flat)
+        self.views = self.unpack(self.flat) | self.buffers
 
     @property
     def weights(self) -> Weights:
@@ -65,7 +70,7 @@ class ReplaySolver(Solver):
 
     def pack(self, weights: Weights) -> Tensor:
         """A new vector laid out like `flat`."""
-        return torch.cat([weight.flatten() for weight in weights.values()])
+        return torch.cat([weights[name].flatten() for name in self.shapes])
 
     def unpack(self, vector: Tensor) -> Weights:
         """Views of a vector laid out like `flat`."""

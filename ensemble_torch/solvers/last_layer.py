@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
-from ensemble_torch._arrays import append_one, library, like
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import Weights, played
-from ensemble_torch.model.likelihoods import CrossEntropy
+from ensemble_torch.model.likelihoods import Weighted
 from ensemble_torch.model.loss import widen
 from ensemble_torch.solvers.base import CAPACITY
 from ensemble_torch.solvers.exact import ExactSolver, cross_products, readout_names, readout_prior
@@ -19,9 +18,12 @@ from ensemble_torch.solvers.recursions import Potter
 from ensemble_torch.tuning.posterior import inverse_root
 from ensemble_torch.tuning.priors import main_directions
 
+_RATE = 0.02
 _CHUNK = 2**20  # Numbers in the features that a refit holds at once.
-_SETTLED = 6  # Newton steps after which the mode is near, and none needs a bound.
+_DAMPING = 0.1  # What is left of it after each Newton step. It would make the members too narrow.
 _SAMPLE = 2048  # Rows from which the inputs' main directions are found.
+_WIDEST = 256  # Solving a last layer costs the cube of its width at each refit.
+_PROJECTED = 128, 64  # What is left of more hidden units than that, and of a network's outputs.
 
 
 class LastLayer(ExactSolver):
@@ -30,8 +32,8 @@ class LastLayer(ExactSolver):
     The networks are trained by Adam, with the settings given here, each on the anchor and the
     perturbations of its first member. The last layers use a `snapshot` of them, and are solved
     again on a new one `refreshes` times for each doubling of the data. Where the settings are
-    found, they also see the inputs themselves, or their main `directions`. For clicks they
-    minimise the loss's quadratic expansion around the members' mean.
+    found, they also see the inputs themselves, or their main directions. For a likelihood
+    other than the Gaussian, they minimise the loss's quadratic expansion around their mean.
     """
 
     dtype = torch.float32
@@ -40,13 +42,11 @@ class LastLayer(ExactSolver):
         "network_likelihood": "network_likelihood",
         "network": "network",
         "hidden_layers": "snapshot",
-        "directions": "directions",
     }
-    snapshot: Weights
 
     def __init__(
         self,
-        learning_rate: float = 0.02,
+        learning_rate: float | None = None,
         batch_size: int = 128,
         steps: int = 1,
         interval: int = 4,
@@ -56,33 +56,46 @@ class LastLayer(ExactSolver):
         refreshes: int = 4,
     ) -> None:
         settings = learning_rate, batch_size, steps, interval, decay, autograd
-        self.network: ReplaySolver = Adam(*settings, capacity=capacity)
+        network = Adam(*settings, capacity=capacity)
+        network.learning_rate, network.finds_features = learning_rate or _RATE, True
+        self.network: ReplaySolver = network
         self.refreshes = _checks.whole("refreshes", refreshes)
 
     def setup(self) -> None:
         loss, head = self.loss, self.loss.head
-        takes_clicks = isinstance(loss.likelihood, CrossEntropy)
-        if not readout_names(loss) or not (loss.likelihood.squared_error or takes_clicks):
+        is_open = bool(head._is_users_network and loss.tuning)
+        is_solvable = loss.likelihood.squared_error or isinstance(loss.likelihood, Weighted)
+        if not (readout_names(loss) or is_open) or not is_solvable:
             raise ValueError(
                 'the "last-layer" solver needs a head that ends in a linear layer, and perturbed '
                 'targets; use "adam"'
             )
         super().setup()
-        self.hidden = [name for name in loss.priors if name not in self.names]
-        self.hidden_width = self.own_width * bool(self.hidden)
-        self.steps_to_minimum = 2 if self.clicks else 1
+        self.steps_to_minimum = 2 if self.weighted else 1
         self.network_loss = copy.copy(loss)
         self.network_loss.likelihood = self.network_likelihood = copy.copy(loss.likelihood)
         self.network_loss.members = self.networks
-        self.network_loss.anchors = self.network_loss.prior_draws = self._network_anchors()
+        self.network_loss.anchors = self._network_anchors()
+        self.network_loss.prior_draws = loss.prior_draws | self.network_loss.anchors
         self.network.start(self.network_loss, self.random)
         self._take_snapshot()
 
         row = torch.zeros(loss.runs, 1, head.features, dtype=torch.float64, device=loss.device)
         row = loss.scaler.embed(loss.scaler.encode(row))
-        self.sees_inputs = bool(loss.tuning and self.hidden and head.standardize)
-        self.directions = self._random_directions(row.shape[2])
+        features, inputs = self.feature_map, self.feature_map.inputs(row).shape[2]
+        if is_open and not 0 < self.own_width <= _WIDEST + 1:
+            features.projection = self._projection(features.with_outputs(self.snapshot, row))
+            self.restored()
+        features.sees_inputs = bool(loss.tuning and self.hidden and head.standardize)
+        features.directions = self._random_directions(inputs)
         self.start_at_prior(self.features(row).shape[2])
+
+    def restored(self) -> None:
+        super().restored()
+        self.hidden = [name for name in self.loss.priors if name not in self.names]
+        projection = self.feature_map.projection
+        self.hidden_width = self.own_width if projection is None else projection.shape[1]
+        self.hidden_width *= bool(self.hidden)
 
     @property
     def weights(self) -> Weights:
@@ -91,17 +104,6 @@ class LastLayer(ExactSolver):
     @property
     def anchors(self) -> Weights:
         return super().anchors | {name: self.network_loss.anchors[name] for name in self.hidden}
-
-    def features(self, x: Tensor) -> Tensor:
-        arrays, hidden = library(x), self.loss.head.last_hidden(self.snapshot, x)
-        if self.sees_inputs:
-            inputs = x if self.directions is None else x @ like(self.directions, x)
-            inputs = append_one(inputs)[:, None]
-            inputs = arrays.broadcast_to(inputs, (*hidden.shape[:3], inputs.shape[3]))
-            hidden = arrays.concatenate([hidden, inputs], 3)
-        elif self.needs_constant:
-            hidden = append_one(hidden)
-        return hidden.reshape(-1, *hidden.shape[2:])
 
     def add(self, rows: Rows) -> None:
         self.network.add(self._to_store(rows))
@@ -116,10 +118,11 @@ class LastLayer(ExactSolver):
     def refit(self, new: Rows | None) -> None:
         """Where the settings are found, the members are then drawn again with those."""
         self._take_snapshot()
-        if new is not None and self.sees_inputs:
-            if (start := self._random_directions(new.x.shape[2])) is not None:
-                start = main_directions(self.network.replay.sample(_SAMPLE).x, start)
-            self.directions = start
+        if new is not None and (features := self.feature_map).sees_inputs:
+            if (start := self._random_directions(features.inputs(new.x).shape[2])) is not None:
+                sample = features.inputs(self.network.replay.sample(_SAMPLE).x)
+                start = main_directions(sample, start)
+            features.directions = start
         for step in range(0 if self.loss.tuning else self.steps_to_minimum):
             self._solve(*self.sums(step))
 
@@ -129,7 +132,7 @@ class LastLayer(ExactSolver):
             return
         if self.hidden:
             self.network.converge()
-        for _ in range(3 if self.clicks else 1):
+        for _ in range(3 if self.weighted else 1):
             self.refit(None)
 
     def sums(self, step: int) -> tuple[Tensor, float]:
@@ -137,9 +140,9 @@ class LastLayer(ExactSolver):
         size = max(256, _CHUNK // self.recursion.state[:, 0, :, 0].numel())
         for start in range(0, replay.stored, size):
             rows, output = replay.span(start, start + size), None
-            if self.clicks and self.hidden and not step:  # The old members suit the old features.
+            if self.weighted and self.hidden and not step:  # The members suit the old features.
                 output = played(self.network.outputs(rows.x), rows.arm)
-            rows = self.design(rows, output, bounded=step < _SETTLED)
+            rows = self.design(rows, output, damping=_DAMPING**step)
             products = products + cross_products(rows, loss.head.outputs, not loss.tuning)
         repeats = replay.seen / replay.stored
         return repeats * products, repeats
@@ -166,15 +169,25 @@ class LastLayer(ExactSolver):
 
     def _network_anchors(self) -> Weights:
         loss = self.loss
-        if not loss.tuning or loss.randomness.draws.given_anchors is not None:
-            return loss.prior_draws
+        has_buffers = len(loss.prior_draws) > len(loss.priors)  # They suit the weights as drawn.
+        if not loss.tuning or has_buffers or loss.randomness.draws.given_anchors is not None:
+            return {name: loss.prior_draws[name] for name in loss.priors}
         share = loss.tuning.network_start
         return {n: prior.mean.lerp(loss.prior_draws[n], share) for n, prior in loss.priors.items()}
+
+    def _projection(self, both: Tensor) -> Tensor:
+        """For these hidden units and outputs. The outputs keep all that a network has learned."""
+        loss, blocks = self.loss, []
+        widths = both.shape[3] - loss.head.outputs, loss.head.outputs
+        for width, limit, kept in zip(widths, (_WIDEST, _PROJECTED[1]), _PROJECTED, strict=True):
+            mixing = self.random.normal(width, kept) / width**0.5
+            blocks.append(mixing if width > limit else torch.eye(width).to(mixing))
+        return torch.block_diag(*blocks).to(loss.dtype)
 
     def _random_directions(self, width: int) -> Tensor | None:
         """None where the inputs are few enough to be seen whole."""
         loss = self.loss
-        if not (self.sees_inputs and loss.tuning and width > loss.tuning.most_inputs):
+        if not (self.feature_map.sees_inputs and loss.tuning and width > loss.tuning.most_inputs):
             return None
         draws = self.random.normal(loss.runs, width, loss.tuning.most_inputs)
         return (draws / width**0.5).to(loss.dtype)

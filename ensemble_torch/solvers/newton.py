@@ -34,7 +34,7 @@ class Newton(ReplaySolver):
         rows, loss = self.replay.everything(), self.loss
 
         def objective(theta: Tensor) -> Tensor:
-            return loss(loss.unflatten(theta), rows, self.replay.seen)
+            return loss(loss.unflatten(theta) | self.buffers, rows, self.replay.seen)
 
         theta = loss.flatten(self.weights)
         for _ in range(_MOST_ITERATIONS):

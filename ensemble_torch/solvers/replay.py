@@ -31,7 +31,8 @@ class Replay(Stateful):
         self.trained = loss.members
         """The members that `sample` and `everything` serve. More may have perturbations here."""
         self.scaler, self.dtype, self.count = loss.scaler, loss.dtype, 0
-        dtype = torch.float64 if loss.tuning else loss.dtype  # A timestamp needs all its digits.
+        # A timestamp needs all its digits.
+        dtype = torch.float64 if loss.tuning else loss.scaler.input_dtype
         self.table = torch.empty(1, loss.runs, 0, dtype=dtype, device=loss.device)
         self.run = torch.arange(loss.runs, device=loss.device).unsqueeze(1)
         self.restored()

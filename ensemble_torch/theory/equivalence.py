@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ensemble_torch import _checks, _kinds, reference
+from ensemble_torch import _checks, _kinds, _modes, reference
 from ensemble_torch._arrays import Array
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import BackboneHead, Head, LinearHead, Weights
@@ -39,6 +39,7 @@ class Differences:
         return self.actions == 0 and all(difference <= tolerance for difference in differences)
 
 
+@_modes.on_the_cpu()
 def verify(
     head: Head | None = None,
     solver: _kinds.Spec = "newton",
@@ -64,7 +65,7 @@ def verify(
     head = _awkward_head(random) if head is None else head
     if isinstance(head, BackboneHead):  # A frozen one would otherwise keep its own precision.
         head = copy.deepcopy(head)
-        head.module.double()
+        head.module.module.double()
     noise_std = _checks.positive("noise_std", noise_std)
     settings = head, members, noise_std, solver, seed, torch.float64, device
     agent = EnsembleSampling(*settings, networks=networks)

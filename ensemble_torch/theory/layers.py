@@ -37,7 +37,7 @@ def exact_linear(seed: int) -> Gaps:
     return _gaps(layer.weight, layer(x), np.stack(expected, 1), x)
 
 
-@_modes.ordinary()
+@_modes.on_the_cpu()
 def trained_ensemble(seed: int) -> Gaps:
     """After plain gradient descent, with each step's gradient summed over shuffled minibatches."""
     random = Streams(seed).open("environment")

@@ -1,4 +1,4 @@
-"""Small convolutional ensembles against greedy agents, on scikit-learn's 8×8 digits.
+"""Small convolutional ensembles against the default MLP, on scikit-learn's 8×8 digits.
 
     python experiments/examples/digits.py [--steps N] [--runs N]
 
@@ -16,15 +16,8 @@ from ensemble_torch.environments import Classification
 
 
 def network() -> nn.Module:
-    return nn.Sequential(nn.Conv2d(1, 8, 4, stride=2), nn.ReLU(), nn.Flatten(), nn.Linear(72, 10))
-
-
-AGENTS = {
-    "ensemble": (et.agents.ES, "last-layer"),
-    "greedy": (et.agents.Greedy, "last-layer"),
-    "ensemble, Adam": (et.agents.ES, "adam"),
-    "greedy, Adam": (et.agents.Greedy, "adam"),
-}
+    body = nn.Conv2d(1, 8, 4, stride=2), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten()
+    return nn.Sequential(*body, nn.Dropout(0.2), nn.Linear(72, 10))
 
 
 def compare(steps: int, runs: int) -> dict[str, et.Result]:
@@ -32,16 +25,20 @@ def compare(steps: int, runs: int) -> dict[str, et.Result]:
     digits = load_digits()
     environment = Classification(digits.data, digits.target)
     head = et.ModuleHead(network, features=(1, 8, 8), arms=10)
-    return {
-        name: et.simulate(environment, kind(head=head, solver=solver), steps, runs)
-        for name, (kind, solver) in AGENTS.items()
+    shared = et.BackboneHead(lambda: network()[:-1], (1, 8, 8), arms=10, trained=True)
+    agents = {
+        "CNN": et.agents.ES(head=head),
+        "CNN, greedy": et.agents.Greedy(head=head),
+        "shared CNN": et.agents.ES(head=shared),
+        "default MLP": et.agents.ES(head="mlp"),
     }
+    return {name: et.simulate(environment, agent, steps, runs) for name, agent in agents.items()}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--runs", type=int, default=10)
     args = parser.parse_args(argv)
     try:
         results = compare(args.steps, args.runs)

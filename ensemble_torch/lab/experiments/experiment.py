@@ -25,7 +25,8 @@ Spec = Any
 MAX_NAME_LENGTH = 60
 MAX_STEPS = 10**10
 MAX_FILE_BYTES = 10**7
-_CODE_SETTINGS = ("kind", "head", "solver", "perturbation", "factory", "backbone")
+_CODE_SETTINGS: tuple[str, ...] = ("kind", "head", "solver", "perturbation", "factory", "backbone")
+_CODE_SETTINGS += ("likelihood", "optimizer")
 """The settings whose value may be "file.py:name"."""
 
 

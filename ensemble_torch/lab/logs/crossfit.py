@@ -34,7 +34,7 @@ def split(rows: int, random: np.random.Generator) -> tuple[NDArray[np.intp], NDA
     return trained, np.stack([np.resize(fold, len(folds[0])) for fold in folds])
 
 
-@_modes.ordinary()
+@_modes.on_the_cpu()
 def cross_fit(x: Array, log: Log, head: str, seed: int) -> tuple[Array, Array]:
     """(rows, actions) twice: ensemble sampling's chance of each action, and its expected reward.
 

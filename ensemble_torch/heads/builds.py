@@ -1,0 +1,123 @@
+"""Builds a user's module, finds out what it is made of, and refuses one that cannot serve."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.spectral_norm import SpectralNorm
+
+from ensemble_torch import _kinds
+from ensemble_torch.heads.base import Weights
+from ensemble_torch.heads.layout import Layout
+from ensemble_torch.heads.user_module import Factory, UserModule
+from ensemble_torch.nn import building
+from ensemble_torch.nn.calls import dense_buffers
+from ensemble_torch.nn.global_random import other_states, torch_states
+
+
+def layouts_of(features: Any, example: Any, context: Any) -> list[Layout]:
+    """Of x, and of the context if there is one."""
+    if features is None and example is None:
+        raise ValueError("give the shape of one row as features, or one row itself as example=")
+    own = Layout.of_shape("features", features) if example is None else Layout("example", example)
+    if features is not None and Layout.of_shape("features", features).size != own.size:
+        raise ValueError(f"the example has {own.size} numbers, but features is {features}")
+    has_context = not (context is None or (type(context) is int and not context))
+    return [own, Layout.of("context", context)] if has_context else [own]
+
+
+def trial_rows(layouts: list[Layout], centred: bool) -> Tensor:
+    """Call it, and all else here that builds or runs a module, under `seeded`."""
+    return torch.cat([layout.trial(16, centred) for layout in layouts], 1)
+
+
+def build(factory: Factory, layouts: list[Layout]) -> nn.Module:
+    """A new module in evaluation mode, with the weights of any lazy layers."""
+    if isinstance(factory, str) and ":" in factory:
+        factory = _kinds.find("factory", factory, {})
+    module = building.build(factory, ', or its name as "file.py:name"').eval()
+    if is_lazy(module):
+        UserModule(nn.Identity(), layouts, set()).try_rows(trial_rows(layouts, False), module)
+    for layer in module.modules():
+        # Unlike the parametrisation, the older spectral norm starts from random vectors.
+        for hook in layer._forward_pre_hooks.values():
+            for _ in range(building.POWER_ITERATIONS * isinstance(hook, SpectralNorm)):
+                hook.compute_weight(layer, do_power_iteration=True)  # type: ignore[attr-defined]
+    return module
+
+
+def is_lazy(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
+
+
+def trainable(module: nn.Module) -> Weights:
+    return {name: p.detach() for name, p in module.named_parameters() if p.requires_grad}
+
+
+def own_tensors(module: nn.Module) -> Weights:
+    """What each member has its own of: the trained weights, and the buffers."""
+    return trainable(module) | dense_buffers(module)
+
+
+def common_names(one: nn.Module, other: nn.Module) -> set[str]:
+    """Of the tensors in which two builds agree."""
+    first, second = (dict(m.named_parameters()) | dense_buffers(m) for m in (one, other))
+    return {name for name, tensor in first.items() if torch.equal(tensor, second[name])}
+
+
+def require_repeatable(module: UserModule, rows: Tensor) -> Tensor:
+    """The (rows, width) outputs."""
+    before = torch_states(), other_states()
+    output = module.try_rows(rows)
+    if (torch_states(), other_states()) != before:
+        raise ValueError(
+            "the module must not draw random numbers in evaluation mode, where a decision's "
+            "probability is computed; draw them only if self.training"
+        )
+    return output
+
+
+def require_trainable(module: UserModule, rows: Tensor) -> None:
+    if not trainable(module.module):
+        raise ValueError("the module has no weights to train")
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.module.modules()):
+        raise ValueError("a TorchScript module cannot be trained here; pass it before scripting")
+    whole, part = module.try_rows(rows)[-4:], module.try_rows(rows[-4:])
+    if (whole - part).norm() > 0.01 * whole.norm():
+        raise ValueError(
+            "in evaluation mode, the module's output for one row depends on the other rows; set "
+            "batch_first=True in recurrent and attention layers, and let BatchNorm track statistics"
+        )
+
+
+def last_linear(module: UserModule, rows: Tensor) -> tuple[str | None, tuple[str, ...]]:
+    """The name of the last `nn.Linear` to get a vector for each row.
+
+    If the module's output is simply that layer's, the names of its weight and bias follow.
+    """
+    calls = list(_linear_calls(module, rows))
+    if not calls:
+        return None, ()
+    name, is_output = calls[-1]
+    layer, weights = module.module.get_submodule(name), trainable(module.module)
+    own = tuple(f"{name}.{part}".lstrip(".") for part, _ in layer.named_parameters())
+    is_plain = [part for part, _ in layer.named_parameters()] in (["weight"], ["weight", "bias"])
+    is_alone = sum(called == name for called, _ in calls) == 1 and weights.keys() >= set(own)
+    return name, own if is_output and is_plain and is_alone else ()
+
+
+def _linear_calls(module: UserModule, rows: Tensor) -> Iterator[tuple[str, bool]]:
+    """Each such call's layer, and whether its result is the module's."""
+    twin, calls = module.copy_of_module(), []
+    names = {layer: name for name, layer in twin.named_modules() if isinstance(layer, nn.Linear)}
+
+    def note(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if inputs and len(output) == len(rows) == output[..., 0].numel():
+            own = nn.functional.linear(inputs[0], layer.weight, layer.bias)  # It may be a subclass.
+            calls.append((names[layer], own.flatten(1)))
+
+    for layer in names:
+        layer.register_forward_hook(note)
+    result = module.try_rows(rows, twin)
+    return ((name, torch.equal(output, result)) for name, output in calls)

@@ -1,0 +1,44 @@
+"""What an agent is made of, in words."""
+
+from ensemble_torch.agents import ES, Agent, ModelAgent
+from ensemble_torch.heads import Head
+from ensemble_torch.heads.wrapper import Wrapper
+from ensemble_torch.model.likelihoods import Weighted
+from ensemble_torch.solvers.kinds import KINDS
+
+
+def parts(agent: Agent) -> list[str]:
+    """With the defaults that it took."""
+    found = [] if type(agent) is ES else [type(agent).__name__]
+    if not isinstance(agent, ModelAgent):
+        return [*found, f"features={agent.task.features}", f"arms={agent.task.arms}"]
+    model, names = agent.model, {cls: name for name, cls in KINDS.items()}
+    settings: dict[str, object] = {"members": model.members, "networks": model.networks}
+    settings |= {"solver": names.get(type(model.solver), type(model.solver).__name__)}
+    if optimizers := getattr(model.stepping, "optimizers", None):
+        settings["optimizer"] = ", ".join(
+            type(part).__name__ for part in optimizers.each[0].stateful
+        )
+    if isinstance(model.likelihood, Weighted):
+        settings["likelihood"] = model.likelihood.family.name
+    else:
+        settings |= {
+            "likelihood": "gaussian",
+            "noise_std": "measured" if model.tuner else model.noise_std,
+        }
+    if agent.forgetting:
+        settings["forgetting"] = agent.forgetting
+    settings |= {"dtype": str(model.dtype).removeprefix("torch."), "device": str(model.device)}
+    return [*found, _head(model.head), *(f"{name}={value!r}" for name, value in settings.items())]
+
+
+def _head(head: Head) -> str:
+    found = [f"features={head.features - head._context}", f"arms={head.arms}"]
+    if head._context:
+        found.append(f"context={head._context}")
+    if module := getattr(getattr(head, "module", None), "module", None):
+        found.insert(0, type(module).__name__)
+    found += [f"{n}={getattr(head, n)}" for n in ("hidden", "width", "trained") if hasattr(head, n)]
+    if isinstance(head, Wrapper):
+        found.append(f"head={_head(head.inner)}")
+    return f"{type(head).__name__}({', '.join(found)})"

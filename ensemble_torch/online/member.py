@@ -1,0 +1,66 @@
+"""One member of an agent, as an ordinary module."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ensemble_torch.ensemble import Ensemble
+from ensemble_torch.heads.layout import Layout
+
+
+class Member(nn.Module):
+    """A copy, which later updates do not change. It is differentiable in x and in its parameters.
+
+    It maps (..., features) to (..., arms) expected rewards, or (..., actions, features) candidates
+    to (..., actions). An x that is a dict or a tuple may also be given as the arguments themselves.
+    """
+
+    def __init__(self, model: Ensemble, index: int) -> None:
+        super().__init__()
+        weights, function = model.solver.member(index)
+        parts = copy.deepcopy((function, model.scaler, model.likelihood))
+        self.function, self.scaler, self.likelihood = parts
+        self.device, self.dtypes = model.device, {name: w.dtype for name, w in weights.items()}
+        head = self.scaler.head
+        self.layouts = head._layouts or [
+            Layout("x", torch.zeros(size))
+            for size in (head.features - head._context, head._context)[: 1 + bool(head._context)]
+        ]
+        is_trained = model.loss.priors.keys() | {"last_layer"}
+        for name, weight in weights.items():
+            own = weight[0, 0].clone()
+            self.register_buffer(_flat(name), own)
+            if name in is_trained:
+                setattr(self, _flat(name), nn.Parameter(own))
+
+    def forward(self, *args: Any, context: Any = None, **kwargs: Any) -> Tensor:
+        x = kwargs or (args[0] if len(args) == 1 else args or torch.empty(0))
+        rows = self._rows(x, context)
+        weights = {
+            name: getattr(self, _flat(name)).to(self.device, dtype)[None, None]
+            for name, dtype in self.dtypes.items()
+        }
+        table = rows.reshape(1, rows.shape[:-1].numel(), rows.shape[-1]).to(self.device)
+        outputs = self.function(weights, self.scaler.embed(self.scaler.encode(table)))
+        rewards = self.scaler.to_reward(self.likelihood.mean(outputs[0].double()))
+        arms = () if self.scaler.head.arms is None else rewards.shape[2:]
+        return rewards.reshape((*rows.shape[:-1], *arms)).to(rows.device)
+
+    def _rows(self, x: Any, context: Any) -> Tensor:
+        """(..., features): any context follows each of its candidates."""
+        if (context is None) != (len(self.layouts) == 1):
+            raise ValueError("context= must be given if, and only if, the head was built with one")
+        rows = self.layouts[0].rows("x", x)
+        if context is None:
+            return rows
+        context = self.layouts[1].rows("context", context).to(rows.device)
+        context = context.unsqueeze(-2) if context.ndim > 1 else context
+        axes = torch.broadcast_shapes(rows.shape[:-1], context.shape[:-1])
+        return torch.cat([part.expand(*axes, -1) for part in (rows, context)], -1)
+
+
+def _flat(name: str) -> str:
+    """A module's own tensors cannot have dots in their names."""
+    return name.replace(".", "/")
