@@ -32,7 +32,7 @@ _MOST_MEMBERS, _MOST_WEIGHTS = 600, 2**22  # For the default, which grows with t
 _HIDDEN = 64  # A guess, since a head is set up for a given number of members.
 _LOG_GAIN = 5.0  # It widens a head's default prior to suit log-odds, or a count's logarithm.
 _FITTED_ROWS = 8000  # `fit` trains on a shorter log as if it came again until it had this many.
-_AT_ONCE = 2**14  # Rows that pass through the members together, which bounds the memory.
+_AT_ONCE = 4000  # Rows that pass through the members together, which bounds the memory.
 
 
 class Ensemble(Stateful):

@@ -478,3 +478,64 @@ def test_pretrained_weights_take_small_steps_unless_a_rate_is_given(solver):
     play(agent, 4)  # Adam's first step is as long as its rate.
     moved = (agent.weights - agent.anchors)[:, :136].abs().max()
     assert moved == pytest.approx(0.02 if solver else 0.0004, rel=0.01)
+
+
+def test_a_single_network_with_batch_norm_can_be_saved(tmp_path):
+    for head in (HEADS["module"](), et.BackboneHead(cnn, (1, 4, 4), 2, trained=True)):
+        agent = et.EnsembleSampling(head, 1, seed=0)
+        agent.save(tmp_path / "agent")
+        assert play(et.load(tmp_path / "agent", head=head), 5) == play(agent, 5)
+
+
+def test_verify_takes_a_network_with_batch_norm():
+    assert et.verify(HEADS["module"](), solver="last-layer", steps=12).within(1e-8)
+
+
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(5, 3, sparse=True, max_norm=1.0)
+        self.gru, self.out = nn.GRU(3, 3, batch_first=True), nn.Linear(3, 1)
+
+    def forward(self, ids, length):
+        packed = nn.utils.rnn.pack_padded_sequence(self.table(ids), length, True, False)
+        return self.out(self.gru(packed)[1][0])
+
+
+@pytest.mark.parametrize("noise_std", [None, 1.0])
+@pytest.mark.parametrize("kind", [et.ModuleHead, et.BackboneHead])
+def test_a_module_sees_no_row_that_is_made_up_and_predicting_changes_nothing(kind, noise_std):
+    row = torch.tensor([1, 2, 0]), torch.tensor(2)
+    agent = et.EnsembleSampling(kind(Packed, example=row), 2, noise_std, seed=0)
+    before = agent.weights
+    decisions = [agent.act([[row], [row, row]]) for _ in range(3)]
+    assert torch.equal(agent.weights, before)
+    for decision in decisions:
+        agent.update(decision, [0.0, 1.0])
+    assert not torch.equal(agent.weights, before)
+
+
+def test_a_list_of_lists_is_rows_and_a_number_may_be_a_row():
+    class Sum(nn.Embedding):
+        def forward(self, *ids):
+            return sum(map(super().forward, ids))
+
+    pairs = et.EnsembleSampling(et.ModuleHead(lambda: Sum(5, 2), arms=2, example=(0, 0)))
+    assert pairs.act([[1, 2], [3, 4]]).x.tolist() == [[1, 2], [3, 4]]
+    assert pairs.act(([1, 2], [3, 4])).x.tolist() == [[1, 3], [2, 4]]
+    ids = et.EnsembleSampling(et.ModuleHead(lambda: Sum(5, 2), arms=2, example=0), solver="adam")
+    assert ids.act(3).x.tolist() == [3] and ids.act(torch.tensor([3, 4])).x.tolist() == [[3], [4]]
+    with pytest.raises(ValueError, match="cannot take this x"):
+        ids.update(et.Decision(0, 1.0, np.array([7.0])), 1.0)
+    ids.update(ids.act(3), 1.0)
+
+
+def test_inputs_that_would_be_lost_are_refused():
+    class Masked(nn.Linear):
+        def forward(self, x, mask):
+            return super().forward(x * mask) / mask.sum(1, keepdim=True)
+
+    with pytest.raises(ValueError, match="give a mask as integers"):
+        et.ModuleHead(lambda: Masked(2, 1), example=(torch.ones(2), torch.ones(2)))
+    with pytest.raises(ValueError, match="must differ"):
+        et.ModuleHead(Towers, example={"id": 0}, context={"id": 0})

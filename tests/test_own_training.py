@@ -57,6 +57,7 @@ OPTIMIZERS = {
     "sparse": optim.SparseAdam,
     "milestones": scheduled(lr_scheduler.MultiStepLR, [2, 5, 14]),
     "plateau": scheduled(lr_scheduler.ReduceLROnPlateau, "min", 0.5, 0),
+    "one cycle": scheduled(lr_scheduler.OneCycleLR, 0.01, 4),
     "lambda": scheduled(lr_scheduler.LambdaLR, lambda step: 1 / (1 + step)),
 }
 
@@ -205,6 +206,11 @@ class Stream(data.IterableDataset):
         lambda rows: data.DataLoader(rows, 7, sampler=data.WeightedRandomSampler([1] * 20, 90)),
         lambda rows: data.DataLoader(rows + rows, 7, sampler=data.SubsetRandomSampler(range(20))),
         lambda rows: data.DataLoader(rows, batch_sampler=[range(12), range(8, 20)]),
+        lambda rows: data.DataLoader(rows + rows, 7, sampler=data.RandomSampler(range(20))),
+        lambda rows: data.DataLoader(
+            rows + rows, sampler=data.WeightedRandomSampler([1] * 20 + [0] * 20, 9)
+        ),
+        lambda rows: data.DataLoader(rows, None, sampler=data.BatchSampler(range(20), 7, True)),
         lambda rows: data.DataLoader(Stream(rows), 7, drop_last=True),
     ],
 )
@@ -289,3 +295,36 @@ def test_a_member_takes_what_the_agent_takes():
     torch.testing.assert_close(agent.member(3)(), agent.predict()[3])
     with pytest.raises(ValueError, match="from 0 to 9"):
         agent.member(10)
+
+
+@pytest.mark.parametrize("name", ["mlp", "clicks", "random features", "frozen"])
+def test_a_member_can_be_saved_exported_and_loaded_into_another(name, tmp_path):
+    head, settings = AGENTS[name]()
+    agent, x, members = et.EnsembleSampling(head, seed=0, **settings), normal(32, 16), []
+    for size in (1, 5):
+        agent.observe(size * x, torch.arange(32) % 2, torch.sigmoid(size * x[:, 0]))
+        members.append(agent.member(1))
+    members[1].load_state_dict(members[0].state_dict())
+    torch.save(members[0], tmp_path / "member")
+    members.append(torch.load(tmp_path / "member", weights_only=False))
+    members.append(torch.export.export(members[0], (x,)).module())
+    for member in members[1:]:
+        torch.testing.assert_close(member(x), members[0](x), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        lambda o, y: (o - y.log()) ** 2,
+        lambda o, y: -torch.distributions.Gamma(2, o.exp()).log_prob(y),
+    ],
+)
+def test_a_reward_that_the_likelihood_cannot_take_is_refused_and_leaves_no_trace(likelihood):
+    agent, clean = (
+        et.EnsembleSampling(SMALL, solver="adam", seed=0, likelihood=likelihood) for _ in "ab"
+    )
+    with pytest.raises(ValueError, match=r"not finite for a reward of -1|within the support"):
+        agent.observe([1, 2, 3], 0, -1.0)
+    for each in (agent, clean):
+        each.observe([1, 2, 3], 0, 1.0)
+    assert torch.equal(agent.weights, clean.weights)

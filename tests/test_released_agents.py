@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
+import released_modules
 import torch
 from torch import nn
 
@@ -177,3 +178,15 @@ if __name__ == "__main__":
             agent.save(place / f"{name}.safetensors")
             found[name] = beliefs(agent).round(5).tolist()
         (place / "beliefs.json").write_text(json.dumps(found) + "\n")
+
+
+@pytest.mark.parametrize("name", released_modules.HEADS)
+def test_an_agent_on_a_module_keeps_that_module_and_what_it_learned(name, tmp_path):
+    path = Path(__file__).parent / "fixtures/agents/version-2-modules" / f"{name}.safetensors"
+    head, (x, _, rewards) = released_modules.HEADS[name][0](seed=2), released_modules.rows(0)
+    et.load(path, head=head).save(tmp_path / "again")
+    agent, expected = et.load(tmp_path / "again", head=head), path.with_suffix(".json").read_text()
+    np.testing.assert_allclose(agent.predict(x[:20]).mean(1), json.loads(expected), atol=1e-3)
+    for row in zip(*released_modules.rows(1), strict=True):
+        agent.observe(*row)
+        assert np.abs(agent.predict(x).mean(1)[:, 0].numpy() - rewards).mean() < rewards.std() / 4

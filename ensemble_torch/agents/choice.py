@@ -67,3 +67,23 @@ def ranking(scores: Array, uniform: Array) -> Array:
         places[:, place] = best_action(scores, draws)
         scores[rows, places[:, place]] = -math.inf
     return places
+
+
+def in_turns(samples: Array, turns: Array, draws: Array, epsilon: float) -> tuple[Array, Array]:
+    """A list in which each place goes to the best free action of the sample whose turn it is.
+
+    `samples` is (samples, actions), `turns` is (k,), and `draws` is (k, 2) uniform draws, for
+    exploring and for ties. It returns the (k,) actions, and each one's chance given those before.
+    """
+    k, free = len(turns), samples[0] > -math.inf
+    leading = np.flatnonzero((samples >= np.partition(samples, -k, 1)[:, -k, None]).any(0))
+    scores, actions, chances = samples[:, leading], np.empty(k, int), np.empty(k)
+    for place, (turn, (exploring, tie)) in enumerate(zip(turns, draws[..., None], strict=True)):
+        if exploring < epsilon:
+            actions[place] = best_action(free[None], tie)[0]
+        else:
+            actions[place] = leading[best_action(scores[turn, None], tie)[0]]
+        taken = leading == actions[place]
+        chances[place] = (1 - epsilon) * vote_share(scores)[taken].sum() + epsilon / free.sum()
+        scores[:, taken], free[actions[place]] = -math.inf, False
+    return actions, chances

@@ -29,8 +29,7 @@ class _Column(Head):
     def __init__(self, network: Solver) -> None:
         loss, self.network = network.loss, network
         super().__init__(loss.head.features, loss.head.arms)
-        row = torch.zeros(loss.runs, 1, self.features, dtype=torch.float64, device=loss.device)
-        row = loss.scaler.embed(loss.scaler.encode(row))
+        row = loss.scaler.embed(loss.scaler.encode(loss.head._any_row(loss.runs, loss.device)))
         loss.head.last_hidden(network.weights, row)  # A head with no such layer says so now.
         if not (names := readout_names(loss)):
             raise ValueError("a hypermodel needs a module whose output is that of an nn.Linear")

@@ -86,9 +86,8 @@ class BackboneHead(Wrapper):
         if self.trained:
             return x
         rows = x.flatten(0, 1)
-        output = (
-            self.module.plain(rows) if x.requires_grad else self.recent(self.module.plain, rows)
-        )
+        is_traced = x.requires_grad or torch.compiler.is_compiling()
+        output = self.module.plain(rows) if is_traced else self.recent(self.module.plain, rows)
         return self.inner.encode(output.unflatten(0, x.shape[:2]).double())
 
     def embed(self, x: Tensor) -> Tensor:

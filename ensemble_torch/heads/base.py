@@ -134,6 +134,12 @@ class Head(Stateful, Described, ABC):
         is_real = np.concatenate([[True], *(layout.is_real for layout in self._layouts)])[1:]
         return None if is_real.all() else torch.from_numpy(is_real)
 
+    def _any_row(self, runs: int, device: torch.device) -> Tensor:
+        """(runs, 1, features) for finding shapes. A module may refuse zeros, not its example."""
+        parts = [layout.flatten(layout.name, layout.example) for layout in self._layouts]
+        row = torch.cat(parts) if parts else torch.zeros(self.features, dtype=torch.float64)
+        return row.to(device).repeat(runs, 1, 1)
+
     def _use_layouts(self, layouts: Sequence[Layout]) -> None:
         self._layouts, self.input_shape = layouts, layouts[0].shape
 

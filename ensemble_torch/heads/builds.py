@@ -24,7 +24,11 @@ def layouts_of(features: Any, example: Any, context: Any) -> list[Layout]:
     if features is not None and Layout.of_shape("features", features).size != own.size:
         raise ValueError(f"the example has {own.size} numbers, but features is {features}")
     has_context = not (context is None or (type(context) is int and not context))
-    return [own, Layout.of("context", context)] if has_context else [own]
+    layouts = [own, Layout.of("context", context)] if has_context else [own]
+    keys = [key for each in layouts if isinstance(each.example, dict) for key in each.example]
+    if len(set(keys)) < len(keys):
+        raise ValueError(f"example and context give the module its keywords, so {keys} must differ")
+    return layouts
 
 
 def trial_rows(layouts: list[Layout], centred: bool) -> Tensor:
@@ -88,6 +92,19 @@ def require_trainable(module: UserModule, rows: Tensor) -> None:
         raise ValueError(
             "in evaluation mode, the module's output for one row depends on the other rows; set "
             "batch_first=True in recurrent and attention layers, and let BatchNorm track statistics"
+        )
+
+
+def require_finite_at_the_centre(module: UserModule) -> None:
+    """Standardising turns a real input that has not varied into 0."""
+    parts = [
+        each.flatten(each.name, each.example) * torch.from_numpy(~each.is_real)
+        for each in module.layouts
+    ]
+    if not module.try_rows(torch.cat(parts)[None]).isfinite().all():
+        raise ValueError(
+            "the module's output is not finite where its real inputs are 0, as standardised ones "
+            "can be; give a mask as integers in example=, or set standardize=False"
         )
 
 

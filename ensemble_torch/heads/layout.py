@@ -47,8 +47,9 @@ class Layout:
             return hasattr(value, "keys")
         if not (self.is_nested and isinstance(value, tuple | list) and value):
             return False
-        is_flat = isinstance(value, list) and np.isscalar(value[0]) and len(value) == self.size
-        return not is_flat and _is_nest(value[0]) == _is_nest(self.example[0])
+        if isinstance(value, list) and not isinstance(value[0], Tensor | Mapping):
+            return False  # These are rows. Only a DataLoader gives the parts in a list.
+        return _is_nest(value[0]) == _is_nest(self.example[0])
 
     def rows(self, what: str, value: Any) -> Tensor:
         """`flatten`, which also takes rows that are flat already."""

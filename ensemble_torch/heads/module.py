@@ -61,6 +61,8 @@ class ModuleHead(Head):
                     f"row, not {width}"
                 )
             builds.require_trainable(self.module, trial)
+            if standardize:
+                builds.require_finite_at_the_centre(self.module)
             self.last_linear, self.per_arm = builds.last_linear(self.module, trial)
             weights = builds.trainable(first)
             self.centred = tuple(name for name in weights if name in common)

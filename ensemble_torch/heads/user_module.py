@@ -33,10 +33,15 @@ class UserModule(Stateful):
     """
 
     _saved = {"checksum": "checksum", "tensors": "stored", "dropout_stream": "random"}
+    _saved |= {"has_training_mode": "has_training_mode"}
 
     def __init__(self, module: nn.Module, layouts: list[Layout], given: set[str]) -> None:
         self.module, self.layouts, self.given = _twin(module, Tensor.clone).eval(), layouts, given
-        self.is_training, self.random = False, None
+        self.has_training_mode, self.is_training, self.random = True, False, None
+        for layer in self.module.modules():
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                layer.sparse = False  # The anchors' term makes every gradient dense.
+        self._edits_weights = any(getattr(each, "max_norm", None) for each in module.modules())
         self._digest = _digest({name: self.tensors[name] for name in sorted(given)})
         self._can_stack: dict[str | None, dict[Any, bool]] = {}
 
@@ -79,7 +84,10 @@ class UserModule(Stateful):
 
     def copy_of_module(self) -> nn.Module:
         """One that a trial may change."""
-        return _twin(self.module, lambda t: t if isinstance(t, nn.Parameter) else t.clone())
+        shares = not self._edits_weights
+        return _twin(
+            self.module, lambda t: t if isinstance(t, nn.Parameter) and shares else t.clone()
+        )
 
     def start(self, random: Stream, dtype: torch.dtype | None) -> None:
         self.module.to(random.device, dtype)
@@ -89,7 +97,7 @@ class UserModule(Stateful):
     def training(self) -> Iterator[None]:
         """Calls on weights that require gradients are in training mode, with seeded dropout."""
         assert self.random is not None
-        self.is_training = True
+        self.is_training = self.has_training_mode
         try:
             with seeded(int(self.random.numpy.integers(2**32))):
                 yield
@@ -131,6 +139,8 @@ class UserModule(Stateful):
         trains = self.is_training and any(weight.requires_grad for weight in weights.values())
         own = {name: weight.flatten(0, 1) for name, weight in weights.items()}
         stacked = [name for name, _ in self.module.named_parameters() if name in own]
+        if self._edits_weights and not trains:
+            own = {name: weight.clone() for name, weight in own.items()}
         for name, buffer in dense_buffers(self.module).items():
             if not (trains and name in own):
                 own[name] = own.get(name, buffer).expand(runs * members, *buffer.shape).clone()
@@ -149,7 +159,7 @@ class UserModule(Stateful):
     def _arguments(self, module: nn.Module, rows: Tensor, dtype: torch.dtype) -> Inputs:
         """A dict gives keywords and a tuple gives arguments. Any context follows the candidate."""
         is_plain = all(each.is_real.all() and not each.is_nested for each in self.layouts)
-        if len(self.layouts) > 1 and is_plain and _takes_one_argument(module):
+        if len(self.layouts) > 1 and is_plain and not _takes_two_arguments(module):
             return (rows.to(dtype, copy=True),), {}
         args: tuple[Any, ...] = ()
         kwargs: dict[str, Any] = {}
@@ -196,9 +206,9 @@ def _twin(module: nn.Module, convert: Callable[[Tensor], Tensor] = Tensor.detach
     return Replica(module, own, {}).module
 
 
-def _takes_one_argument(module: nn.Module) -> bool:
+def _takes_two_arguments(module: nn.Module) -> bool:
     try:
-        inspect.signature(module.forward).bind(None)
+        inspect.signature(module.forward).bind(None, None)
     except (TypeError, ValueError):  # A scripted method has no signature.
         return False
     return True

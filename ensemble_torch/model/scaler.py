@@ -20,6 +20,7 @@ class Scaler(Stateful):
 
     def __init__(self, head: Head, dtype: torch.dtype) -> None:
         self.head, self.dtype = head, dtype
+        self.has_integers = any(not layout.is_real.all() for layout in head._layouts)
         self.input_dtype = dtype if head._real_columns() is None else torch.float64
         """An id needs all its digits."""
 
@@ -60,7 +61,7 @@ class FollowingScaler(Scaler):
         self, head: Head, dtype: torch.dtype, runs: int, device: torch.device, scales_rewards: bool
     ) -> None:
         super().__init__(head, dtype)
-        row = head.encode(torch.zeros(runs, 1, head.features, dtype=torch.float64, device=device))
+        row = head.encode(head._any_row(runs, device))
         zeros = row.new_zeros(runs, 1, row.shape[2] + 1)
         self.scales = Scales(zeros - math.inf, zeros + math.inf, zeros, zeros + 1)
         self.follows = torch.full_like(row, head.standardize, dtype=torch.bool)

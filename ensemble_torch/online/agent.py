@@ -15,6 +15,7 @@ from ensemble_torch._arrays import Array, as_array
 from ensemble_torch.agents import Agent, ModelAgent
 from ensemble_torch.agents.arms import ArmsAgent
 from ensemble_torch.data import Task
+from ensemble_torch.model.likelihoods import Weighted
 from ensemble_torch.online import datasets, description, labels, saving
 from ensemble_torch.online.arms import Arms
 from ensemble_torch.online.chooser import Chooser
@@ -131,7 +132,8 @@ class OnlineAgent(state.Stateful):
             exploit: takes the best by the agent's estimates, with no effect on later choices.
             context: what all the candidates have in common, such as the user.
             offsets: known amounts, in reward units, that are added to the actions' values.
-            member: who chooses, in place of a random member.
+            member: who chooses, in place of a random member; or "each", to draw a member for each
+                of the `top_k` places, who takes its best action that is still free.
             keep_candidates: puts the candidates, the mask and the offsets in the decision.
         """
         k = 1 if top_k is None else _checks.whole("top_k", top_k)
@@ -139,9 +141,12 @@ class OnlineAgent(state.Stateful):
         chooser, arms = self._chooser, self._inputs.arms
         self._inputs.keep_columns()
         columns = self._inputs.columns or None
-        ranking, chances, members = chooser.choose(seen, k, exploit)
+        ranking, chances, members = chooser.choose(
+            seen, k, exploit, each := isinstance(member, str)
+        )
         rows = slice(None) if seen.batched else 0
         index = (rows, 0 if top_k is None else slice(None))
+        members = members[:, index[1]] if each else members
         kept = {"member": members if chooser.has_members and not exploit else None}
         if keep_candidates:
             # A mask also says how many arms there were, which `add_arm` may change.
@@ -191,7 +196,6 @@ class OnlineAgent(state.Stateful):
     ) -> None:
         """Learns from data that did not come from `act`, exactly as `update` would."""
         log = self._inputs.logged(x, context, action, reward, self.encoding, prefer_names=False)
-        self._require_learnable(log[0])
         self._learn(*log, perturbations)
         self._inputs.keep_columns()
 
@@ -210,7 +214,7 @@ class OnlineAgent(state.Stateful):
             batches = [(x, context, actions, rewards)]
         logs = [self._inputs.logged(*batch, self.encoding, is_column) for batch in batches]
         played, chosen, paid = map(np.concatenate, zip(*logs, strict=True))
-        self._require_learnable(played)
+        self._require_learnable(played, paid)
         log = played, chosen, paid
         self._teach(self._rows(*log, None), converge=True)
         self._count(*log[1:])
@@ -346,24 +350,34 @@ class OnlineAgent(state.Stateful):
         if member is not None:
             if exploit or not self._chooser.has_members:
                 raise ValueError("member= needs an ensemble that plays one member, and no exploit")
-            member = _checks.indices("member", member, cast(ModelAgent, self._agent).members)
+            if isinstance(member, str):
+                _checks.choice("member", member, ["each"])
+                member = None
+            else:
+                member = _checks.indices("member", member, cast(ModelAgent, self._agent).members)
         if offsets is not None and not exploit and not self._agent._scores_are_values:
             raise ValueError("this agent's scores are not values, so it takes no offsets")
         seen = self._inputs.observation(x, context, self.encoding)
         return self._inputs.restrict(seen, x, mask, offsets, member, k)
 
-    def _require_learnable(self, played: Array) -> None:
-        """An id that a module refuses must not reach replay, where it would fail every update."""
-        if (
-            isinstance(agent := self._agent, ModelAgent)
-            and agent.model.head._real_columns() is not None
-        ):
+    def _require_learnable(self, played: Array, rewards: Array) -> None:
+        """A row that the user's code refuses must not reach replay, and fail every later update."""
+        if not isinstance(agent := self._agent, ModelAgent):
+            return
+        model, tensor = agent.model, self._chooser.tensor
+        if isinstance(model.likelihood, Weighted) and not model.likelihood.knows_mean:
+            losses = model.likelihood.family.nll(tensor(0 * rewards), tensor(rewards.copy()))
+            if not losses.isfinite().all():
+                wrong = rewards[~as_array(losses.isfinite())][0]
+                raise ValueError(f"the likelihood is not finite for a reward of {wrong:g}")
+        if model.scaler.has_integers:
             try:
-                agent.model.outputs(self._chooser.tensor(played[None]))
+                model.outputs(tensor(played[None]))
             except (IndexError, RuntimeError) as error:
                 raise ValueError(f"the module cannot take this x: {error}") from error
 
     def _learn(self, played: Array, actions: Array, rewards: Array, perturbations: Any) -> None:
+        self._require_learnable(played, rewards)
         rows = self._rows(played, actions, rewards, perturbations)
         # Members that have seen fewer rows than the batch holds are too stale to be judged on it.
         is_stale = len(rewards) > Health.interval and len(rewards) > self._chooser.rewards

@@ -15,6 +15,8 @@ from ensemble_torch.online.observation import Observation, finite_scores
 from ensemble_torch.storage.state import Stateful
 
 _CHUNK = 2**18  # Scores that are found at once, which bounds the memory.
+_POOL = 4000  # Candidates that are scored at once. At a power of two, the cache would thrash.
+_FEW = 2**14  # Numbers in an x for which NumPy is quicker than torch.
 
 
 class Chooser(Stateful):
@@ -43,8 +45,11 @@ class Chooser(Stateful):
         for stream in (self.agent.random, self.agent.ties, self.evaluation):
             stream.jump(key)
 
-    def choose(self, seen: Observation, k: int, exploit: bool) -> list[Array]:
-        """The (batch, k) best actions and their probabilities, and the (batch,) samples played."""
+    def choose(self, seen: Observation, k: int, exploit: bool, each: bool = False) -> list[Array]:
+        """The (batch, k) best actions and their probabilities, and the (batch,) samples played.
+
+        With `each`, every place has its own sample, and those are (batch, k).
+        """
         agent, chunks = self.agent, []
         random, ties = (self.evaluation,) * 2 if exploit else (agent.random, agent.ties)
         if not exploit:
@@ -53,8 +58,8 @@ class Chooser(Stateful):
             self.evaluation.jump(self.rewards)
         for chunk in self._chunks(seen):
             samples, epsilon = self._samples_and_epsilon(chunk, exploit)
-            draws = random.numpy.random((chunk.rows, 2))
-            chunks.append(_rank(samples, chunk, k, draws, epsilon, ties))
+            draws = random.numpy.random((chunk.rows, k, 2) if each else (chunk.rows, 2))
+            chunks.append((_take_turns if each else _rank)(samples, chunk, k, draws, epsilon, ties))
         if len(chunks) == 1:
             return list(chunks[0])
         return [np.concatenate(column) for column in zip(*chunks, strict=True)]
@@ -76,12 +81,18 @@ class Chooser(Stateful):
         assert isinstance(self.agent, ES)
         parts = []
         for chunk in self._chunks(seen):
-            outputs = as_array(self.agent.batch_outputs(self.handed(chunk.x)))[0]
+            each = (self.agent.batch_outputs(self.handed(part.x)) for part in chunk.slices(_POOL))
+            outputs = np.concatenate([as_array(part)[0] for part in each], 2)
             parts.append(chunk.comparable(finite_scores(outputs, allow_infinite=False)))
         return np.concatenate(parts)
 
     def samples(self, seen: Observation, exploit: bool = False) -> Array:
         """(batch, samples, actions): equally likely scores, or the estimates as one sample."""
+        # Members score each candidate by itself, so a large pool is never in memory as a whole.
+        parts = [self._samples(part, exploit) for part in seen.slices(_POOL * self.has_members)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, 2)
+
+    def _samples(self, seen: Observation, exploit: bool) -> Array:
         agent, x = self.agent, seen.x
         self.show(x)
         scores: Any
@@ -108,7 +119,8 @@ class Chooser(Stateful):
 
     def handed(self, batch: Array) -> Any:
         """A batch as the agent takes it, with an axis for the one run."""
-        return batch[None] if self.takes_arrays and len(batch) == 1 else self.tensor(batch[None])
+        is_small = len(batch) == 1 and batch.size <= _FEW
+        return batch[None] if self.takes_arrays and is_small else self.tensor(batch[None])
 
     def tensor(self, array: Array) -> Tensor:
         tensor, device = torch.from_numpy(array), self.agent.device
@@ -144,6 +156,17 @@ def _eligible(samples: Array, seen: Observation) -> Array:
     if seen.members is not None:
         samples = samples[np.arange(seen.rows), seen.members, None]
     return seen.comparable(samples)
+
+
+def _take_turns(
+    samples: Array, seen: Observation, k: int, draws: Array, epsilon: float, ties: Any
+) -> tuple[Array, Array, Array]:
+    """As `_rank`, with two `draws` for each place."""
+    turns = (draws[..., 0] * samples.shape[1]).astype(int)
+    draws = np.stack([draws[..., 1], ties.numpy.random((seen.rows, k))], 2)
+    rows = zip(seen.comparable(samples), turns, draws, strict=True)
+    actions, chances = zip(*(choice.in_turns(*row, epsilon) for row in rows), strict=True)
+    return np.array(actions), np.array(chances), turns
 
 
 def _rank(

@@ -1,9 +1,9 @@
 """The rows of a `Dataset` or a `DataLoader`, once each."""
 
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
+import numpy as np
 from torch.utils import data
 
 from ensemble_torch.nn.global_random import seeded
@@ -27,16 +27,27 @@ def batches(source: Any, has_context: bool) -> list[tuple[Any, Any, Any, Any]]:
 
 def _each_row_once(loader: data.DataLoader[Any]) -> Iterator[Any]:
     """A row that came twice would count as two observations, and `drop_last` would lose some."""
-    options: dict[str, Any] = {"collate_fn": loader.collate_fn, "num_workers": loader.num_workers}
-    size = loader.batch_size or (_BATCH if loader.batch_sampler is not None else None)
-    if not isinstance(loader.dataset, data.IterableDataset) and size:
-        is_plain = type(loader.batch_sampler) is data.BatchSampler
-        sampler = loader.batch_sampler.sampler if is_plain else chain(*loader.batch_sampler)  # type: ignore[union-attr, misc]
-        is_random = isinstance(sampler, data.RandomSampler | data.WeightedRandomSampler)
-        options["sampler"] = None if is_random else sorted(set(map(int, sampler)))
-    return iter(
-        data.DataLoader(loader.dataset, size, worker_init_fn=loader.worker_init_fn, **options)
-    )
+    options = {
+        name: getattr(loader, name) for name in ("collate_fn", "num_workers", "worker_init_fn")
+    }
+    batched = loader.batch_sampler is not None
+    if not isinstance(loader.dataset, data.IterableDataset):
+        rows = _rows(loader.batch_sampler if batched else loader.sampler)
+        takes_lists = not batched and isinstance(loader.sampler, data.BatchSampler)
+        options["sampler"] = data.BatchSampler(rows, _BATCH, False) if takes_lists else rows
+    size = (loader.batch_size or _BATCH) if batched else None
+    return iter(data.DataLoader(loader.dataset, size, **options))
+
+
+def _rows(sampler: Any) -> list[int]:
+    """All those that a sampler may draw."""
+    if type(sampler) is data.BatchSampler:
+        return _rows(sampler.sampler)
+    if isinstance(sampler, data.RandomSampler):
+        return list(range(len(sampler.data_source)))
+    if isinstance(sampler, data.WeightedRandomSampler):
+        return sampler.weights.nonzero().flatten().tolist()
+    return sorted({row for drawn in sampler for row in np.ravel(drawn).tolist()})
 
 
 def _split(batch: Any, has_context: bool) -> tuple[Any, Any, Any, Any]:

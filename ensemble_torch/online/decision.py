@@ -22,7 +22,8 @@ class Decision:
 
     `action` and `probability` are an int and a float for one choice. They are CPU tensors when
     there is a batch axis (first) or a top-k axis (last); `decision[i]` indexes the first axis.
-    In a top-k decision, `probability` is the chance of that action in that place.
+    In a top-k decision, `probability` is the chance of that action in that place. With
+    `member="each"`, it is that chance given the actions in the earlier places.
     """
 
     action: Any
@@ -30,7 +31,7 @@ class Decision:
     x: Array
     """(*action's shape, features): the context, or the chosen candidate followed by any context."""
     member: Any = None
-    """The member whose turn it was, or a tensor of them for a batch. None if none was drawn."""
+    """The member whose turn it was, or a tensor of them for rows or places. None if not drawn."""
     arm: Any = None
     """Where the arms have names: the action's, or lists of them in the shape of `action`."""
     candidates: Array | None = None
@@ -61,6 +62,8 @@ class Decision:
         for name, axes in _AXES.items():
             if (value := getattr(self, name)) is not None:
                 others[name] = np.asarray(value)[row] if np.ndim(value) > axes else value
+        if np.ndim(self.member) == 2:  # Each place of each row has its own.
+            others["member"] = self.member.numpy()[index]
         if self.arm is not None:
             others["arm"] = self.arm[index] if type(index) is int else _pick(self.arm, index)
         action, probability = self.action.numpy()[index], self.probability.numpy()[index]
@@ -103,7 +106,8 @@ class Decision:
         agree = x.ndim and action.shape == probability.shape == x.shape[:-1]
         for name, value in others.items():
             batch = value.shape[: value.ndim - _AXES[name]]
-            agree = agree and value.ndim >= _AXES[name] and batch in ((), action.shape[:1])
+            allowed = (), action.shape[:1], action.shape if name == "member" else ()
+            agree = agree and value.ndim >= _AXES[name] and batch in allowed
         if fields.get("arm") is not None:
             others["arm"] = fields["arm"]
             agree = agree and np.array(fields["arm"], dtype=object).shape == action.shape

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ensemble_torch import _checks
 from ensemble_torch._arrays import Array, as_array
@@ -16,6 +18,8 @@ from ensemble_torch.online.arms import Arms
 from ensemble_torch.online.decision import Columns, rewards_in_shape
 from ensemble_torch.online.observation import Observation
 from ensemble_torch.storage.state import Stateful
+
+_LARGE = 2**20  # Numbers in a pool of candidates.
 
 
 class Inputs(Stateful):
@@ -155,7 +159,8 @@ class Inputs(Stateful):
 
     def _rows(self, value: Any, axes: int) -> Array:
         """An array with this many axes before the features, or one more for a batch."""
-        x, shape = _checks.array("x", value, self.limit), self.shape
+        shape, x = self.shape, _as_pool(value, self.limit) if axes else None
+        x = _checks.array("x", value, self.limit) if x is None else x
         if len(shape) > 1 and x.shape[-len(shape) :] == shape:
             x = x.reshape(*x.shape[: -len(shape)], self.features)
         if x.ndim - axes not in (1, 2) or x.shape[-1] != self.features or 0 in x.shape[:-1]:
@@ -178,6 +183,8 @@ class Inputs(Stateful):
         counts = np.array([len(candidates) for candidates in rows])
         present = np.arange(counts.max()) < counts[:, None]
         x = np.zeros((*present.shape, self.features))
+        if self.layouts:  # A module may refuse a row of zeros.
+            x[:] = rows[0][0]
         x[present] = np.concatenate(rows)
         return x, present
 
@@ -245,9 +252,26 @@ def _flattened(layout: Layout, what: str, value: Any) -> Any:
     """A module's inputs, or lists of them, as flat rows. Anything else stays as it is."""
     if layout.matches(value) or (what == "context" and len(layout.shape) > 1):
         return as_array(layout.rows(what, value))
-    if layout.is_nested and isinstance(value, list | tuple):
+    is_number = not (layout.is_nested or layout.example.ndim)
+    is_uneven = is_number and len(set(_lengths(value))) > 1
+    if (layout.is_nested or is_uneven) and isinstance(value, list | tuple):
         return [_flattened(layout, what, item) for item in value]
+    if is_number:
+        return _checks.array(what, value)[..., None]
     return value
+
+
+def _as_pool(value: Any, limit: float) -> Array | None:
+    """A large array or tensor of good numbers, without a copy. For anything else, None."""
+    if (
+        isinstance(value, Tensor)
+        and value.layout is torch.strided
+        and value.dtype != torch.bfloat16
+    ):
+        value = as_array(value) if value.numel() > _LARGE else None
+    if type(value) is not np.ndarray or value.size <= _LARGE or value.dtype.kind not in "biuf":
+        return None
+    return value if -limit <= float(value.min()) and float(value.max()) <= limit else None
 
 
 def _are_integers(value: Any) -> bool:

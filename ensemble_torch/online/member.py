@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.heads.layout import Layout
@@ -34,6 +35,12 @@ class Member(nn.Module):
             self.register_buffer(_flat(name), own)
             if name in is_trained:
                 setattr(self, _flat(name), nn.Parameter(own))
+        self._expose(scaler=self.scaler, likelihood=self.likelihood, features=parts[0].__self__)  # type: ignore[attr-defined]
+        while (
+            head is not None
+        ):  # It is built, and its factory may be a lambda, which cannot be saved.
+            vars(head).update(factory=None, _arguments={})
+            head = getattr(head, "inner", None)
 
     def forward(self, *args: Any, context: Any = None, **kwargs: Any) -> Tensor:
         x = kwargs or (args[0] if len(args) == 1 else args or torch.empty(0))
@@ -47,6 +54,14 @@ class Member(nn.Module):
         rewards = self.scaler.to_reward(self.likelihood.mean(outputs[0].double()))
         arms = () if self.scaler.head.arms is None else rewards.shape[2:]
         return rewards.reshape((*rows.shape[:-1], *arms)).to(rows.device)
+
+    def _expose(self, **parts: Any) -> None:
+        """Their tensors, such as the scales, belong in the `state_dict` too."""
+        for owner, part in parts.items():
+            for name, value in vars(part).items():
+                for place, leaf in enumerate(tree_leaves(value)):
+                    if isinstance(leaf, Tensor) and leaf.is_floating_point():
+                        self.register_buffer(f"{owner}/{name}/{place}", leaf)
 
     def _rows(self, x: Any, context: Any) -> Tensor:
         """(..., features): any context follows each of its candidates."""

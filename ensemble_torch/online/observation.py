@@ -20,7 +20,10 @@ class Observation(NamedTuple):
     context: Array | None
     """(batch, features)"""
     candidates: Array | None = None
-    """(batch, actions, features), where each action has features of its own."""
+    """(batch, actions, features), where each action has features of its own.
+
+    A large pool is the caller's own array, in whatever type that has.
+    """
     mask: Array | None = None
     """(batch, actions): true for the allowed actions. None allows them all."""
     offsets: Array | None = None
@@ -51,6 +54,16 @@ class Observation(NamedTuple):
             parts = (None if part is None else part[start : start + rows] for part in self[1:])
             yield Observation(self.batched, *parts)
 
+    def slices(self, actions: int) -> Iterator["Observation"]:
+        """With at most this many candidates each, or all for 0, and only for finding scores."""
+        if self.candidates is None or not 0 < actions < self.candidates.shape[1]:
+            yield self
+            return
+        for start in range(0, self.candidates.shape[1], actions):
+            part = np.s_[:, start : start + actions]
+            offsets = None if self.offsets is None else self.offsets[part]
+            yield Observation(self.batched, self.context, self.candidates[part], None, offsets)
+
     def masked(self, samples: Array) -> Array:
         """(batch, samples, actions) scores, with −∞ for the actions that are not allowed."""
         return samples if self.mask is None else np.where(self.mask[:, None], samples, -np.inf)
@@ -60,24 +73,28 @@ class Observation(NamedTuple):
 
         A matrix product may round a row differently according to where it stands.
         """
-        if (candidates := self.candidates) is None:
+        if self.candidates is None:
             return self.masked(samples)
-        sums = (candidates * np.sqrt(np.arange(2, candidates.shape[2] + 2))).sum(2)
-        sums = np.sort(sums if self.mask is None else np.where(self.mask, sums, np.nan))
+        keys = np.concatenate([_keys(part) for part in self.slices(2**12)], 1)
+        ordered = np.sort(keys if self.mask is None else np.where(self.mask, keys, np.nan))
         samples = samples.copy()
-        for row in np.flatnonzero((sums[:, 1:] == sums[:, :-1]).any(1)):
-            actions = candidates[row]
-            if self.offsets is not None:
-                actions = np.c_[actions, self.offsets[row]]
-            _, first, twin = np.unique(actions, True, True, axis=0)
-            own, twins = samples[row], samples[row][:, first[twin.ravel()]]
+        for row in np.flatnonzero((ordered[:, 1:] == ordered[:, :-1]).any(1)):
+            _, first, twin = np.unique(keys[row], True, True)
+            own, twins = samples[row], samples[row][:, first[twin]]
             np.copyto(own, twins, where=np.abs(own - twins) <= _ROUNDING * np.abs(own).max())
         return self.masked(samples)
 
     def _with_context(self, rows: Array) -> Array:
         if self.context is None:
-            return rows
+            return rows.astype(np.float64, copy=False)
         return np.concatenate([rows, self.context[:, None].repeat(rows.shape[1], 1)], 2)
+
+
+def _keys(seen: Observation) -> Array:
+    """(batch, actions): sums that are equal for equal candidates, and hardly ever for others."""
+    assert seen.candidates is not None
+    keys = (seen.candidates * np.sin(np.arange(1, seen.candidates.shape[2] + 1))).sum(2)
+    return keys if seen.offsets is None else keys + seen.offsets
 
 
 def finite_scores(samples: Array, allow_infinite: bool) -> Array:

@@ -16,7 +16,7 @@ from ensemble_torch.agents import ModelAgent
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.model.loss import widen
 from ensemble_torch.online.agent import OnlineAgent
-from ensemble_torch.solvers import ClosedForm, LastLayer
+from ensemble_torch.solvers import ClosedForm, LastLayer, Solver
 from ensemble_torch.solvers.exact import ExactSolver
 from ensemble_torch.storage import state
 from ensemble_torch.storage.state import OWN, Contents, Fields
@@ -38,6 +38,8 @@ def sizes(old: Fields) -> dict[str, int] | None:
 
 def migrate(old: Fields, agent: OnlineAgent, former_names: dict[str, str]) -> Fields:
     """The old state in today's form. `agent` is new, on the CPU, and has the same settings."""
+    if isinstance(agent._agent, ModelAgent):
+        _without_projection(agent._agent.model.solver)
     new = state.capture(agent)
     if isinstance(agent._agent, ModelAgent):
         model, old_model = agent._agent.model, old["agent"].pop("model")
@@ -73,10 +75,8 @@ def _migrate_model(new: Fields, old: Fields, model: Ensemble, former_names: dict
     readout = solver.pop("members" if model.tuner and "members" in solver else "readout", None)
     replays = _replays(solver)
     del old["recent_rows"]
-    _use_buffers(new["solver"], _migrate_modules(old["head"]))
-    if isinstance(model.solver, LastLayer):  # A last layer was solved as it is, however wide.
-        model.solver.feature_map.projection = new["solver"]["features"]["projection"] = None
-        model.solver.restored()
+    _migrate_modules(old["head"])
+    _without_buffers(new["solver"])
     if "offset" in units and "origin" not in units:
         new["likelihood"]["base"] = units["offset"]
     if model.tuner and old["count"]:
@@ -93,24 +93,29 @@ def _migrate_model(new: Fields, old: Fields, model: Ensemble, former_names: dict
         _migrate_tuning(new, old, model, readout)
 
 
-def _migrate_modules(head: Any) -> dict[str, Tensor]:
-    """A head held its module whole. It returns the tensors of that, and of any inner head's."""
-    if not isinstance(head, Fields):
-        return {}
-    tensors = dict(head["module"]) if isinstance(head.get("module"), Contents) else {}
-    if tensors:
-        head["module"] = Fields(checksum=None, tensors=tensors)
-    return _migrate_modules(head.get("inner")) | tensors
+def _without_projection(solver: Solver) -> None:
+    """A last layer was solved as it is, however wide."""
+    if isinstance(solver, LastLayer) and solver.feature_map.projection is not None:
+        others = solver.recursion.state.shape[2] - solver.hidden_width
+        solver.feature_map.projection = None
+        solver.restored()
+        solver.start_at_prior(solver.hidden_width + others)
 
 
-def _use_buffers(solver: Any, common: dict[str, Tensor]) -> None:
-    """All the members had the module's, and a backbone's output had none."""
+def _migrate_modules(head: Any) -> None:
+    """A head held its module whole, and what it learned relies on evaluation mode throughout."""
+    if isinstance(head, Fields):
+        if isinstance(head.get("module"), Contents):
+            tensors = dict(head["module"])
+            head["module"] = Fields(checksum=None, tensors=tensors, has_training_mode=False)
+        _migrate_modules(head.get("inner"))
+
+
+def _without_buffers(solver: Any) -> None:
+    """All the members had the module's."""
     if isinstance(solver, Fields):
-        if "buffers" in solver:
-            solver["buffers"] = {n: own for n, own in solver["buffers"].items() if "/" not in n}
-        for name, own in solver.get("buffers", {}).items():
-            own.copy_(common.get(name.removeprefix("frozen.").removeprefix("backbone."), own))
-        _use_buffers(solver.get("network"), common)
+        solver |= {"buffers": {}} if "buffers" in solver else {}
+        _without_buffers(solver.get("network"))
 
 
 def _as_last_layer(solver: Fields) -> Fields:

@@ -80,8 +80,7 @@ class LastLayer(ExactSolver):
         self.network.start(self.network_loss, self.random)
         self._take_snapshot()
 
-        row = torch.zeros(loss.runs, 1, head.features, dtype=torch.float64, device=loss.device)
-        row = loss.scaler.embed(loss.scaler.encode(row))
+        row = loss.scaler.embed(loss.scaler.encode(head._any_row(loss.runs, loss.device)))
         features, inputs = self.feature_map, self.feature_map.inputs(row).shape[2]
         if is_open and not 0 < self.own_width <= _WIDEST + 1:
             features.projection = self._projection(features.with_outputs(self.snapshot, row))

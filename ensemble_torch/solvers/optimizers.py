@@ -1,5 +1,6 @@
 """The user's own `torch.optim` optimiser, in place of a solver's step."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -87,7 +88,7 @@ class Optimizers(Stateful):
             own.optimizer.step(partial(_closure, own, first, evaluate, losses))
             if isinstance(own.scheduler, ReduceLROnPlateau):
                 own.scheduler.step(losses[0])
-            elif own.scheduler is not None:
+            elif own.scheduler is not None and not _has_ended(own.scheduler):
                 own.scheduler.step()
 
     def _own(self, weights: Weights, run: int, member: int) -> _Own:
@@ -104,6 +105,11 @@ class Optimizers(Stateful):
         if not held <= set(own.values()):
             raise ValueError("optimizer must be built on the parameters that it is given")
         return _Own(run, member, own, optimizer, scheduler)
+
+
+def _has_ended(scheduler: LRScheduler) -> bool:
+    """An agent learns on after a schedule of fixed length, at its last rate."""
+    return scheduler.last_epoch + 1 >= getattr(scheduler, "total_steps", math.inf)
 
 
 def _closure(

@@ -22,7 +22,7 @@ def encode(root: Any, name: str) -> tuple[Any, dict[str, Tensor]]:
             source = value if isinstance(value, Tensor) else torch.tensor(value.copy())
             while path in tensors:  # The keys 1 and "1" of one dict, say.
                 path += "'"
-            tensors[path] = source.detach().to("cpu", copy=True).contiguous()
+            tensors[path] = source.detach().cpu().clone(memory_format=torch.contiguous_format)
             return {"tensor" if isinstance(value, Tensor) else "array": path}
         if isinstance(value, Fields):
             return {"object": {key: visit(item, f"{path}.{key}") for key, item in value.items()}}

@@ -148,7 +148,7 @@ class _Twin:
         return features[:, rows, arm], reward, noise - offsets[:, rows, arm].T
 
     def _weights(self) -> Weights:
-        return self.model.loss.unflatten(self.agent.weights[None])
+        return self.model.solver.weights | self.model.loss.unflatten(self.agent.weights[None])
 
     def _design(self, x: Array) -> tuple[Array, Array]:
         return self.form.design(self.model.embed(self._tensor(x)), self._weights())
