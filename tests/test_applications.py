@@ -1,4 +1,4 @@
-"""Deep exploration, a team of agents and low-rank recommendation."""
+"""The programs in experiments/applications."""
 
 import importlib
 import math
@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ensemble_torch as et
+from ensemble_torch.nn.global_random import seeded
 
 FOLDER = Path(__file__).parents[1] / "experiments" / "applications"
 
@@ -21,6 +22,7 @@ with pytest.MonkeyPatch.context() as patch:
     deep_sea, team, factorization, low_rank = map(
         importlib.import_module, ["deep_sea", "team", "factorization", "low_rank"]
     )
+    pools, duels, boxes = map(importlib.import_module, ["pools", "duels", "boxes"])
 DeepSea = deep_sea.DeepSea
 
 
@@ -222,8 +224,11 @@ def test_the_solver_refuses_a_loss_that_it_cannot_minimise(settings):
         (deep_sea, "--sizes 2 3 --seeds 2 --episodes 12", "ensemble/3/1", "failed_share"),
         (team, "--size 3 --teams 1 2 --seeds 2 --rounds 2", "own-member/2", "found_share"),
         (factorization, "--users 4 --steps 9 --jester r.csv", "jester/greedy", "regret"),
+        (pools, "--runs 2 --batch 4", "ensemble", "best_fitness"),
+        (duels, "--runs 2 --rounds 2", "double-thompson", "rating_of_first_choice"),
+        (boxes, "--runs 2 --evaluations 22", "ackley-20/ensemble", "regret"),
     ],
-    ids=["deep_sea", "team", "factorization"],
+    ids=["deep_sea", "team", "factorization", "pools", "duels", "boxes"],
 )
 def test_a_program_runs(program, flags, chart, tag, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -249,3 +254,69 @@ def test_ratings_that_cannot_be_played_are_refused(text, tmp_path):
 def test_the_programs_use_no_private_name():
     for file in FOLDER.glob("*.py"):
         assert not re.findall(r"(?:(?<!self)\.|import )_[a-z]\w*", file.read_text("utf-8"))
+
+
+def test_a_pool_is_searched_better_than_at_random():
+    found = [
+        [pools.search(*pools.synthetic(), name, 16, seed)[-1] for seed in range(8)]
+        for name in ("ensemble", "random")
+    ]
+    assert errors_above(np.log(np.divide(*found)), 0) > 3
+
+
+def test_a_variant_that_looks_like_a_missing_value_is_read(tmp_path):
+    (tmp_path / "pool.csv").write_text("variant,fitness\nNA,1\nAA,0.5\n")
+    pool, fitness = pools.read(tmp_path / "pool.csv")
+    assert pool.tolist() == [[0, 1, 1, 0], [1, 0, 1, 0]] and fitness.tolist() == [1, 0.5]
+
+
+def test_double_thompson_sampling_pairs_the_favourites_of_members_that_differ():
+    values = torch.tensor([[3.0, 1, 0, 2], [3, 1, 0, 2], [3, 1, 0, 2], [0, 1, 3, 2]])
+    with seeded(0):
+        pairs = duels.double_thompson(values[:, None].expand(-1, 2000, -1))
+        agreed = duels.double_thompson(values[:3, None])
+    assert {*map(tuple, pairs.tolist())} == {(0, 2), (2, 0)} and agreed.tolist() == [[0, 3]]
+    assert abs((pairs[:, 0] == 0).double().mean() - 0.75) < 4 * math.sqrt(0.75 * 0.25 / 2000)
+
+
+@pytest.mark.parametrize("planted", [False, True])
+def test_comparisons_teach_a_better_first_choice_than_any_one_answer(planted, monkeypatch):
+    if planted:
+        real = duels.bradley_terry
+        monkeypatch.setattr(
+            duels, "bradley_terry", lambda values, ranked: real(values, ranked.flip(1))
+        )
+    x, ratings = duels.people(None)
+    with seeded(0):
+        quality = duels.learn(x, ratings, "double-thompson", 20, seed=0)[-1]
+    assert (quality > ratings.mean(0).max() + 4 * ratings.std() / 1000**0.5) != planted
+
+
+def test_a_run_that_never_reaches_its_target_counts_in_full():
+    runs = np.array([[1, 3, 2, 4], [1, 1, 1, 1]])
+    assert (duels.comparisons_to_reach(runs, np.array([3, 2])) / duels.BATCH).tolist() == [2, 4]
+
+
+def test_the_functions_have_their_known_best_points_and_ascent_finds_one():
+    best = torch.tensor([[0.20169, 0.150011, 0.476874, 0.275332, 0.311652, 0.6573]])
+    assert abs(boxes.hartmann(best)) < 1e-4 and abs(boxes.ackley(torch.full((1, 20), 1 / 3))) < 1e-4
+    starts = torch.stack([best[0] + 0.1, torch.ones(6)])[None]
+    assert boxes.hartmann(boxes.ascend(lambda x: boxes.hartmann(x[0])[None], starts)) > -0.05
+    assert boxes.ascend(lambda x: x.sum(2), starts).tolist() == [[1] * 6]
+
+
+def test_botorch_optimises_an_acquisition_function_of_the_members(monkeypatch):
+    botorch = pytest.importorskip("botorch")
+    monkeypatch.syspath_prepend(FOLDER)
+    x = torch.linspace(0, 1, 200, dtype=torch.float64)[:, None]
+    agent = et.EnsembleSampling(et.MLPHead(1), seed=0)
+    agent.fit(x[:, None], torch.zeros(200), -(x[:, 0] - 0.3).abs())
+    model = importlib.import_module("botorch_model").Members(agent)
+    values = model.posterior(x[:6].view(2, 3, 1)).values
+    torch.testing.assert_close(
+        values[..., 0], agent.predict(x[:6].view(2, 3, 1)), rtol=0, atol=1e-5
+    )
+    improvement = botorch.acquisition.qLogExpectedImprovement(model, best_f=-0.2)
+    with seeded(0):
+        found, _ = botorch.optim.optimize_acqf(improvement, x[[0, -1]], 1, 4, 32)
+    assert abs(found.item() - 0.3) < 0.05

@@ -2,7 +2,8 @@
 
     python experiments/applications/deep_sea.py [--sizes 10 14 20 30] [--seeds 5] [--episodes 10000]
 
-This is the method of Osband, Aslanides and Cassirer (2018), against ε-greedy on the same network.
+The method is after that of Osband, Aslanides and Cassirer (2018) in bsuite, but has no target
+network. It plays against ε-greedy on the same network.
 """
 
 import warnings

@@ -1,4 +1,4 @@
-"""What the three programs share: their flags, tables, figures and TensorBoard charts."""
+"""What the programs share: their flags, tables, figures and TensorBoard charts."""
 
 import argparse
 import math
@@ -33,11 +33,11 @@ def standard_error(values: ArrayLike) -> float:
     return values.std(ddof=1) / math.sqrt(len(values)) if len(values) > 1 else math.nan
 
 
-def mean_and_error(values: ArrayLike) -> str:
+def mean_and_error(values: ArrayLike, digits: int = 0) -> str:
     values = np.asarray(values)
     if len(values) < 2:
-        return f"{values[0]:,.0f}" if len(values) else "-"
-    return f"{values.mean():,.0f} ± {standard_error(values):,.0f}"
+        return f"{values[0]:,.{digits}f}" if len(values) else "-"
+    return f"{values.mean():,.{digits}f} ± {standard_error(values):,.{digits}f}"
 
 
 def print_row(name: str, *cells: object) -> None:
@@ -58,6 +58,15 @@ def make_figure(x_label: str, y_label: str, panels: int = 1) -> tuple[Figure, li
     figure = Figure(figsize=(5 * panels, 3.5), layout="constrained")
     figure.subplots(1, panels, subplot_kw={"xlabel": x_label, "ylabel": y_label})
     return figure, figure.axes
+
+
+def show_runs(axes: Axes, folder: Path, tag: str, steps: ArrayLike, runs: ArrayLike) -> None:
+    """Plots and charts the mean of (runs, steps) curves, under the folder's name."""
+    runs = np.asarray(runs)
+    mean, error = runs.mean(0), np.array([standard_error(column) for column in runs.T])
+    axes.plot(steps, mean, label=folder.name)
+    axes.fill_between(steps, mean - error, mean + error, alpha=0.2)
+    write_chart(folder, tag, mean, steps)
 
 
 def save_figure(figure: Figure, out: Path) -> None:

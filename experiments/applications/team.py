@@ -2,8 +2,9 @@
 
     python experiments/applications/team.py [--size 14] [--seeds 5] [--rounds 200]
 
-This is seed sampling (Dimakopoulou and Van Roy, 2018). In a round, every diver plays one episode
-in a copy of the same deep sea, and then all the members learn from all the episodes.
+This is seed sampling with an ensemble of value functions (Dimakopoulou, Osband and Van Roy, 2018).
+In a round, every diver plays one episode in a copy of the same deep sea, and then all the members
+learn from all the episodes.
 """
 
 from collections.abc import Callable, Sequence

@@ -37,6 +37,12 @@ def table(path: Path) -> Environment:
     return Classification(x, np.unique(labels, return_inverse=True)[1])
 
 
+def coded_table(path: Path) -> Environment:
+    """As in the NeuralTS paper, a text column is one column of integer codes."""
+    x, labels = _labelled(path, one_hot=False)
+    return Classification(x, np.unique(labels, return_inverse=True)[1])
+
+
 def risky_mushroom(path: Path) -> Environment:
     x, labels = _labelled(path)
     return RiskyMushroom(x, (labels == "p").astype(int))
@@ -55,10 +61,14 @@ def jester(path: Path) -> Environment:
     return Ratings(frame.drop(columns=arms.columns).to_numpy(), arms.to_numpy())
 
 
-def _labelled(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """(rows, features), with text one-hot and gaps at the mean, and the (rows,) column "label"."""
+def _labelled(path: Path, one_hot: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    """(rows, features), with gaps at the mean, and the (rows,) column "label"."""
     frame = pd.read_csv(path)
     if "label" not in frame:
         raise ValueError(f'{path} has no column "label"')
-    features = pd.get_dummies(frame.drop(columns="label"), dtype=float)
+    features = frame.drop(columns="label")
+    if not one_hot:
+        texts = features.select_dtypes(exclude="number").items()
+        features = features.assign(**{n: text.astype("category").cat.codes for n, text in texts})
+    features = pd.get_dummies(features, dtype=float)
     return features.fillna(features.mean()).to_numpy(float), frame["label"].to_numpy()

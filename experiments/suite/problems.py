@@ -63,5 +63,16 @@ EXTRA = {
     "abn": Problem(partial(Bernoulli, [0.02, 0.0225, 0.025, 0.03]), 50_000, runs=200),
 }
 
-GROUPS = {"scored": SCORED, "extra": EXTRA}
-PROBLEMS = SCORED | EXTRA
+# The protocol of Zhang et al., "Neural Thompson Sampling", which other papers' tables follow.
+PUBLISHED = {
+    f"{name}-coded": Problem(from_files.coded_table, steps, runs=8, file=SCORED[name].file)
+    for name, steps in {
+        "adult": 10_000,
+        "magic": 10_000,
+        "mushroom": 8_124,
+        "shuttle": 10_000,
+    }.items()
+}
+
+GROUPS = {"scored": SCORED, "extra": EXTRA, "published": PUBLISHED}
+PROBLEMS = SCORED | EXTRA | PUBLISHED
