@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, MappingView
 from numbers import Integral, Real
 from typing import Any
 
@@ -62,12 +62,21 @@ def array(name: str, value: Any, limit: float = 1e100) -> NDArray[np.float64]:
     return result
 
 
-def _converted(name: str, value: Any) -> NDArray[np.float64]:
+def unwrapped(name: str, value: Any) -> Any:
+    """What NumPy can read: no tensor, sparse matrix or mask, even inside lists."""
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu().to_dense()  # An Apple GPU cannot make the cast itself.
-        value = (value if value.is_complex() else value.double()).numpy()
-    elif hasattr(value, "toarray") and not hasattr(value, "iloc"):  # SciPy's sparse matrices.
-        value = value.toarray()
+        return (value if value.is_complex() else value.double()).numpy()
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries; fill them in, or leave out their rows")
+    if isinstance(value, list | tuple) and not set(map(type, value)) <= {bool, int, float}:
+        return [unwrapped(name, item) for item in value]
+    is_sparse = hasattr(value, "toarray") and not hasattr(value, "iloc")
+    return value.toarray() if is_sparse else value
+
+
+def _converted(name: str, value: Any) -> NDArray[np.float64]:
+    value = unwrapped(name, value)
     try:
         given = np.asarray(value)
         if given.dtype.kind not in "biufO":
@@ -112,7 +121,9 @@ def names(given: Iterable[Any]) -> list[Any]:
 
 def shape(features: Any, arms: Any, context: Any) -> tuple[int, int | None, list[Any] | None, int]:
     """A problem's features, its number of arms and their names, and its context's features."""
-    is_list = np.ndim(arms) == 1
+    if isinstance(arms, set | frozenset):
+        raise ValueError("a set of arms has no fixed order; pass sorted(arms)")
+    is_list = isinstance(arms, Mapping | MappingView) or np.ndim(arms) == 1
     labels = names(arms) if is_list else None
     count = len(labels) if labels else None if arms is None else whole("arms", arms)
     if whole("context", context, 0) and count:

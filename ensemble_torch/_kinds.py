@@ -4,7 +4,7 @@ import importlib
 import inspect
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MappingView
 from pathlib import Path
 from typing import Any, Self
 
@@ -89,7 +89,8 @@ def _snapshot(value: Any) -> Any:
         return value.detach().to("cpu").double().numpy().copy() if value.ndim else value.item()
     if hasattr(value, "__array__"):
         return np.array(value) if np.ndim(value) else value.item()
-    return [_snapshot(item) for item in value] if type(value) in (list, tuple) else value
+    is_list = type(value) in (list, tuple) or isinstance(value, MappingView)
+    return [_snapshot(item) for item in value] if is_list else value
 
 
 def _run_file(path: str) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +23,16 @@ def _total(device: torch.device) -> float:
     total = math.inf
     if hasattr(os, "sysconf"):
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, ValueError):  # A container's limit, where it has one.
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
+    return min([total, *_cgroup_limits(Path("/"))])
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    """A container's or a SLURM job's, which may be set at any level above this process."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, own = line.split(":", 2)
+            is_v1 = "memory" in controllers.split(",")
+            for group in (Path(own), *Path(own).parents) if is_v1 or not controllers else ():
+                name = f"memory{group}/memory.limit_in_bytes" if is_v1 else f".{group}/memory.max"
+                with suppress(OSError, ValueError):  # With no limit, it says "max".
+                    yield int((root / "sys/fs/cgroup" / name).read_text())

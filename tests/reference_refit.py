@@ -106,6 +106,7 @@ class Reference:
         self.temperature = 0.7 * max(1, np.average(learned, 0, self.plays)) ** (-1 / 3)
         shortfall = np.log((self.plays.sum() + 1) / self.arms / (self.plays + 1)).clip(0)
         tame = reward == reward.clip(low, high)
+        self.low[self.low < low], self.high[self.high > high] = np.inf, -np.inf
         np.minimum.at(self.low, arm[tame], reward[tame])
         np.maximum.at(self.high, arm[tame], reward[tame])
         leads = np.where(self.plays >= 16, self.low, -np.inf)

@@ -169,3 +169,14 @@ def test_wide_inputs_reach_the_last_layer_by_their_main_directions(monkeypatch):
     main, error = unexplained()
     monkeypatch.setattr(et.solvers.last_layer, "main_directions", lambda x, start: start)
     assert main + 4 * error < unexplained()[0]
+
+
+def test_an_early_prize_that_is_later_clipped_does_not_end_the_search_for_more():
+    rng, chances = np.random.default_rng(0), []
+    for first in (1.0, 50.0):
+        agent, arms = et.EnsembleSampling(et.LinearHead(2, 2), 400, seed=0), np.arange(256) % 2
+        rewards = 1.2 - 0.2 * arms + 0.01 * rng.normal(size=256)
+        rewards[1] = first
+        stream(agent, rng.normal(size=(256, 2)), arms, rewards, size=8)
+        chances.append(agent.probabilities(rng.normal(size=(50, 2)))[:, 1].mean())
+    assert chances[1] > chances[0] / 2 > 0.05

@@ -85,3 +85,37 @@ def test_a_learning_rate_that_scatters_the_weights_warns(solver):
         HEADS["mlp"], 5, solver={"kind": solver, "learning_rate": 3}, seed=0
     )
     assert any("outside their prior" in str(w.message) for w in warnings_of(agent, noisy, 260))
+
+
+@pytest.mark.parametrize("noise_std", [None, 0.1])
+@pytest.mark.parametrize("scale", [1.0, 0.001])
+def test_members_that_lock_onto_an_arm_without_trying_the_other_warn(scale, noise_std):
+    scales = {"prior_scale": scale, "perturbation_scale": scale}
+    agent = et.EnsembleSampling(et.LinearHead(0, 2), noise_std=noise_std, seed=0, **scales)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for reward in np.random.default_rng(0).normal(0.5, 0.1, 120):
+            agent.observe(None, 0, reward)
+    assert ["hardly been tried" in str(each.message) for each in caught] == [True] * (scale < 1)
+    assert all(("noise_std" in str(each.message)) == bool(noise_std) for each in caught)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("head", [et.MLPHead(384, 2), et.LinearHead(0, 300)])
+def test_the_default_is_silent_on_wide_inputs_and_many_arms(head):
+    rng, agent = np.random.default_rng(0), et.EnsembleSampling(head, 10, seed=0)
+    for x in rng.normal(size=(12, 50, head.features)):
+        decision = agent.act(x)
+        agent.update(decision, (decision.action.numpy() % 2 == (x[:, :3].sum(1) > 0)) * 1.0)
+
+
+@pytest.mark.filterwarnings("ignore::ensemble_torch.EnsembleWarning")
+@pytest.mark.parametrize("noise_std", [None, 3.0, 1.0])
+def test_the_predictive_coverage_is_nine_in_ten_unless_the_noise_is_wrong(noise_std):
+    rng, found = np.random.default_rng(0), []
+    for seed in range(8):
+        agent = et.EnsembleSampling(HEADS["linear"], noise_std=noise_std, seed=seed)
+        for x in rng.normal(size=(20, 64, 4)):
+            agent.observe(x, np.zeros(64), noisy(x[:, 0], rng.normal(size=64)))
+        found.append(agent.diagnostics()["predictive_coverage"])
+    assert (abs(np.mean(found) - 0.9) < 4 * np.std(found, ddof=1) / 8**0.5) == (noise_std != 1)

@@ -100,7 +100,7 @@ def test_weight_decay_leaves_a_prior_network_alone():
 
 
 def test_an_optimiser_by_name_needs_no_code_to_load(tmp_path):
-    agent = et.EnsembleSampling(SMALL, 2, optimizer={"kind": "AdamW", "betas": [0.8, 0.9]})
+    agent = et.EnsembleSampling(SMALL, 2, seed=0, optimizer={"kind": "AdamW", "betas": [0.8, 0.9]})
     play(agent, 9)
     agent.save(tmp_path / "agent")
     assert play(et.load(tmp_path / "agent"), 9) == play(agent, 9)

@@ -180,7 +180,7 @@ def test_a_later_command_dismisses_the_jobs_of_an_earlier_one(tmp_path):
     earlier = progress.Progress(tmp_path, [work])
     progress.Progress(tmp_path, [work]).close()
     with pytest.raises(progress.Dismissed):
-        work.play(lambda steps: progress.report(earlier.file(0), steps))
+        work.play(progress.claim(earlier.file(0)))
     earlier.close()
 
 

@@ -132,3 +132,15 @@ def test_a_replaced_agent_leaves_no_settings_behind(tmp_path, warm):
             agent.observe([1.0], 1, 0.0)
     assert len(written(tmp_path)["_hparams_/session_start_info"]) == 1
     assert hparams(tmp_path)["agent.members"] == 5
+
+
+def test_each_arms_share_and_the_members_spread_are_charted(tmp_path):
+    agent = et.EnsembleSampling(et.LinearHead(0, ["a/b", "a_b"]), noise_std=1.0, seed=0)
+    agent.act()
+    with et.watch(agent, tmp_path):
+        agent.observe(None, ["a/b"] * 15 + ["a_b"] * 5, np.zeros(20))
+    shares = [shown(tmp_path, f"4 actions/share of arm {arm}, a_b") for arm in (0, 1)]
+    assert shares == [[(20, 0.75)], [(20, 0.25)]]
+    spread = agent.predict().var(0, correction=0).mean().sqrt().item()
+    assert shown(tmp_path, chart("spread")[0]) == [(20, pytest.approx(spread))]
+    assert shown(tmp_path, chart("predictive_coverage")[0]) == [(20, 1.0)]

@@ -39,9 +39,11 @@ class Agent(Stateful, Described, ABC):
         "device",
         "_exploration_floor",
         "_own_task",
+        "_saw_nan",
     )
     _exploration_floor = 0.0
     _scores_are_values = True
+    _saw_nan: Tensor | bool = False
     _own_task: Task | None = None  # In place of what the environment tells.
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -80,11 +82,10 @@ class Agent(Stateful, Described, ABC):
         scores = self.scores(x)
         if scores.shape != (self.runs, self.task.actions):
             raise ValueError(f"scores must be (runs, actions), not {tuple(scores.shape)}")
-        if scores.is_cpu and scores.isnan().any():  # Looking would stall a GPU.
-            raise ValueError(
-                "a score is NaN: either training diverged, so lower learning_rate, or the agent's "
-                "own code divides 0 by 0"
-            )
+        saw_nan = scores.isnan().any()
+        self._saw_nan = saw_nan if self._saw_nan is False else saw_nan | self._saw_nan
+        if scores.is_cpu:  # Looking would stall a GPU, so there it waits for the results.
+            self._refuse_nan()
         if epsilon := self._total_exploration():
             scores = explore(scores, self.random.uniform(self.runs, 1) < epsilon)
         uniform = self.ties.uniform(self.runs)
@@ -147,6 +148,14 @@ class Agent(Stateful, Described, ABC):
     def reward_bounds(self) -> tuple[float, float]:
         """The least and the greatest reward that can be learned."""
         return -math.inf, math.inf
+
+    def _refuse_nan(self) -> None:
+        saw_nan, self._saw_nan = self._saw_nan, False
+        if saw_nan:
+            raise ValueError(
+                "a score is NaN: either training diverged, so lower learning_rate, or the agent's "
+                "own code divides 0 by 0"
+            )
 
     def _scores_as_rewards(self, scores: Tensor) -> Tensor:
         """(runs, ...) scores in reward units."""

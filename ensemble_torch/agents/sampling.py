@@ -61,9 +61,10 @@ class ES(ModelAgent):
         return self.tempered(self.model.to_reward(self.batch_outputs(x)))
 
     def diagnostics(self, x: Tensor) -> dict[str, Tensor]:
-        return super().diagnostics(x) | {
-            "disagreement": disagreement(self.tempered(self.outputs(x)))
-        }
+        outputs = self.outputs(x)
+        spread = self.model.to_reward(outputs).var(1, correction=0).mean(1).sqrt()
+        own = {"spread": spread, "disagreement": disagreement(self.tempered(outputs))}
+        return super().diagnostics(x) | own
 
     def _scores_as_rewards(self, scores: Tensor) -> Tensor:
         return scores

@@ -15,14 +15,16 @@ class RewardTable(ShuffledRows):
 
     `x` is (rows, features) and `rewards` is (rows, arms). No noise is added, and regret is counted
     from each row's best reward. Each run goes through the rows in its own order, and shuffles them
-    again when they run out.
+    again when they run out. Where `x` is None or has no columns, the context is a constant.
     """
 
     transient = ("rewards",)
 
     def __init__(self, x: Any, rewards: Any) -> None:
-        self.x = torch.from_numpy(_checks.array("x", x))
         self.rewards = torch.from_numpy(_checks.array("rewards", rewards))
+        self.x = torch.from_numpy(_checks.array("x", self.rewards[..., :0] if x is None else x))
+        if self.x.shape[1:] == (0,):
+            self.x = self.x.new_ones(len(self.x), 1)
         tables = self.x, self.rewards
         if any(t.ndim != 2 or not t.numel() for t in tables) or len(self.x) != len(self.rewards):
             raise ValueError(

@@ -60,7 +60,10 @@ class TableEnvironment(Classification):
         if Schema.of(frame).kinds.get(label) != "categories":
             _refuse_quantity(label, classes)
         labels, arms = self._arrange(classes)
-        self.encoding = _fit_encoding(frame, [label], arms)
+        self.encoding = TableEncoding.fit(frame, ignore=[label], arms=arms, quiet=True)
+        if not self.encoding.features:
+            described = self.encoding.describe()
+            raise ValueError(f"the table has no usable column besides {label!r}\n{described}")
         super().__init__(limits.encode(self.encoding, frame), labels)
         outcome = f"label {label!r}\n{classes.describe('classes')}"
         self._description = _description(frame, self.encoding, outcome, ignore)
@@ -121,7 +124,7 @@ class RewardTableEnvironment(RewardTable):
         if len(arms) < 2:
             raise ValueError(f"rewards must name a column for each of two or more arms, not {arms}")
         payoffs = np.stack([_rewards(Column.of(frame, name)) for name in arms], 1)
-        self.encoding = _fit_encoding(frame, arms, arms)
+        self.encoding = TableEncoding.fit(frame, ignore=arms, arms=arms, quiet=True)
         super().__init__(limits.encode(self.encoding, frame), payoffs)
         outcome = f"{len(arms)} arms\nrewards: {listing(arms)}"
         self._description = _description(frame, self.encoding, outcome, ignore)
@@ -144,15 +147,6 @@ def _rewards(column: Column) -> Any:
     values = column.numbers("a reward is a number, true or false")
     column.refuse(np.isnan(values), "is not a reward; every arm needs one in every row")
     return values
-
-
-def _fit_encoding(frame: pd.DataFrame, outcomes: list[Any], arms: list[Any]) -> TableEncoding:
-    encoding = TableEncoding.fit(frame, ignore=outcomes, arms=arms, quiet=True)
-    if not encoding.features:
-        raise ValueError(
-            f"the table has no usable column besides {listing(outcomes)}\n{encoding.describe()}"
-        )
-    return encoding
 
 
 def _description(

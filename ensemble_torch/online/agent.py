@@ -55,7 +55,7 @@ class OnlineAgent(state.Stateful):
     Args:
         agent: the policy.
         features, arms: the problem's shape. `arms` is a count or a list of names.
-        seed: fixes all the agent's random draws. By default, a fresh one.
+        seed: fixes all the agent's random draws. Without one, even its copies choose independently.
         device: where the agent's tensors live.
         draws: how many times an agent with random scores draws them for each decision. One of
             those draws is played, so the action's share of their votes is its exact probability.
@@ -106,8 +106,8 @@ class OnlineAgent(state.Stateful):
         self.listeners: list[Callable[[Array, Array], None]] = []
         """Called with the actions and rewards of each update, after it."""
         self._inputs = self._make_inputs(names)
-        self._chooser = Chooser(self._agent, draws)
-        self._health = Health()
+        self._chooser = Chooser(self._agent, draws, is_seeded=seed is not None)
+        self._health = Health(isinstance(self._agent, ModelAgent) and self._agent.model.user_units)
         self._built = state.needs(self._agent)
 
     @exclusive
@@ -175,6 +175,8 @@ class OnlineAgent(state.Stateful):
         if not isinstance(decision, Decision):
             raise ValueError("update takes the Decision that act returned; for other data, observe")
         features, arms = self._agent.task.features, self._inputs.arms
+        if 0 in decision.x.shape[:-1] and not self._inputs.rewards(reward, (0,)).size:
+            return
         if decision.x.shape[-1] != features:
             raise ValueError(f"the decision has {decision.x.shape[-1]} features, not {features}")
         decision = decision._in_order_of(self._inputs.columns)
@@ -214,6 +216,8 @@ class OnlineAgent(state.Stateful):
             batches = [(x, context, actions, rewards)]
         logs = [self._inputs.logged(*batch, self.encoding, is_column) for batch in batches]
         played, chosen, paid = map(np.concatenate, zip(*logs, strict=True))
+        if not len(paid):
+            return self
         self._require_learnable(played, paid)
         log = played, chosen, paid
         self._teach(self._rows(*log, None), converge=True)
@@ -245,8 +249,8 @@ class OnlineAgent(state.Stateful):
         arms.retired = sorted({*arms.retired, *arms.find("arm", arm).reshape(-1).tolist()})
 
     @exclusive
-    def save(self, path: files.PathLike) -> None:
-        """Writes everything that `ensemble_torch.load` needs to go on bit for bit."""
+    def save(self, path: files.Place) -> None:
+        """Writes all that `ensemble_torch.load` needs to go on, to a path or a binary file."""
         state.capture(self._agent, self._built)
         online = None if self._builds_its_agent else self._shape
         saving.write(path, self._agent, online, self.encoding, state.capture(self))
@@ -259,6 +263,9 @@ class OnlineAgent(state.Stateful):
         if chooser.latest is not None:
             chooser.show(chooser.latest[None])
             figures = agent.diagnostics(chooser.tensor(chooser.latest[None]))
+        inside, checked = self._health.covered
+        if checked and isinstance(agent, ModelAgent) and agent.model.likelihood.squared_error:
+            figures["predictive_coverage"] = torch.tensor(inside / checked)
         counts = zip(arms.labels, arms.rewards, strict=True) if arms else ()
         return {
             **{name: float(figure) for name, figure in figures.items()},
@@ -377,6 +384,8 @@ class OnlineAgent(state.Stateful):
                 raise ValueError(f"the module cannot take this x: {error}") from error
 
     def _learn(self, played: Array, actions: Array, rewards: Array, perturbations: Any) -> None:
+        if not len(rewards):
+            return
         self._require_learnable(played, rewards)
         rows = self._rows(played, actions, rewards, perturbations)
         # Members that have seen fewer rows than the batch holds are too stale to be judged on it.
@@ -424,7 +433,18 @@ class OnlineAgent(state.Stateful):
             own = model.likelihood.noise_at(sum(members) / len(members), noise)
             if message := self._health.check(members, reward, own):
                 warn(message)
+            if message := self._health.check_untried(self._untried_spreads(row), noise):
+                warn(message)
             if self._health.is_between_windows and (
                 message := self._health.check_weights(bool(model.strayed()))
             ):
                 warn(message)
+
+    def _untried_spreads(self, predictions: Array) -> list[float]:
+        """From (members, arms) predictions. Members that are all one model were meant to be."""
+        arms, model = self._inputs.arms, cast(ModelAgent, self._agent).model
+        if not (arms and model.likelihood.squared_error and np.ptp(predictions, 0).any()):
+            return []
+        untried = np.array(arms.rewards) <= 2
+        untried[arms.retired] = False
+        return predictions[:, untried].std(0).tolist()

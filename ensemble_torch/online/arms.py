@@ -1,6 +1,6 @@
 """An agent's arms: their names, and the one rule that matches logged actions to them."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,22 @@ class Arms(Stateful):
         if self.names is None or not action.ndim:
             return self.names and self.names[action]
         return np.array(self.names, dtype=object)[action].tolist()
+
+    def allowed(self, mask: Any) -> Any:
+        """True and false for a list of the allowed arms' names, or for lists of such."""
+        if self.names is None or not isinstance(mask, list | tuple | Set | np.ndarray):
+            return mask
+        if getattr(mask, "ndim", 1) != 1 or not (items := list(mask)):
+            return mask
+        if not np.isscalar(items[0]):
+            return [self.allowed(row) for row in items]
+        if len(items) == len(self.names) and all(item in (0, 1) for item in items):
+            return mask
+        places = {_checks.spelling(name): arm for arm, name in enumerate(self.names)}
+        if not any(isinstance(item, str) or _checks.spelling(item) in places for item in items):
+            return mask
+        arms = [places[_checks.choice("arm", _checks.spelling(item), places)] for item in items]
+        return np.isin(range(len(places)), arms)
 
     def note(self, actions: Array) -> None:
         for arm in actions.tolist():

@@ -1,5 +1,7 @@
 """From an observation to an agent's choices and their exact probabilities."""
 
+import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,13 +26,18 @@ class Chooser(Stateful):
 
     Copies of an agent often serve while the original only learns and saves. The original's random
     streams would then stand still, and every copy would repeat the same draws. So the streams jump
-    when rewards have come that do not answer the latest decisions.
+    when rewards have come that do not answer the latest decisions. Unless the user gave a seed,
+    they also jump at random in each copy, whether it was loaded, unpickled or forked.
     """
 
     _saved = {"rewards": "rewards", "in_turn": "in_turn", "evaluation_stream": "evaluation"}
+    _saved |= {"is_seeded": "is_seeded"}
+    transient = ("process",)
 
-    def __init__(self, agent: Agent, draws: int) -> None:
-        self.agent, self.draws = agent, draws
+    def __init__(self, agent: Agent, draws: int, is_seeded: bool) -> None:
+        self.agent, self.draws, self.is_seeded = agent, draws, is_seeded
+        self.process: int | None = os.getpid()
+        """The one to which the streams belong."""
         self.evaluation = agent.streams.open("evaluation")
         self.rewards = 0
         """How many the agent has learned."""
@@ -41,6 +48,9 @@ class Chooser(Stateful):
         self.has_members = type(agent).batch_samples is ES.batch_samples
         self.takes_arrays = type(agent) is ES and agent.model.takes_arrays
 
+    def restored(self) -> None:
+        self.process = None
+
     def reseed(self, key: int) -> None:
         for stream in (self.agent.random, self.agent.ties, self.evaluation):
             stream.jump(key)
@@ -50,6 +60,10 @@ class Chooser(Stateful):
 
         With `each`, every place has its own sample, and those are (batch, k).
         """
+        if not seen.rows:
+            none = np.empty((0, k), int)
+            return [none, none.astype(float), none if each else none[:, 0]]
+        self._own_the_streams()
         agent, chunks = self.agent, []
         random, ties = (self.evaluation,) * 2 if exploit else (agent.random, agent.ties)
         if not exploit:
@@ -66,7 +80,8 @@ class Chooser(Stateful):
 
     def law(self, seen: Observation, exploit: bool) -> Array:
         """(batch, actions): the chances in the next `choose`."""
-        laws = []
+        self._own_the_streams()
+        laws = [np.empty((0, self._actions(seen)))]
         with self._looking():
             if self.rewards not in self.in_turn:
                 self.agent.random.jump(self.rewards)
@@ -79,7 +94,7 @@ class Chooser(Stateful):
     def outputs(self, seen: Observation) -> Array:
         """(batch, members, actions) at their full spread, for an agent that `has_members`."""
         assert isinstance(self.agent, ES)
-        parts = []
+        parts = [np.empty((0, self.agent.members, self._actions(seen)), np.float32)]
         for chunk in self._chunks(seen):
             each = (self.agent.batch_outputs(self.handed(part.x)) for part in chunk.slices(_POOL))
             outputs = np.concatenate([as_array(part)[0] for part in each], 2)
@@ -126,6 +141,14 @@ class Chooser(Stateful):
         tensor, device = torch.from_numpy(array), self.agent.device
         return tensor if device.type == "cpu" else tensor.to(device)
 
+    def _own_the_streams(self) -> None:
+        if not self.is_seeded and self.process != os.getpid():
+            self.process = os.getpid()
+            self.reseed(secrets.randbits(128))
+
+    def _actions(self, seen: Observation) -> int:
+        return self.agent.task.actions if seen.candidates is None else seen.candidates.shape[1]
+
     def _begin(self, choices: int) -> None:
         if self.rewards not in self.in_turn:
             self.reseed(self.rewards)
@@ -133,9 +156,8 @@ class Chooser(Stateful):
         self.in_turn = self.rewards, self.rewards + waiting + choices
 
     def _chunks(self, seen: Observation) -> Iterator[Observation]:
-        actions = self.agent.task.actions if seen.candidates is None else seen.candidates.shape[1]
         samples = self.agent.members if isinstance(self.agent, ES) else self.draws
-        return seen.chunks(max(1, _CHUNK // (actions * samples)))
+        return seen.chunks(max(1, _CHUNK // (self._actions(seen) * samples)))
 
     def _samples_and_epsilon(self, seen: Observation, exploit: bool) -> tuple[Array, float]:
         return self.samples(seen, exploit), 0.0 if exploit else self.agent._total_exploration()

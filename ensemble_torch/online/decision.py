@@ -98,6 +98,7 @@ class Decision:
         action, probability, x = (
             _checks.array(name, fields[name]) for name in ("action", "probability", "x")
         )
+        x = x.reshape(0, 0) if action.shape == (0,) else x  # JSON has no shape for an empty batch.
         others: dict[str, Any] = {
             name: _checks.array(name, fields[name])
             for name in _AXES
@@ -117,7 +118,7 @@ class Decision:
             raise ValueError("its action is not a whole number")
         if fields.get("top_k") is not None:
             others["top_k"] = _checks.whole("top_k", fields["top_k"])
-        if fields.get("columns") is not None:
+        if fields.get("columns") is not None and action.size:
             others["columns"] = _checked_columns(fields["columns"], x.shape[-1])
         for name, kind in (("member", np.int64), ("mask", bool)):
             if name in others:
@@ -141,9 +142,9 @@ class Decision:
 
 
 def rewards_in_shape(value: Any, shape: tuple[int, ...], name: str = "reward") -> Array:
-    """One for each of the actions of this shape. A single action's may come in a list."""
+    """One for each of the actions of this shape. They may come as a column."""
     rewards = _checks.array(name, value)
-    if rewards.shape != shape and (shape or rewards.shape != (1,)):
+    if rewards.shape not in (shape, (*shape, 1)) and (rewards.size or 0 not in shape):
         raise ValueError(f"{name} must have the action's shape, {shape}, not {rewards.shape}")
     return rewards.reshape(shape)
 

@@ -8,14 +8,23 @@ import warnings
 from ensemble_torch.storage.state import Stateful
 
 REMEDIES = {
-    "training has diverged": "lower the learning rate, or widen a prior that is too narrow",
+    "training has diverged": ("lower the learning rate", "widen a prior that is too narrow"),
     "the ensemble has collapsed": (
-        "raise noise_std or leave it out, widen the prior, or set forgetting for drift"
+        "raise prior_scale and perturbation_scale if you lowered them, or set forgetting for drift",
+        "raise noise_std or leave it out, or widen the prior",
     ),
     "the agent explores without learning": (
-        "lower noise_std or leave it out, or lower prior_scale and perturbation_scale"
+        "lower prior_scale and perturbation_scale if you raised them",
+        "lower noise_std or leave it out",
     ),
 }
+"""For any agent, and for one that was given `noise_std` or a prior."""
+_Z_90 = 1.645
+_FADING = 0.98  # At each check, so that the coverage is that of about the last 800 rewards.
+
+
+def remedy(trouble: str, user_units: bool) -> str:
+    return "; or ".join(REMEDIES[trouble][: 1 + user_units][::-1])
 
 
 class EnsembleWarning(UserWarning):
@@ -30,6 +39,7 @@ class Health(Stateful):
         "reward_moments": "moments",
         "largest_reward": "largest_reward",
         "warned": "warned",
+        "covered": "covered",
     }
     interval = 16
     """One row in this many is checked."""
@@ -38,7 +48,10 @@ class Health(Stateful):
     patience = 500
     """Rewards before the members' spread is held against them."""
 
-    def __init__(self) -> None:
+    def __init__(self, user_units: bool) -> None:
+        self.user_units = user_units
+        self.covered = 0.0, 0.0
+        """Of the checks, faded: those whose reward was in the 90% predictive interval, and all."""
         self.checks: list[tuple[float, float, float]] = []
         """The error, the members' spread and the noise, at each check since the last verdict."""
         self.moments = 0, 0.0, 0.0
@@ -65,6 +78,8 @@ class Health(Stateful):
         mean = sum(members) / len(members)
         spread = math.dist(members, [mean] * len(members)) / math.sqrt(len(members))
         self.checks.append((abs(reward - mean), spread, noise_std))
+        is_inside = abs(reward - mean) <= _Z_90 * math.hypot(spread, noise_std)
+        self.covered = _FADING * self.covered[0] + is_inside, _FADING * self.covered[1] + 1
         return self._judge(max(map(abs, members))) if len(self.checks) >= self.window else None
 
     def conclude(self) -> None:
@@ -75,6 +90,13 @@ class Health(Stateful):
     @property
     def is_between_windows(self) -> bool:
         return not self.checks
+
+    def check_untried(self, spreads: list[float], noise_std: float) -> str | None:
+        """Takes the members' spread for each arm that has had a reward or two at most."""
+        if self.moments[0] < 3 * self.interval or not spreads or max(spreads) >= noise_std / 30:
+            return None
+        sign = "the members agree even about arms that have hardly been tried"
+        return self._once("the ensemble has collapsed", sign)
 
     def check_weights(self, strayed: bool) -> str | None:
         sign = "the weights are far outside their prior"
@@ -99,7 +121,7 @@ class Health(Stateful):
         if trouble in self.warned:
             return None
         self.warned.append(trouble)
-        return f"{trouble}: {sign}. To mend it, {REMEDIES[trouble]}."
+        return f"{trouble}: {sign}. To mend it, {remedy(trouble, self.user_units)}."
 
 
 def warn(message: str) -> None:

@@ -80,11 +80,12 @@ class Inputs(Stateful):
         if offsets is not None:
             offsets = self._by_action("offsets", offsets, x, seen)
             seen = seen._replace(offsets=self._for_each_action("offsets", offsets, seen, "number"))
-        if mask is not None or retired or least > 1:
+        if seen.rows and (mask is not None or retired or least > 1):
             allowed = np.ones((seen.rows, self.actions(seen)), bool)
             if seen.mask is not None:
                 allowed &= seen.mask
             if mask is not None:
+                mask = self.arms.allowed(mask) if self.arms else mask
                 mask = self._by_action("mask", mask, x, seen)
                 given = self._for_each_action("mask", mask, seen, "true or false")
                 if ((given != 0) & (given != 1)).any():
@@ -111,12 +112,12 @@ class Inputs(Stateful):
             reward = labels.aligned("reward", reward, labels.index_of(x))
             actions = self.arms.find("action", action, prefer_names)
             if not self.features and (x is None or hasattr(x, "columns")):
-                x = np.empty((*actions.shape, 0))
+                x = np.empty((*actions.shape[:1], 0))
         seen = self.observation(x, context, encoding)
         if not self.arms:
             actions = _checks.indices("action", action, self.actions(seen))
         shape = (seen.rows,) if seen.batched else ()
-        if actions.shape != shape:
+        if actions.shape not in (shape, (*shape, 1)):
             raise ValueError(f"action must have shape {shape}, one for each x, not {actions.shape}")
         actions = actions.reshape(-1)
         if seen.mask is not None and not seen.mask[np.arange(seen.rows), actions].all():
@@ -152,10 +153,10 @@ class Inputs(Stateful):
             return value.toarray() if hasattr(value, "toarray") else value
         if encoding is not None:
             return encoding.transform(value)
-        if labels.are_positions(given):
-            return labels.select(what, value, range(len(given)))
-        wanted = self.columns.get(what) or self.new_columns.setdefault(what, list(map(str, given)))
-        return labels.select(what, value, wanted)
+        wanted: Any = range(len(given))
+        if not labels.are_positions(given):
+            wanted = self.columns.get(what) or self.new_columns.setdefault(what, [*map(str, given)])
+        return _without_categories(what, labels.select(what, value, wanted))
 
     def _rows(self, value: Any, axes: int) -> Array:
         """An array with this many axes before the features, or one more for a batch."""
@@ -163,7 +164,13 @@ class Inputs(Stateful):
         x = _checks.array("x", value, self.limit) if x is None else x
         if len(shape) > 1 and x.shape[-len(shape) :] == shape:
             x = x.reshape(*x.shape[: -len(shape)], self.features)
-        if x.ndim - axes not in (1, 2) or x.shape[-1] != self.features or 0 in x.shape[:-1]:
+        if x.shape == (0,) and self.features and not axes:  # An empty list.
+            x = x.reshape(0, self.features)
+        if (
+            x.ndim - axes not in (1, 2)
+            or x.shape[-1] != self.features
+            or (axes and not x.shape[-2])
+        ):
             form = "actions, " * axes + ", ".join(map(str, shape))
             raise ValueError(f"x must have shape ({form}) or (batch, {form}), not {x.shape}")
         if "x" in self.layouts:
@@ -193,7 +200,7 @@ class Inputs(Stateful):
         assert seen.candidates is not None
         context = _checks.array("context", self._in_order("context", value), self.limit)
         rows = len(context) if context.ndim == 2 and not seen.batched else seen.rows
-        if context.shape not in ((self.context,), (rows, self.context)) or not rows:
+        if context.shape not in ((self.context,), (rows, self.context)):
             form = f"({self.context},) or ({rows if seen.batched else 'batch'}, {self.context})"
             raise ValueError(f"context must have shape {form}, not {context.shape}")
         if "context" in self.layouts:
@@ -259,6 +266,17 @@ def _flattened(layout: Layout, what: str, value: Any) -> Any:
     if is_number:
         return _checks.array(what, value)[..., None]
     return value
+
+
+def _without_categories(what: str, table: Any) -> Any:
+    """Shops 10, 20 and 30 are not amounts. Two values are the same as their one-hot code."""
+    for name, kind in table.dtypes.items() if hasattr(table, "columns") else ():
+        if len(getattr(kind, "categories", ())) > 2:
+            raise ValueError(
+                f"column {name!r} of {what} is categorical; give the agent an encoding=, or use "
+                "pandas.get_dummies"
+            )
+    return table
 
 
 def _as_pool(value: Any, limit: float) -> Array | None:

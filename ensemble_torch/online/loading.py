@@ -18,7 +18,7 @@ from ensemble_torch.storage import files, state, trees
 
 @_modes.on_the_cpu()
 def load(
-    path: files.PathLike,
+    path: files.Place,
     device: torch.device | str | None = None,
     head: Head | None = None,
     solver: _kinds.Spec = None,
@@ -33,8 +33,8 @@ def load(
 
     A file holds no code. If the agent's head, solver, perturbation law, likelihood or optimizer, or
     the agent itself, was your own or was built on your own module, pass one built as it was at
-    first. With `seed`, the agent has learned the same but makes choices of its own, as each of
-    several workers should.
+    first. An agent that was built with a seed goes on bit for bit, unless it gets another `seed`,
+    as each of several workers should. One that had none makes fresh choices after every load.
     """
     place = _checks.device(device)
     header, tensors, version = files.read(path, "agent", saving.VERSION)
@@ -60,9 +60,12 @@ def load(
         fresh: Any = _build(header, parts, torch.device("cpu"))
         saved = version_1.as_version_2(saved, fresh._model) if version == 1 else saved
         saved = version_2.migrate(saved, fresh, version_1.FORMER_NAMES if version == 1 else {})
+        # These files do not say whose the seed was, but a fresh one had 128 bits.
+        saved["chooser"]["is_seeded"] = header["settings"]["seed"] < 2**64
     state.restore(loaded, saved, place)
     if seed is not None:
         loaded._chooser.reseed(_checks.whole("seed", seed, 0))
+        loaded._chooser.is_seeded = True
     return loaded
 
 

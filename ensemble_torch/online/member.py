@@ -24,7 +24,7 @@ class Member(nn.Module):
         parts = copy.deepcopy((function, model.scaler, model.likelihood))
         self.function, self.scaler, self.likelihood = parts
         self.device, self.dtypes = model.device, {name: w.dtype for name, w in weights.items()}
-        head = self.scaler.head
+        head: Any = self.scaler.head
         self.layouts = head._layouts or [
             Layout("x", torch.zeros(size))
             for size in (head.features - head._context, head._context)[: 1 + bool(head._context)]

@@ -47,7 +47,7 @@ class Observation(NamedTuple):
         return self._with_context(self.candidates[np.arange(self.rows)[:, None], action])
 
     def chunks(self, rows: int) -> Iterator["Observation"]:
-        if self.rows <= rows:
+        if 0 < self.rows <= rows:
             yield self
             return
         for start in range(0, self.rows, rows):

@@ -26,7 +26,7 @@ class _UsersCode(Exception):
 
 
 def write(
-    path: files.PathLike,
+    path: files.Place,
     agent: agents.Agent,
     online: dict[str, Any] | None,
     encoding: Any,

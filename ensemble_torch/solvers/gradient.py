@@ -37,6 +37,8 @@ class GradientSolver(ReplaySolver):
     _normalises_steps = False
     _saved = {"steps_taken": "taken", "optimizers": "optimizers"}
     optimizers: Optimizers | None = None
+    finds_features = False
+    """Whether it trains the networks under an exact last layer, which sets its own rate."""
     transient = ("gradient", "gradients", "anchor", "curvature", "backprop", "backprop_rows")
 
     def __init__(
@@ -109,7 +111,9 @@ class GradientSolver(ReplaySolver):
         """(runs,): whether the weights are far outside the prior, by over 1 for each row."""
         weights = sum(prior.mean.numel() for prior in self.loss.priors.values())
         distance = self.loss.anchor(self.weights).mean(1)
-        return distance > max(_STRAYED * weights, self.replay.seen)
+        # Networks that only find features go far by design, unless it is the user's rate.
+        is_judged = bool(self._has_rate or self.optimizers or not self.finds_features)
+        return (distance > max(_STRAYED * weights, self.replay.seen)) & is_judged
 
     def _rate(self) -> float:
         if not self.decay:
@@ -172,8 +176,6 @@ class Adam(GradientSolver):
 
     _saved = {"first_moment": "momentum", "second_moment": "second_moment", "moment_steps": "clock"}
     _normalises_steps = True
-    finds_features = False
-    """Whether it trains the networks under an exact last layer, which sets its own rate."""
 
     def setup(self) -> None:
         super().setup()

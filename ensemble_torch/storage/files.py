@@ -4,10 +4,12 @@ import errno
 import hashlib
 import json
 import os
+import tempfile
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import safetensors
 import safetensors.torch
@@ -15,6 +17,7 @@ import torch
 from torch import Tensor
 
 PathLike = str | os.PathLike[str]
+Place = PathLike | BinaryIO
 
 
 def write_atomically(path: PathLike, content: bytes) -> None:
@@ -46,7 +49,7 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def write(path: PathLike, what: str, version: int, header: Any, tensors: dict[str, Tensor]) -> None:
+def write(path: Place, what: str, version: int, header: Any, tensors: dict[str, Tensor]) -> None:
     """Stores a JSON header and tensors as version `version` of the format named `what`."""
     text = json.dumps(header)
     metadata = {
@@ -55,13 +58,20 @@ def write(path: PathLike, what: str, version: int, header: Any, tensors: dict[st
         "header": text,
         "sha256": _checksum(text, tensors),
     }
-    write_atomically(path, safetensors.torch.save(tensors, metadata))
+    try:
+        content = safetensors.torch.save(tensors, metadata)
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"cannot save the {what} ({error}): safetensors limits all that is not in tensors to "
+            "100 MB, so keep long lists and dicts as tensors or arrays"
+        ) from error
+    write_atomically(path, content) if isinstance(path, str | os.PathLike) else path.write(content)
 
 
-def read(path: PathLike, what: str, version: int) -> tuple[Any, dict[str, Tensor], int]:
+def read(path: Place, what: str, version: int) -> tuple[Any, dict[str, Tensor], int]:
     """The header, tensors and version that `write` stored, refusing versions after `version`."""
     try:
-        with safetensors.safe_open(os.fspath(path), "pt") as file:
+        with _on_disk(path, what) as name, safetensors.safe_open(name, "pt") as file:
             metadata = file.metadata() or {}
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
@@ -77,6 +87,19 @@ def read(path: PathLike, what: str, version: int) -> tuple[Any, dict[str, Tensor
     if metadata.get("sha256") != _checksum(metadata.get("header", ""), tensors):
         raise ValueError(f"{path} is damaged: its checksum does not match")
     return json.loads(metadata["header"]), tensors, int(found)
+
+
+@contextmanager
+def _on_disk(place: Place, what: str) -> Iterator[str]:
+    """The name of a file, since safetensors reads the metadata from nothing else."""
+    if isinstance(place, str | os.PathLike):
+        if Path(place).is_dir():
+            raise ValueError(f"{place} is a folder, but a saved {what} is one file")
+        yield os.fspath(place)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "copy").write_bytes(place.read())
+        yield os.path.join(folder, "copy")
 
 
 def _checksum(header: str, tensors: dict[str, Tensor]) -> str:

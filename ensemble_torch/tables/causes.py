@@ -40,6 +40,12 @@ def explain(error: ValueError, path: Path, options: ReadOptions) -> str:
             f"{str(path)!r} looks like {other}, which is not read. The formats that are read "
             "are CSV and other delimited text, Parquet (.parquet) and Excel (.xlsx)"
         )
+    if filled and (stated := re.fullmatch('\ufeff?"?sep=(.)"?', filled[0], re.IGNORECASE)):
+        mark = "tab" if stated[1] == "\t" else repr(stated[1])
+        return (
+            f"the first line, sep={stated[1]}, is Excel's note of the separator and no header; "
+            f"pass --skip-rows {options.skip_rows + 1} --separator {mark}"
+        )
     if misquoted:
         odd = (row for row, line in enumerate(lines, options.skip_rows + 1) if line.count('"') % 2)
         row = next(odd, None)

@@ -17,6 +17,9 @@ from ensemble_torch.tables.schema import Kind, Schema
 MISSING = frozenset(["?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"])
 """What means missing besides an empty cell, unless the user says otherwise."""
 
+DRESSED_NUMBER = re.compile(r"[-+−(]?[$€£]?\s?\d+([.,'’\s]\d{3})*([.,]\d+)?\s?[%$€£)]?")
+"""Meant as numbers, though `float` refuses them: 7,4  1,234.50  12%  $5  (3)"""
+
 _TRUTH = {"true": 1.0, "false": 0.0}
 _LARGEST = 1e150  # Its square is still finite.
 
@@ -33,6 +36,7 @@ class Column:
         self, name: Any, values: Any, rows: Any = None, missing: frozenset[str] = MISSING
     ) -> None:
         self.name, self.rows, self._values = str(name), rows, values
+        self.is_categorical = isinstance(getattr(values, "dtype", None), pd.CategoricalDtype)
         try:
             codes, distinct = pd.factorize(values, use_na_sentinel=False)
         except (TypeError, NotImplementedError) as error:
@@ -67,7 +71,10 @@ class Column:
         values = self.each(map(to_number, self.texts))
         stray = np.isnan(values) & self.each(map(bool, self.texts))
         if stray.any():
-            if re.fullmatch(r"[-+]?\d*,\d+", self.texts[self.codes[stray.argmax()]]):
+            text = self.texts[self.codes[stray.argmax()]]
+            if DRESSED_NUMBER.fullmatch(text):
+                advice = "save it plainly, with no currency sign, % or thousands separators"
+            if re.fullmatch(r"[-+]?\d*,\d+", text):
                 advice = "for decimal commas pass --decimal ','; remove thousands separators"
             self.refuse(stray, f"is not a number; {advice}")
         self.refuse(np.abs(values) > _LARGEST, "is infinite or too large")

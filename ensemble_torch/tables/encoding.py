@@ -25,6 +25,7 @@ from ensemble_torch.tables.columns import (
 from ensemble_torch.tables.schema import Schema
 
 _RISES = "column {!r} rises from each row to the next; ignore it if it only numbers the rows"
+_JSON = "column {!r} is read as categories, but holds " + guessing.JSON_HINT
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,10 @@ class TableEncoding:
                 left_out[column.name] = reason
             else:
                 coders.append((Numbers if guessing.is_numeric(column) else Categories).fit(column))
-                if guessing.rises(column):
+                if not column.is_categorical and guessing.rises(column):
                     cautions.append(_RISES.format(column.name))
+                if guessing.is_json(column):
+                    cautions.append(_JSON.format(column.name))
         if not quiet:
             for message in [*_about_left_out(left_out), *cautions]:
                 warnings.warn(message, stacklevel=2)

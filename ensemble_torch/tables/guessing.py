@@ -6,20 +6,20 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ensemble_torch.tables.columns import Column, to_number
+from ensemble_torch.tables.columns import DRESSED_NUMBER, Column, to_number
 
 MAX_CATEGORIES = 256
 FEW = 10
 """Up to this many distinct values are never taken for identifiers or measurements."""
 
-# Meant as numbers, though `float` refuses them: 7,4  1,234.50  12%  $5  (3)
-_DRESSED_NUMBER = re.compile(r"[-+−(]?[$€£]?\s?\d+([.,'’\s]\d{3})*([.,]\d+)?\s?[%$€£)]?")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = re.compile(
     r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-.]\d\d?[-.]\d{4}|\d\d?/\d\d?/\d\d"
     rf"|\d\d?[- ]{_MONTH}[- ]\d\d|{_MONTH} \d\d?, \d{{4}}",
     re.IGNORECASE,
 )
+_JSON = re.compile(r"""\{\s*["']""")
+JSON_HINT = "JSON, whose fields need columns of their own"
 _TIME_OF_DAY = re.compile(r"\d\d?:\d\d")
 _ID_NAME = re.compile(r"(?i:(^|[\W_])id)$|[a-z]I[Dd]$|^(index|level_0)$")
 _PANDAS_INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*")
@@ -28,8 +28,10 @@ _UNIX_TIME = 1e9  # September 2001, in seconds.
 
 def is_numeric(column: Column) -> bool:
     """Whether the column is meant to hold numbers, be there stray text in it or not."""
+    if column.is_categorical:
+        return False
     numeric = np.array(
-        [not math.isnan(to_number(t)) or bool(_DRESSED_NUMBER.fullmatch(t)) for t in column.texts]
+        [not math.isnan(to_number(t)) or bool(DRESSED_NUMBER.fullmatch(t)) for t in column.texts]
     )
     # A mark such as "-" stands in for a value, so it is no sign of text.
     words = ~numeric & [any(map(str.isalnum, text)) for text in column.texts]
@@ -47,6 +49,8 @@ def why_useless(column: Column) -> str | None:
     """The reason to leave the column out, if there is one."""
     if len(column.texts) == 1:
         return "constant" if column.texts[0] else "empty"
+    if column.is_categorical and len(column.texts) <= MAX_CATEGORIES:
+        return None
     if _PANDAS_INDEX_NAME.fullmatch(column.name):
         return "an index that pandas wrote"
     if is_numeric(column):
@@ -56,8 +60,13 @@ def why_useless(column: Column) -> str | None:
     if is_mostly_distinct(column) or len(column.texts) > MAX_CATEGORIES:
         # Unlike dates, times of day recur in new rows, so a few of them are categories.
         what = "times" if _mostly(column, _TIME_OF_DAY) else "an identifier or free text"
+        what = JSON_HINT if is_json(column) else what
         return f"{what}, with {len(column.texts):,} different values"
     return None
+
+
+def is_json(column: Column) -> bool:
+    return _mostly(column, _JSON)
 
 
 def rises(column: Column) -> bool:

@@ -51,12 +51,14 @@ def review(
     # A wild reward may have come before there were enough others to clip it by.
     worst = rows * (high - low).square()
     tame = (low <= reward) & (reward <= high)
+    least = record.low.where(record.low >= low, math.inf)
+    most = record.high.where(record.high <= high, -math.inf)
     return Record(
         torch.fmin(fade * record.errors + errors, worst),
         rows,
         earlier + counts,
-        record.low.scatter_reduce(1, arm, reward.where(tame, math.inf), "amin"),
-        record.high.scatter_reduce(1, arm, reward.where(tame, -math.inf), "amax"),
+        least.scatter_reduce(1, arm, reward.where(tame, math.inf), "amin"),
+        most.scatter_reduce(1, arm, reward.where(tame, -math.inf), "amax"),
         torch.fmin(fade * record.trials + trials, worst.sum(1, keepdim=True)),
     )
 

@@ -68,6 +68,15 @@ def about_overlap(chances: Array, weights: Array) -> Iterator[str]:
         )
 
 
+def about_blindness(rows: int) -> Iterator[str]:
+    if rows:
+        yield (
+            f"in {rows:,} rows the logger was certain and the policy does something else, so the "
+            "log cannot say what that earns. The intervals allow for any reward in the log's "
+            "range there; to narrow them, log with an exploration_floor"
+        )
+
+
 def about_totals(log: Log) -> Iterator[str]:
     """A spreadsheet's last row, with "Total" in the actions' column, would pass for a decision."""
     arms, rewards = log.actions.arms, log.rewards

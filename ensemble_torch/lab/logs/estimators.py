@@ -49,6 +49,30 @@ def doubly_robust(weights: Array, rewards: Array, of_logged: Array, of_policy: A
     return _with_interval(of_policy + weights * (rewards - of_logged), weights, rewards)
 
 
+def blind_chances(chance: Array, probabilities: Array) -> Array:
+    """The policy's chance of another action than the logged one, where the logger had no other."""
+    return (1 - chance) * (probabilities > 1 - 1e-9)
+
+
+def blind_share(blind: Array, weights: Array) -> float:
+    """The share of the policy's choices that the logger never makes.
+
+    Where the logger had a choice, those show only as weights that average clearly less than 1.
+    """
+    known = weights + blind
+    return float(blind.mean()) + max(0.0, 1 - float(known.mean()) - 4 * standard_error(known))
+
+
+def with_blind_share(estimate: Estimate, share: float, assumed: float, rewards: Array) -> Estimate:
+    """Widened, since choices that it takes to be worth `assumed` may earn any reward in the log."""
+    if math.isnan(assumed):
+        return estimate
+    least, most = (share * (float(end) - assumed) for end in (rewards.min(), rewards.max()))
+    low = max(estimate.low + min(0, least), min(estimate.low, float(rewards.min())))
+    high = min(estimate.high + max(0, most), max(estimate.high, float(rewards.max())))
+    return Estimate(estimate.value, low, high)
+
+
 def _with_interval(terms: Array, weights: Array, rewards: Array) -> Estimate:
     """The mean of `terms`, in a normal interval that leaves room for rewards too rare to be seen.
 

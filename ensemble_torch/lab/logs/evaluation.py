@@ -50,6 +50,8 @@ class Evaluation:
     logged: Estimate
     effective_sample_size: float
     rows: int
+    blind_rows: int
+    """Those in which the logger was certain, and the policy does something else."""
     warnings: tuple[str, ...]
     _preamble: str = field(repr=False)
 
@@ -129,17 +131,27 @@ def evaluate(
     weights = chances[taken] / data.probabilities
 
     warnings += [*cautions.about_thinness(data, weights), *cautions.about_overlap(chances, weights)]
-    warnings += cautions.about_totals(data)
+    blind = estimators.blind_chances(chances[taken], data.probabilities)
+    warnings += [*cautions.about_blindness(round(blind.sum())), *cautions.about_totals(data)]
     if probability is None and isinstance(data.context, pd.DataFrame):
         preamble.append(_NO_PROBABILITIES)
         warnings += cautions.about_unused_probabilities(data.context)
+    of_logged, of_policy = expected[taken], (chances * expected).sum(1)
+    ips = estimators.inverse_propensity(weights, rewards)
+    snips = estimators.self_normalized(weights, rewards)
+    robust = estimators.doubly_robust(weights, rewards, of_logged, of_policy)
+    modelled = (of_policy - chances[taken] * of_logged)[blind > 0].sum() / max(blind.sum(), 1e-300)
+    share = estimators.blind_share(blind, weights)
     return Evaluation(
-        estimators.inverse_propensity(weights, rewards),
-        estimators.self_normalized(weights, rewards),
-        estimators.doubly_robust(weights, rewards, expected[taken], (chances * expected).sum(1)),
+        estimators.with_blind_share(ips, share, 0.0, rewards),
+        estimators.with_blind_share(snips, share, snips.value, rewards),
+        estimators.with_blind_share(
+            robust, share, modelled if blind.any() else robust.value, rewards
+        ),
         estimators.inverse_propensity(np.ones(rows), rewards),
         estimators.effective_sample_size(weights),
         rows,
+        round(blind.sum()),
         tuple(warnings),
         "\n".join(preamble),
     )

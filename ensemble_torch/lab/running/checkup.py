@@ -6,7 +6,7 @@ import torch
 from ensemble_torch._arrays import Array
 from ensemble_torch.agents import ModelAgent
 from ensemble_torch.heads import played
-from ensemble_torch.online.health import REMEDIES, Health
+from ensemble_torch.online.health import REMEDIES, Health, remedy
 from ensemble_torch.simulation import Simulation
 from ensemble_torch.storage.state import Stateful
 
@@ -18,7 +18,7 @@ _NOTABLE = 0.25  # The share of the checked runs that makes a trouble the agent'
 class Checkup(Stateful):
     def __init__(self, runs: int) -> None:
         self.runs = runs
-        self.healths = [Health() for _ in range(min(runs, _CHECKED_RUNS))]
+        self.healths = [Health(user_units=True) for _ in range(min(runs, _CHECKED_RUNS))]
 
     def examine(self, simulation: Simulation) -> None:
         """Is called for one step in `Health.interval`, before the agent learns its reward."""
@@ -62,5 +62,5 @@ def messages(verdicts: dict[str, Array]) -> list[str]:
         count, checked = int(np.nansum(found)), np.isfinite(found).sum()
         if count and count >= _NOTABLE * checked:
             where = f"in {count} of the {checked} runs that were checked"
-            lines.append(f"{trouble} {where}. To mend it, {REMEDIES[trouble]}.")
+            lines.append(f"{trouble} {where}. To mend it, {remedy(trouble, user_units=True)}.")
     return lines

@@ -51,8 +51,22 @@ class Job:
     def result(self) -> Path:
         return self.folder / f"chunk-{self.chunk}.curves"
 
+    def fail(self, account: str) -> None:
+        with suppress(OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / "error.txt").write_text(account, encoding="utf-8")
+
+    def saved_at(self) -> int:
+        """When the checkpoint was written, or 0."""
+        with suppress(FileNotFoundError):
+            return self.checkpoint.stat().st_mtime_ns
+        return 0
+
     def play(self, report: Callable[[int], None]) -> None:
-        """Goes on from any checkpoint and writes `result`, telling `report` the steps played."""
+        """Goes on from any checkpoint and writes `result`, telling `report` the steps played.
+
+        It reports before every write, so that `report` can stop it by raising.
+        """
         report(0)
         with suppress(ValueError, FileNotFoundError):  # A damaged result is played again.
             Curves.load(self.result)
@@ -61,11 +75,13 @@ class Job:
         recorder = self._recorder()
         built = state.needs(recorder)
         self._restore(recorder)
+        report(recorder.simulation.steps)
         if self.chunk:  # The first chunk is shown live. The report draws them all together.
             self._advance(recorder, built, None, report)
         else:
             with closing(self.draw(recorder.curves, {})) as board:
                 self._advance(recorder, built, board, report)
+        report(recorder.simulation.steps)
         recorder.finish().save(self.result)
         self.checkpoint.unlink(missing_ok=True)
 
@@ -110,6 +126,7 @@ class Job:
             )
 
     def _save(self, recorder: Recorder, built: state.Needs) -> None:
+        recorder.simulation.agent._refuse_nan()
         try:
             tree, tensors = trees.encode(state.capture(recorder, built), "state")
         except ValueError:
@@ -126,12 +143,12 @@ class Job:
         simulation, curves = recorder.simulation, recorder.curves
         report_at, save_at = 0.0, time.monotonic() + CHECKPOINT_SECONDS
         while simulation.steps < self.experiment.steps:
-            if recorder.step() and board:
-                board.point(curves, curves.filled - 1)
-            now = time.monotonic()
-            if now >= report_at:
+            has_point, now = recorder.step() and board, time.monotonic()
+            if has_point or now >= min(report_at, save_at):
                 report(simulation.steps)
                 report_at = now + REPORT_SECONDS
+            if has_point and board:
+                board.point(curves, curves.filled - 1)
             if now >= save_at:
                 self._save(recorder, built)
                 cost = time.monotonic() - now

@@ -2,12 +2,14 @@
 
 Each job keeps its count of steps in a folder that belongs to one invocation. When that folder's
 marker goes, because the invocation has ended or a later one has taken over, the job stops. So a job
-left on a cluster by a killed client does not write beside the resumed one.
+left on a cluster by a killed client does not write beside the resumed one. A job also has
+one owner, the worker that took it last, as a retiring Dask worker plays on for a while.
 """
 
 import shutil
 import sys
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,12 +24,22 @@ class Dismissed(Exception):
     """Nobody is waiting for this job any more."""
 
 
-def report(path: Path, steps: int) -> None:
-    try:
-        path.with_name(_MARKER).stat()
-        path.write_text(str(steps))
-    except FileNotFoundError as error:
-        raise Dismissed(f"this worker cannot see the run folder {path.parents[1]}") from error
+def claim(path: Path) -> Callable[[int], None]:
+    """Takes over the job with this file. The result reports its steps, while it is still ours."""
+    owner, token = path.with_name(f"owner-{path.name}"), uuid.uuid4().hex
+    with suppress(FileNotFoundError):
+        owner.write_text(token)
+
+    def report(steps: int) -> None:
+        try:
+            path.with_name(_MARKER).stat()
+            if owner.read_text() != token:
+                raise Dismissed("another worker has taken over this job")
+            path.write_text(str(steps))
+        except FileNotFoundError as error:
+            raise Dismissed(f"this worker cannot see the run folder {path.parents[1]}") from error
+
+    return report
 
 
 class Progress:

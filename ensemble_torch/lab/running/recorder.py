@@ -72,6 +72,7 @@ class Recorder(Stateful):
         return True
 
     def finish(self) -> Curves:
+        self.simulation.agent._refuse_nan()
         regret, reward, optimal = self._totals().cpu().numpy()
         steps = self.simulation.steps
         totals = {"regret": regret, "reward": reward / steps, "optimal": optimal / steps}

@@ -1,7 +1,9 @@
 """Plays jobs in this process, in local worker processes or on a Dask cluster."""
 
+import hashlib
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -10,15 +12,18 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ensemble_torch.environments import Environment
 from ensemble_torch.lab.experiments import building
 from ensemble_torch.lab.running.job import REPORT_SECONDS, Job
-from ensemble_torch.lab.running.progress import Dismissed, Progress, report
+from ensemble_torch.lab.running.progress import Dismissed, Progress, claim
 
 # The index of each job as it ends, with the reason if it failed.
 Outcomes = Generator[tuple[int, str | None]]
@@ -64,7 +69,40 @@ def play_on_cluster(jobs: list[Job], progress: Progress, client: Any) -> Outcome
                 )
             had_workers, next_look = has_workers, time.monotonic() + _LOOK_SECONDS
 
+    jobs = _with_stored_environments(jobs, progress.folder)
     yield from _share_out(jobs, progress, CLUSTER_QUEUE, lambda: executor, look_for_workers)
+
+
+class _Stored(NamedTuple):
+    """An environment in a file. The hash travels with the job, so only our own pickle is run."""
+
+    path: Path
+    sha256: str
+
+
+def _with_stored_environments(jobs: list[Job], folder: Path) -> list[Job]:
+    """An environment object may hold a large table, which would be sent again with every job."""
+    import cloudpickle  # type: ignore[import-untyped]  # It comes with Dask.
+
+    stored: dict[int, Any] = {}
+    for job in jobs:
+        if isinstance(own := job.experiment.environment, Environment) and id(own) not in stored:
+            digest = hashlib.sha256(content := cloudpickle.dumps(own)).hexdigest()
+            (path := folder / f"environment-{digest}").write_bytes(content)
+            stored[id(own)] = {"kind": _Stored(path, digest)}
+    return [_in(job, stored.get(id(own := job.experiment.environment), own)) for job in jobs]
+
+
+@lru_cache(maxsize=1)
+def _fetched(stored: _Stored) -> Environment:
+    content = stored.path.read_bytes()
+    if hashlib.sha256(content).hexdigest() != stored.sha256:
+        raise ValueError(f"{stored.path} has changed")
+    return pickle.loads(content)
+
+
+def _in(job: Job, environment: Any) -> Job:
+    return replace(job, experiment=replace(job.experiment, environment=environment))
 
 
 def connect(scheduler: str) -> Any:
@@ -82,25 +120,33 @@ def _share_out(
     new_slot: Callable[[], Executor],
     while_waiting: Callable[[], None] = lambda: None,
 ) -> Outcomes:
-    """Keeps one job in each slot. A slot whose worker has died is replaced."""
+    """Keeps one job in each slot. A slot whose worker has died is replaced.
+
+    Its job is played again for as long as it reaches a new checkpoint each time.
+    """
     waiting = deque(range(len(jobs)))
     idle: list[Executor] = []
-    running: dict[Future[str | None], tuple[int, Executor]] = {}
+    running: dict[Future[str | None], tuple[int, Executor, int]] = {}
     ended: list[tuple[int, str | None]] = []
     while waiting or running or ended:
         while waiting and len(running) < slots:
             index, slot = waiting.popleft(), idle.pop() if idle else new_slot()
-            running[slot.submit(_attempt, jobs[index], progress.file(index))] = index, slot
+            before = jobs[index].saved_at()
+            running[slot.submit(_attempt, jobs[index], progress.file(index))] = index, slot, before
         # Only now, so that no worker waits while the caller draws a report.
         while ended:
             yield ended.pop()
         for future in wait(running, REPORT_SECONDS, FIRST_COMPLETED).done:
-            index, slot = running.pop(future)
+            index, slot, before = running.pop(future)
             try:
                 ended.append((index, future.result()))
                 idle.append(slot)
             except Exception as error:
+                if jobs[index].saved_at() != before:
+                    waiting.append(index)
+                    continue
                 ended.append((index, f"its worker was lost ({type(error).__name__}: {error})"))
+                jobs[index].fail(f"{ended[-1][1]}\nIt may have run out of memory or of time.\n")
         progress.refresh()
         while_waiting()
 
@@ -110,8 +156,10 @@ def _attempt(
 ) -> str | None:
     """Plays a job, and returns the reason if it failed."""
 
+    report = claim(progress_file)
+
     def on_progress(steps: int) -> None:
-        report(progress_file, steps)
+        report(steps)
         if refresh:
             refresh()
 
@@ -119,12 +167,15 @@ def _attempt(
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Rounding depends on the number of threads, and results must not.
     try:
+        spec = job.experiment.environment
+        if isinstance(spec, dict) and isinstance(stored := spec.get("kind"), _Stored):
+            report(0)  # It names the cause if this worker cannot see the folder.
+            job = _in(job, _fetched(stored))
         job.play(on_progress)
     except Dismissed as error:
         return str(error)
     except Exception as error:
-        with suppress(OSError):
-            (job.folder / "error.txt").write_text(traceback.format_exc(), encoding="utf-8")
+        job.fail(traceback.format_exc())
         return f"{type(error).__name__}: {error}"
     finally:
         torch.set_num_threads(threads)

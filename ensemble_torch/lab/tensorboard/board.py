@@ -38,7 +38,9 @@ class Board:
         endings = [path.suffix[1:] for path in folder.glob(_EVENT_FILES)]
         number = 1 + max((int(end) for end in endings if end.isdecimal()), default=-1)
         path = folder / _EVENT_FILES.replace("*", f"{number:06}")
-        self._records = RecordWriter(path.open("xb", buffering=0))
+        path.touch(exist_ok=False)
+        # In any other mode, a write after `wipe` would leave a gap of zeros before it.
+        self._records = RecordWriter(path.open("ab", buffering=0))
         self._problem, self._first_step = problem, first_step or 1
         self._described: set[str] = set()
         self._write(0, file_version="brain.Event:2")

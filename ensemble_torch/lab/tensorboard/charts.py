@@ -16,6 +16,10 @@ _FLOOR = (
 )
 _BAND = "An edge of the 95% band that Custom Scalars draws. More runs make the band narrower."
 _BOUND = "A bound from theory. A healthy agent stays below it, usually far below."
+_SHARE = (
+    "This arm's share of the plays since the previous point. A healthy agent tries every arm "
+    "before one of them takes nearly all."
+)
 _OWN = "A figure from the agent's own diagnostics."
 
 # A band's tags serve both as patterns and as plain names, so they may hold no brackets.
@@ -44,6 +48,16 @@ _CHARTS = {
         "3 ensemble/disagreement",
         "The share of members outside the largest vote. In a healthy run it starts high and falls "
         "as regret does. If it reaches 0 while regret still grows, the ensemble has collapsed.",
+    ),
+    "spread": (
+        "3 ensemble/spread",
+        "The members' standard deviation over all the actions, in reward units. A healthy one "
+        "starts near the rewards' own and falls slowly. Near 0 from the start, it is a collapse.",
+    ),
+    "predictive_coverage": (
+        "3 ensemble/predictive coverage",
+        "How often a new reward lay in the 90% interval of the members' spread and the noise. A "
+        "healthy run is near 0.9. Far below is overconfidence, and at 1 the noise is overstated.",
     ),
     "data_loss": (
         "3 ensemble/data loss",
@@ -123,6 +137,8 @@ def chart(name: str, problem: str = "") -> tuple[str, str]:
     """
     if name in _RESULTS:
         return _RESULTS[name]
+    if name.startswith("share/"):
+        return f"4 actions/share of arm {_plain(name.removeprefix('share/'))}", _SHARE
     group, description = ("7 bounds", _BOUND) if "_bound_" in name else ("3 ensemble", _OWN)
     tag, description = _CHARTS.get(name) or (f"{group}/{name.replace('_', ' ')}", description)
     return f"{tag}, {_plain(problem)}" if problem else tag, description

@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import os
 import time
 import warnings
 from collections import Counter
@@ -23,6 +24,7 @@ from ensemble_torch.storage.files import PathLike
 # A point costs as much as several updates, so points thin out as a run grows.
 _FEWEST_REWARDS, _MOST_REWARDS, _GROWTH = 10, 1000, 0.02
 _LONGEST_SECONDS = 10.0
+_CHARTED_ARMS = 20
 
 
 def watch(agent: OnlineAgent, logdir: PathLike) -> "Watcher":
@@ -42,7 +44,7 @@ class Watcher:
     """A listener that sums up the rewards since its previous point."""
 
     def __init__(self, agent: OnlineAgent, folder: Path) -> None:
-        self._agent = agent
+        self._agent, self._process = agent, os.getpid()
         settings, first_step = _settings(agent), agent._chooser.rewards + 1
         _claim(folder, settings, is_new=first_step == 1)
         self._board = Board(folder, first_step=first_step)
@@ -52,6 +54,8 @@ class Watcher:
         atexit.register(self.close)
 
     def __call__(self, actions: Array, rewards: Array) -> None:
+        if os.getpid() != self._process:  # A forked child must not write into its parent's file.
+            return self._detach()
         self._actions.update(actions.tolist())
         self._reward += sum(rewards.tolist())
         self._rewards += len(rewards)
@@ -61,7 +65,7 @@ class Watcher:
 
     def close(self) -> None:
         """Writes the last point and stops watching."""
-        if self._rewards:
+        if self._rewards and os.getpid() == self._process:
             self._write_point()
         self._detach()
 
@@ -90,6 +94,12 @@ class Watcher:
         with suppress(ValueError):  # Training has diverged, which the agent itself reports.
             own = self._agent.diagnostics().items()
             figures |= {name: value for name, value in own if name.split("/")[0] != "rewards"}
+        arms = self._agent._inputs.arms
+        for arm, name in enumerate(arms.labels[:_CHARTED_ARMS] if arms else ()):
+            label = (
+                arm if name == arm else f"{arm}, {name}"
+            )  # Two names may be spelled alike there.
+            figures[f"share/{label}"] = self._actions[arm] / self._rewards
         actions = np.array(list(self._actions))
         width = int(actions.max()) // MAX_BINS + 1
         counts = np.bincount(actions // width, list(self._actions.values()))
