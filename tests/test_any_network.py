@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from test_module_heads import fixed, normal, play
 from torch import nn
 from torch.nn.utils import parametrizations
 
 import ensemble_torch as et
 from ensemble_torch.environments import Classification
-from ensemble_torch.nn.global_random import seeded
 
 TOKENS = {"ids": torch.zeros(4, dtype=torch.long), "dense": torch.zeros(2)}
 
@@ -93,27 +93,9 @@ class Counting(nn.Module):
         return self.layers(x)
 
 
-def fixed(factory, seed=1):
-    with seeded(seed):
-        return factory()
-
-
-def normal(*shape, seed=0):
-    return et.Streams(seed).open("test").normal(*shape)
-
-
 def shoppers(rows, seed=0, first_id=0):
     ids = first_id + et.Streams(seed).open("ids").integers(4, rows, 1).expand(-1, 4)
     return {"ids": ids, "dense": 1000 + 50 * normal(rows, 2, seed=seed).float()}
-
-
-def play(agent, steps, seed=0):
-    actions = []
-    for x in normal(steps, agent.features, seed=seed):
-        decision = agent.act(x)
-        agent.update(decision, float(decision.action == (x[0] > 0)))
-        actions.append(decision.action)
-    return actions
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 from scipy import optimize
-from test_any_network import MODULES, TOKENS, Shop, Towers, normal, play, shoppers
+from test_any_network import MODULES, TOKENS, Shop, Towers, shoppers
+from test_module_heads import normal, play
 from torch import nn, optim
 from torch.nn import functional
 from torch.optim import lr_scheduler

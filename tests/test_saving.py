@@ -105,7 +105,7 @@ def test_a_reloaded_agent_continues_bit_for_bit(name, steps, tmp_path):
 
 @pytest.mark.parametrize(
     ("version", "name"),
-    [(1, name) for name in VERSION_1] + [(2, name) for name in [*AGENTS, *OTHERS]],
+    [(1, name) for name in VERSION_1] + [(v, name) for v in (2, 3) for name in [*AGENTS, *OTHERS]],
 )
 def test_stored_files_open_with_their_mean_weights_and_go_on(version, name, tmp_path):
     path = RELEASED.with_name(f"version-{version}") / f"{name}.safetensors"

@@ -112,7 +112,7 @@ def test_the_table_and_the_scores_equal_figures_computed_directly(command):
     for name in ("linear", "quadratic", "stars"):
         environment = problems.PROBLEMS[name].environment(None)
         players = [et.agents.ES(head="mlp"), et.agents.Greedy(head="mlp")]
-        players += [et.agents.LinUCB(alpha=alpha, head="linear") for alpha in (0.25, 0.5, 1.0)]
+        players += [et.agents.LinUCB(alpha=alpha, head="linear") for alpha in (0.25, 0.5, 1.0, 3.0)]
         default, greedy, *ucbs = (et.simulate(environment, each, 30, 3, seed=5) for each in players)
         ucb = min(ucbs, key=lambda result: result.regret)
         ratios[name] = default.regret / min(greedy.regret, ucb.regret)
@@ -127,14 +127,14 @@ def test_the_table_and_the_scores_equal_figures_computed_directly(command):
 def test_a_stopped_command_continues_and_other_settings_do_not(command, tmp_path):
     flags = "--problems wheel clicks --agents linear linucb --steps 10"
     _, report, progress = command(flags)
-    assert len(progress.splitlines()) == 8
+    assert len(progress.splitlines()) == 10
     assert command(flags) == (0, report, "")
 
     next((tmp_path / "out").glob("clicks-linear-*")).unlink()
     _, again, progress = command(flags)
     assert again == report and progress.startswith("1/1 clicks linear")
     for change in ("--seed 1", "--steps 11", "--runs 2"):
-        assert len(command(f"{flags} {change}")[2].splitlines()) == 8
+        assert len(command(f"{flags} {change}")[2].splitlines()) == 10
 
 
 def test_every_usual_agent_plays_arms_candidates_and_no_context(command):

@@ -13,7 +13,7 @@ class Entry(NamedTuple):
 
 
 DEFAULT = {"kind": "es", "head": "mlp"}
-_LINUCB = [{"kind": "ucb", "head": "linear", "alpha": alpha} for alpha in (0.25, 0.5, 1.0)]
+_LINUCB = [{"kind": "ucb", "head": "linear", "alpha": alpha} for alpha in (0.25, 0.5, 1.0, 3.0)]
 _VW = [{"kind": "vw", "options": text} for text in ("--squarecb --gamma_scale 1000", "--bag 5")]
 
 USUAL = {
