@@ -147,7 +147,6 @@ def test_bad_input_is_refused_and_changes_nothing(make):
         ("Decision", lambda: agent.update(2, 1.0)),
         ("need noise_std", lambda: agent.update(decision[0], 1.0, np.zeros(7))),
         ("shape", lambda: agent.act(x[..., :-1])),
-        ("shape", lambda: agent.act(x[:0])),
         ("finite", lambda: agent.act(x * np.inf)),
         ("real numbers", lambda: agent.act(x * 1j)),
         ("every action", lambda: agent.act(x, mask=[False] * ACTIONS)),

@@ -53,25 +53,32 @@ def test_results_do_not_depend_on_the_worker_count(tmp_path, monkeypatch, quick)
     assert results(tmp_path / "1") == results(tmp_path / "3")
 
 
-@pytest.mark.parametrize(
-    ("order", "workers", "reason"), [("raise", 1, "fuse blew"), ("kill worker", 2, "was lost")]
-)
-def test_a_failing_cell_loses_no_others(tmp_path, quick, order, workers, reason):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_failing_cell_loses_no_others(tmp_path, quick, workers):
     experiment, out = fused(tmp_path, sweep=SEEDS), tmp_path / "out"
     run_experiment(experiment, tmp_path / "unbroken")
     expected = rows(tmp_path / "unbroken" / "sweep.csv")
-    (tmp_path / "fuse").write_text(order)
-    with pytest.raises(RuntimeError, match=reason):
+    (tmp_path / "fuse").write_text("raise")
+    with pytest.raises(RuntimeError, match="fuse blew"):
         run_experiment(experiment, out, workers=workers)
     kept = [row for row in rows(out / "sweep.csv") if not row.pop("failed")]
     assert len(kept) == 5
     assert all(row in expected for row in kept)
-    assert reason in json.dumps(json.loads((out / "summary.json").read_text()))
+    assert "fuse blew" in json.dumps(json.loads((out / "summary.json").read_text()))
 
     (tmp_path / "first-steps").unlink()
     run_experiment(experiment, out, resume=True)
     assert first_steps(tmp_path) == [11], "only the failed job plays, from its checkpoint"
     assert results(out) == results(tmp_path / "unbroken")
+
+
+def test_a_local_worker_that_is_killed_after_a_checkpoint_is_replaced(tmp_path, quick):
+    experiment = fused(tmp_path, sweep=SEEDS)
+    run_experiment(experiment, tmp_path / "unbroken")
+    (tmp_path / "fuse").write_text("kill worker")
+    run_experiment(experiment, tmp_path / "out", workers=2)
+    assert (tmp_path / "blown").exists() and 11 in first_steps(tmp_path)
+    assert results(tmp_path / "out") == results(tmp_path / "unbroken")
 
 
 def test_a_dask_cluster_survives_a_killed_worker(tmp_path, quick):
