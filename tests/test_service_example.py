@@ -3,14 +3,15 @@
 import importlib
 import json
 import os
-from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import ensemble_torch as et
 from ensemble_torch.lab import evaluate
+from ensemble_torch.lab.logs import estimators
 
 ROOT = Path(__file__).parents[1]
 
@@ -61,9 +62,9 @@ def test_the_service_survives_kills_and_its_log_finds_the_truth(service, tmp_pat
         result = evaluate(tmp_path / service.LOG, policy=rule, head="linear")
         for estimate in (result.ips, result.self_normalized, result.doubly_robust):
             assert errors(estimate, truth) < 4
-        # Its own interval is widened, because its weights fall short.
-        wrong = evaluate(planted, policy=rule, head="linear").ips.value
-        assert errors(replace(result.ips, value=wrong), truth) > 4
+        # Its weights fall short, which would widen the interval until it covered the truth.
+        with mock.patch.object(estimators, "blind_share", lambda *_: 0.0):
+            assert errors(evaluate(planted, policy=rule, head="linear").ips, truth) > 4
 
 
 def test_the_learner_keeps_a_bad_message_out_of_its_log(service, tmp_path):
