@@ -43,6 +43,18 @@ def test_each_member_takes_the_steps_of_its_own_optimiser_and_scheduler():
         torch.testing.assert_close(agent.weights[member], weight.detach().flatten())
 
 
+def test_sparse_adam_moves_each_members_own_weights():
+    makers = optim.SparseAdam, optim.Adam
+    head = et.ModuleHead(lambda: nn.Linear(3, 1), 3)  # The bias's gradient has a single entry.
+    sparse, dense = (
+        et.EnsembleSampling(head, 3, 0.5, solver="adam", seed=0, optimizer=make) for make in makers
+    )
+    for agent in (sparse, dense):
+        agent.observe(normal(6, 1, 3), [0] * 6, normal(6, seed=1))
+    assert (dense.weights - dense.anchors).abs().min() > 1e-4
+    torch.testing.assert_close(sparse.weights, dense.weights)
+
+
 def scheduled(kind, *settings):
     def make(parameters):
         optimizer = optim.AdamW(parameters, 0.01)

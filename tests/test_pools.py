@@ -1,6 +1,5 @@
 """Lists with a member for each place, and pools that are too large to copy."""
 
-import itertools
 import tracemalloc
 from collections import Counter
 
@@ -43,7 +42,8 @@ def largest_miscount(floor, mask):
     return max(gaps), sum(chances.values())
 
 
-@pytest.mark.parametrize(("floor", "mask"), itertools.product([0, 0.3], [None, [0, 1, 1, 1]]))
+@pytest.mark.parametrize("floor", [0, 0.3])
+@pytest.mark.parametrize("mask", [None, [0, 1, 1, 1]])
 def test_the_product_of_the_probabilities_is_the_lists_chance(floor, mask):
     miscount, total = largest_miscount(floor, mask)
     assert miscount < 4 and total == pytest.approx(1)

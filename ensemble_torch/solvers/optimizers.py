@@ -20,13 +20,23 @@ _KINDS = {n: c for n, c in vars(torch.optim).items() if isinstance(c, type) and 
 class _Own(NamedTuple):
     run: int
     member: int
+    views: Weights
     parameters: dict[str, nn.Parameter]
+    """Copies of the views: PyTorch can add a sparse step to a view at twice its offset."""
     optimizer: Optimizer
     scheduler: LRScheduler | None
 
     @property
     def stateful(self) -> list[Any]:
         return [part for part in (self.optimizer, self.scheduler) if part is not None]
+
+    def read(self) -> None:
+        for name, view in self.views.items():
+            self.parameters[name].detach().copy_(view)
+
+    def write(self) -> None:
+        for name, view in self.views.items():
+            view.copy_(self.parameters[name].detach())
 
 
 class Optimizers(Stateful):
@@ -85,14 +95,17 @@ class Optimizers(Stateful):
         first = evaluate()
         for own in self.each:
             losses: list[Tensor] = []
+            own.read()
             own.optimizer.step(partial(_closure, own, first, evaluate, losses))
+            own.write()
             if isinstance(own.scheduler, ReduceLROnPlateau):
                 own.scheduler.step(losses[0])
             elif own.scheduler is not None and not _has_ended(own.scheduler):
                 own.scheduler.step()
 
     def _own(self, weights: Weights, run: int, member: int) -> _Own:
-        own = {n: nn.Parameter(w[run, member]) for n, w in weights.items() if member < w.shape[1]}
+        views = {name: w[run, member] for name, w in weights.items() if member < w.shape[1]}
+        own = {name: nn.Parameter(view.clone()) for name, view in views.items()}
         try:
             made = self.make([*own.items()])
         except (TypeError, AttributeError) as error:
@@ -104,7 +117,7 @@ class Optimizers(Stateful):
         held = {weight for group in optimizer.param_groups for weight in group["params"]}
         if not held <= set(own.values()):
             raise ValueError("optimizer must be built on the parameters that it is given")
-        return _Own(run, member, own, optimizer, scheduler)
+        return _Own(run, member, views, own, optimizer, scheduler)
 
 
 def _has_ended(scheduler: LRScheduler) -> bool:
@@ -119,6 +132,8 @@ def _closure(
     losses: list[Tensor],
 ) -> Any:
     """Only an optimiser that searches, such as L-BFGS, calls it a second time."""
+    if losses:
+        own.write()
     values, gradients = evaluate() if losses else first
     is_sparse = isinstance(own.optimizer, torch.optim.SparseAdam)
     for name, parameter in own.parameters.items():
