@@ -91,8 +91,10 @@ def squared_length(rows: Any) -> Any:
 
 
 def subtract_outer(matrix: Either, column: Either, row: Either) -> None:
-    """matrix −= column · row, in place. For many runs, a temporary would double the time."""
-    if isinstance(matrix, ndarray):
-        matrix -= column.dot(row) if row.ndim == 2 else column * row
-    else:
+    """matrix −= column · row, in place. For a large one, a temporary would double the time."""
+    if not isinstance(matrix, ndarray):
         matrix.addcmul_(column, row, value=-1)
+    elif matrix.size > _SMALL:
+        subtract_outer(*map(torch.from_numpy, (matrix, column, row)))
+    else:
+        matrix -= (row.T.dot(column.T) if row.ndim == 2 else row.mT * column.mT).mT

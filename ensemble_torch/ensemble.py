@@ -231,7 +231,9 @@ class Ensemble(Stateful):
 
     def _refits_in(self, rows: int, refits: int) -> list[int]:
         width = self.solver.own_width if isinstance(self.solver, ClosedForm) else 0
-        return schedule.refits_in(self.count, rows, refits, self.loss.retention, width)
+        arms = self.head.outputs if isinstance(self.solver, ExactSolver) else 0
+        shortest = schedule.shortest_gap(width, arms)
+        return schedule.refits_in(self.count, rows, refits, self.loss.retention, shortest)
 
     def _default_solver(self, family: likelihoods.Family | None, has_optimizer: bool) -> str:
         default = self.head._default_solver(self.user_units)

@@ -15,7 +15,7 @@ from ensemble_torch.solvers.buffer import Buffer
 from ensemble_torch.solvers.exact import ExactSolver, played_outputs
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.tuning import priors, record, scales
-from ensemble_torch.tuning.posterior import Evidence
+from ensemble_torch.tuning.evidence import Evidence
 
 
 class Tuner(Stateful):
@@ -169,24 +169,29 @@ class Tuner(Stateful):
         """The first network's rows give the prior for all. It returns the parameters fitted."""
         constants, networks = self.constants, solver.networks
         self.prior = self.prior.with_hidden(record.find_trust(self.record, constants) * pooled)
+        first, groups, hidden = slice(None, None, networks), solver.groups(), solver.hidden_width
         for step in range(solver.steps_to_minimum):
-            sums, repeats = solver.sums(step)
-            evidence = Evidence.of(sums, own.repeat_interleave(networks, 0))
-            first, groups = Evidence(*(part[::networks] for part in evidence)), solver.groups(sums)
-            inputs, their_groups = first.after(solver.hidden_width), groups[solver.hidden_width :]
-            self.prior = priors.find_prior(inputs, self.prior, their_groups, pooled, constants)
-            prior = priors.Prior(*(part.repeat_interleave(networks, 0) for part in self.prior))
-            posterior = priors.posterior(evidence, prior, groups)
-            solver.redraw(evidence, posterior, repeats)
+            blocks, repeats = solver.condensed(step)
+            evidence = Evidence.of(blocks, own.sqrt().repeat_interleave(networks, 0))
+            inputs = evidence.select(first, hidden)
+            self.prior = priors.find_prior(inputs, self.prior, groups[hidden:], pooled, constants)
+            posterior = priors.posterior(evidence, self.prior.repeated(networks), groups)
+            solver.redraw(posterior, repeats)
 
         self.former = {"mean": solver.mean()}
-        if solver.hidden_width:
-            trials = (self.prior.with_hidden(v * pooled) for v in constants.hidden_variances)
-            means = [priors.posterior(first, p, groups).minimum(first.pull)[0] for p in trials]
-            self.former["trials"] = first.uncentred(torch.cat(means, 3)).permute(0, 3, 1, 2)
-        left = posterior.root[::networks].square() / posterior.own[::networks]
-        learned, plays = len(groups) - left.sum((2, 3)), self.record.plays
-        return (learned * plays).sum(1, keepdim=True) / plays.sum(1, keepdim=True)
+        if hidden:
+            self.former["trials"] = self._trials(evidence.select(first), groups, pooled)
+        plays = self.record.plays
+        return (posterior.parameters()[first] * plays).sum(1, True) / plays.sum(1, True)
+
+    def _trials(self, evidence: Evidence, groups: Tensor, noise: Tensor) -> Tensor:
+        """(runs, candidates, outputs, width): the means with each of the `hidden_variances`."""
+        variances = torch.cat([noise * v for v in self.constants.hidden_variances], 1)
+        runs, count = variances.shape
+        evidence = evidence.select(torch.arange(runs * count, device=noise.device) // count)
+        prior = self.prior.repeated(count).with_hidden(variances.view(-1, 1))
+        means = evidence.uncentre(torch.add(*priors.posterior(evidence, prior, groups).mean()))
+        return means.view(runs, count, *means.shape[1:3])
 
 
 def _side_by_side(parts: Iterable[Tensor]) -> Tensor:

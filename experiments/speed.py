@@ -111,15 +111,55 @@ def mlp_agent() -> Iterator[Row]:
     """Refits are most frequent at first, so each turn starts a new agent."""
     xs, means = largest_of_seven(10_000)
 
-    def new_agent(steps: int) -> Work:
+    def new_agent(steps: int, **settings: int) -> Work:
         return lambda: agent_loop(
-            et.EnsembleSampling(et.MLPHead(9, 7), seed=0), xs[:steps], means[:steps]
+            et.EnsembleSampling(et.MLPHead(9, 7), seed=0, **settings), xs[:steps], means[:steps]
         )()
 
     baseline = baselines.module_per_member(xs[:200], means[:200])
-    whole, start, plain = race(new_agent(10_000), new_agent(2_000), baseline)
+    works = new_agent(10_000), new_agent(2_000), new_agent(10_000, networks=1), baseline
+    whole, start, one, plain = race(*works, turns=3)
     yield "One default MLP agent, 10,000 steps", "a module and an Adam per member", whole, plain
     yield "Its first 2,000 steps", "the same", start, plain
+    yield "The same with one network, 10,000 steps", "the same", one, plain
+
+
+def noisy_linear(features: int, arms: int, steps: int = 2000) -> tuple[np.ndarray, np.ndarray]:
+    """Contexts of about unit length, and each arm's rewards."""
+    rng = np.random.default_rng(0)
+    xs = rng.normal(size=(steps, features)) / features**0.5
+    return xs, xs @ rng.normal(size=(features, arms)) + rng.normal(0, 0.5, (steps, arms))
+
+
+def many_arms() -> Iterator[Row]:
+    agents = {}
+
+    def new_agent(arms: int) -> Work:
+        problem = noisy_linear(9, arms)
+
+        def work() -> int:
+            agents[arms] = et.EnsembleSampling(et.MLPHead(9, arms), seed=0)
+            return agent_loop(agents[arms], *problem)()
+
+        return work
+
+    def add_arm() -> int:
+        agents[1000].add_arm()
+        return 1
+
+    many, few = race(new_agent(1000), new_agent(10), turns=2)
+    yield "A default MLP agent's first 2,000 steps, with 1,000 arms", "with 10 arms", many, few
+    yield "Its `add_arm`", "20 of those steps", *race(add_arm), 20 * many
+
+
+def wide_inputs() -> Iterator[Row]:
+    problem = noisy_linear(1536, 5)
+
+    def ours() -> int:
+        return agent_loop(et.EnsembleSampling(et.LinearHead(1536, 5), seed=0), *problem)()
+
+    times = race(ours, lambda: baselines.numpy_linucb(*problem), turns=2)
+    yield "A linear agent's first 2,000 steps, with 1,536 features", "a NumPy LinUCB loop", *times
 
 
 class OwnForward(torch.nn.Module):
@@ -276,6 +316,8 @@ def main() -> None:
     every = (
         linear_runs,
         mlp_agent,
+        many_arms,
+        wide_inputs,
         nn_ensemble,
         long_run,
         batches,

@@ -30,6 +30,18 @@ def numpy_loop(runs: int = 100, steps: int = 1000, members: int = 30) -> int:
     return runs * steps
 
 
+def numpy_linucb(xs: np.ndarray, means: np.ndarray) -> int:
+    """LinUCB with a model for each arm, whose inverse follows by Sherman and Morrison's formula."""
+    features, arms = xs.shape[1], means.shape[1]
+    inverses, sums = np.tile(np.eye(features), (arms, 1, 1)), np.zeros((arms, features))
+    for x, mean in zip(xs, means, strict=True):
+        directions = inverses @ x
+        arm = ((directions * sums).sum(1) + np.sqrt(directions @ x)).argmax()
+        inverses[arm] -= np.outer(directions[arm], directions[arm] / (1 + directions[arm] @ x))
+        sums[arm] += mean[arm] * x
+    return len(xs)
+
+
 def peer_regressor(steps: int = 6000) -> int:
     """Thompson sampling on bayesianbandits' regressor alone."""
     from bayesianbandits import NormalRegressor

@@ -14,7 +14,7 @@ from ensemble_torch.model import draws
 from ensemble_torch.solvers import ClosedForm, LastLayer, closed_form
 from ensemble_torch.solvers.exact import ExactSolver
 from ensemble_torch.tuning import priors
-from ensemble_torch.tuning.posterior import Evidence
+from ensemble_torch.tuning.evidence import Evidence
 from ensemble_torch.tuning.schedule import refits_in
 
 PROBE = np.random.default_rng(1).normal(size=(4, 3)) * [1, 10, 1] + [0, 100, 0]
@@ -123,11 +123,11 @@ def covariance_errors(members, redraws):
     *_, (agent, reference) = side_by_side(et.LinearHead(3, 3), 80, members=members)
     x, arm = PROBE[[0, 1, 0, 0]], np.array([0, 0, 1, 2])
     (mean,), (cov,) = reference.predict(x, arm)
-    model, (sums, repeats), moments = agent._model, agent._model.solver.sums(0), []
-    evidence = Evidence.of(sums, model.likelihood.std.square())
-    posterior = priors.posterior(evidence, model.tuner.prior, model.solver.groups(sums))
+    model, (blocks, repeats), moments = agent._model, agent._model.solver.condensed(0), []
+    evidence = Evidence.of(blocks, model.likelihood.std)
+    posterior = priors.posterior(evidence, model.tuner.prior, model.solver.groups())
     for _ in range(redraws):
-        model.solver.redraw(evidence, posterior, repeats)
+        model.solver.redraw(posterior, repeats)
         deviations = agent.predict(x)[range(4), :, arm].numpy() - mean[:, None]
         white = np.linalg.solve(np.linalg.cholesky(cov), deviations)
         moments.append(white @ white.T / members - np.eye(4))

@@ -8,7 +8,8 @@ from ensemble_torch.data import Rows, join
 from ensemble_torch.heads.linear import with_products
 from ensemble_torch.model.scaler import FollowingScaler
 from ensemble_torch.solvers.base import CAPACITY
-from ensemble_torch.solvers.exact import ExactSolver, cross_products
+from ensemble_torch.solvers.exact import ExactSolver, as_table
+from ensemble_torch.tuning.evidence import Block, condense, cross_products
 from ensemble_torch.tuning.scales import Scales, fading, horizon
 
 _FEWEST_KEPT = 1024
@@ -61,8 +62,8 @@ class ClosedForm(ExactSolver):
     def can_rescale(self) -> bool:
         return self.is_affine or self.folded is None
 
-    def sums(self, step: int) -> tuple[Tensor, float]:
-        return self._with_folded(*self.kept), 1.0
+    def condensed(self, step: int) -> tuple[list[Block], float]:
+        return condense([self._embedded(*self.kept)], self.loss.head.outputs, self.folded), 1.0
 
     def grow(self) -> None:
         super().grow()
@@ -80,7 +81,9 @@ class ClosedForm(ExactSolver):
         remembered = horizon(self.loss.retention, self.loss.tuning.negligible)
         if remembered <= CAPACITY:
             return int(remembered)
-        return _FEWEST_KEPT if self.is_affine else CAPACITY
+        # Fewer rows than weights take less room than their products, and less work.
+        weights = self.loss.head.outputs * self.own_width
+        return min(max(_FEWEST_KEPT, weights), CAPACITY) if self.is_affine else CAPACITY
 
     def _fold(self, count: int, scales: Scales) -> None:
         table, _, weight = self.kept
@@ -89,13 +92,14 @@ class ClosedForm(ExactSolver):
         order = urgency.argsort(dim=1, stable=True)
         parts = [table.take_along_dim(order[..., None], 1)]
         parts += [part.gather(1, order) for part in self.kept[1:]]
-        self.folded = self._with_folded(*(part[:, :count] for part in parts))
+        rows = self._embedded(*(part[:, :count] for part in parts))
+        products = cross_products(*rows, self.loss.head.outputs)
+        self.folded = products if self.folded is None else products + self.folded
         self.kept = tuple(part[:, count:].clone() for part in parts)
 
-    def _with_folded(self, table: Tensor, arm: Tensor, weight: Tensor) -> Tensor:
+    def _embedded(self, table: Tensor, arm: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         rows = self.loss.scaler.stored_rows(table, arm, table[..., :0])
-        products = cross_products(self.design(rows._replace(weight=weight)), self.loss.head.outputs)
-        return products if self.folded is None else products + self.folded
+        return as_table(self.design(rows._replace(weight=weight))), arm
 
     def _rescaled(self, products: Tensor, old: Scales, new: Scales) -> Tensor:
         """Each scaled value z becomes gain · z + shift, which is linear in [Φ | y]."""

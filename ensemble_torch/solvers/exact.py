@@ -14,11 +14,11 @@ from ensemble_torch.heads.base import OUTPUT_STD, Weights, pick
 from ensemble_torch.heads.linear import linear_outputs
 from ensemble_torch.model.likelihoods import Weighted
 from ensemble_torch.model.loss import Loss
-from ensemble_torch.nn.recursion import by_output
 from ensemble_torch.solvers.base import Solver
 from ensemble_torch.solvers.features import Features
 from ensemble_torch.solvers.recursions import Discounted, Potter
-from ensemble_torch.tuning.posterior import Evidence, Posterior, factorise
+from ensemble_torch.tuning.evidence import Block
+from ensemble_torch.tuning.posterior import Posterior
 from ensemble_torch.tuning.priors import HIDDEN, INPUTS, INTERCEPT
 
 
@@ -50,7 +50,7 @@ class ExactSolver(Solver):
     hidden_width = 0
     """How many of the features, at the start, are hidden units."""
     steps_to_minimum = 1
-    """How often a refit must take the `sums` and solve them."""
+    """How often a refit must take the `condensed` rows and solve them."""
 
     def setup(self) -> None:
         loss = self.loss
@@ -88,8 +88,8 @@ class ExactSolver(Solver):
         return self.feature_map(self.snapshot, x)
 
     @abstractmethod
-    def sums(self, step: int) -> tuple[Tensor, float]:
-        """The `cross_products` of all the rows, and how many rows each of those stands for."""
+    def condensed(self, step: int) -> tuple[list[Block], float]:
+        """All the rows, and how many rows each of the stored ones stands for."""
 
     @property
     def weights(self) -> Weights:
@@ -153,52 +153,55 @@ class ExactSolver(Solver):
         shares = shares.repeat(self.loss.runs, 1)[..., None, None]
         return (shares * self.recursion.solutions).sum(1, keepdim=True)
 
-    def groups(self, sums: Tensor) -> Tensor:
+    def groups(self) -> Tensor:
         """(width, groups): a 1 for the group of each feature."""
-        groups = sums.new_zeros(sums.shape[2] - 1, 3)
+        groups = self.recursion.state.new_zeros(self.recursion.state.shape[2], 3)
         groups[: self.hidden_width, HIDDEN] = groups[self.hidden_width : -1, INPUTS] = 1
         groups[-1, INTERCEPT] = 1
         return groups
 
-    def redraw(self, evidence: Evidence, posterior: Posterior, repeats: float) -> None:
-        """New members, with new anchors and new perturbations w of the old rows.
+    def redraw(self, posterior: Posterior, repeats: float) -> None:
+        """New members, with new anchors and new perturbations of the condensed rows.
 
-        A root of ΦᵀΦ serves as those rows, which may be gone. A row that stands for `repeats`
-        has one perturbation for them all, since it tells no more than one row does.
+        A row that stands for `repeats` has one perturbation for them all, since it tells no more
+        than one row does.
         """
-        (_, outputs, width, _), randomness = evidence.gram.shape, self.loss.randomness
-        size = evidence.gram.diagonal(dim1=2, dim2=3)
-        rounding = 1e-10 * (size + size[..., -1:] * evidence.mean.square()[:, None]) + 1e-30
-        rows = factorise(evidence.gram + torch.diag_embed(rounding)).mT
-        noise = randomness.noise(outputs * width, afresh=True).unflatten(1, (outputs, width))
-        noise = (
-            self.by_network(noise) * repeats**0.5 * (self.weighted.spread if self.weighted else 1)
-        )
+        evidence, randomness = posterior.evidence, self.loss.randomness
+        outputs, width = self.recursion.state.shape[1:3]
+        shapes = [block.table.shape[1:3] for block in evidence.blocks]
+        sizes = [shape.numel() for shape in shapes]
+        spread = repeats**0.5 * (self.weighted.spread if self.weighted else 1)
+        unit = spread * self.by_network(randomness.noise(sum(sizes), afresh=True))
+        noise = [w.unflatten(1, s) for w, s in zip(unit.split(sizes, 1), shapes, strict=True)]
         own = posterior.own.sqrt() * self.by_network(randomness.unit_anchors(outputs, width))
         shared = posterior.shared.sqrt() * self.by_network(randomness.unit_anchors(1, width))
         if randomness.draws.given_anchors is not None:
             own, shared = self._given_anchors(width), 0 * shared
-        members, shared = posterior.minimum(evidence.pull + rows @ noise, own, shared)
+        members, shared = posterior.members(noise, own, shared)
 
-        plain = evidence.uncentred
-        self.recursion = Potter(plain(posterior.root), plain(members))
-        coupling = posterior.shared_root / posterior.own
+        plain = evidence.uncentre
+        self.recursion.state[..., width:] = plain(members.add_(shared))
+        for arms, root in posterior.roots():
+            self.recursion.root[:, arms] = plain(root)
+        coupling = posterior.shared_root() / posterior.own
         coupling = coupling + evidence.mean[:, None, :, None] * coupling[..., -1:, :]
         own_root = torch.diag_embed(posterior.own[..., 0].sqrt())
         self.drawn = Drawn(plain(shared + own), plain(shared), plain(own_root), coupling)
 
     def grow(self) -> None:
         """The old arms stay exactly as they are."""
-        old, drawn = self.recursion.state, self.drawn
-        self.start_at_prior(old.shape[2])
+        old, drawn = self.recursion, self.drawn
+        known, width = old.state.shape[1:3]
         if drawn.anchors.numel():
-            unit = self.loss.randomness.unit_anchors(self.loss.head.outputs, old.shape[2])
+            unit = self.loss.randomness.unit_anchors(self.loss.head.outputs - known, width)
             anchors = drawn.shared + drawn.own_root @ self.by_network(unit)
-            anchors[:, : old.shape[1]] = drawn.anchors
-            self.recursion = Potter(drawn.own_root, anchors)
-            self.drawn = drawn._replace(anchors=anchors)
-        self.recursion.state[:, : old.shape[1]] = old
-        self.recursion.restored()
+            self.drawn = drawn._replace(anchors=torch.cat([drawn.anchors, anchors], 1))
+            assert isinstance(old, Potter)
+            old.extend(drawn.own_root, anchors)
+        else:
+            self.start_at_prior(width)
+            self.recursion.state[:, :known] = old.state
+            self.recursion.restored()
 
     def clear(self) -> None:
         self.setup()
@@ -270,17 +273,7 @@ def played_outputs(weights: Tensor, phi: Tensor, arm: Tensor) -> Tensor:
     return (weights.take_along_dim(arm[:, None, :, None], 2) * phi.unsqueeze(1)).sum(3)
 
 
-def cross_products(rows: Rows, outputs: int, with_noise: bool = False) -> Tensor:
-    """(runs, outputs, width + 1, width + 1): the products of [Φ | y] with itself, in float64.
-
-    `rows.x` is Φ. `with_noise` appends the products with each member's perturbations.
-    """
+def as_table(rows: Rows) -> Tensor:
+    """(runs, rows, width + 1): [Φ | y] in float64, for rows whose x is Φ, times √weight."""
     table = torch.cat([rows.x.double(), rows.reward.unsqueeze(2)], 2)
-    if rows.weight is not None:
-        table *= rows.weight.sqrt().unsqueeze(2)
-    height = table.shape[2]
-    table = torch.cat([table, rows.noise], 2) if with_noise else table
-    products = table.new_zeros(len(table), outputs, height, table.shape[2])
-    for output, own in by_output(table, rows.arm, outputs):
-        products[:, output] = own[..., :height].mT @ own
-    return products
+    return table if rows.weight is None else table.mul_(rows.weight.sqrt().unsqueeze(2))

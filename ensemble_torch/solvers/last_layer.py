@@ -1,6 +1,7 @@
 """The paper's exact update, on features that networks learn."""
 
 import copy
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -11,10 +12,11 @@ from ensemble_torch.heads import Weights, played
 from ensemble_torch.model.likelihoods import Weighted
 from ensemble_torch.model.loss import widen
 from ensemble_torch.solvers.base import CAPACITY
-from ensemble_torch.solvers.exact import ExactSolver, cross_products, readout_names, readout_prior
+from ensemble_torch.solvers.exact import ExactSolver, as_table, readout_names, readout_prior
 from ensemble_torch.solvers.gradient import Adam
 from ensemble_torch.solvers.iterative import ReplaySolver
 from ensemble_torch.solvers.recursions import Potter
+from ensemble_torch.tuning.evidence import Block, condense, cross_products
 from ensemble_torch.tuning.posterior import inverse_root
 from ensemble_torch.tuning.priors import main_directions
 
@@ -123,7 +125,7 @@ class LastLayer(ExactSolver):
                 start = main_directions(sample, start)
             features.directions = start
         for step in range(0 if self.loss.tuning else self.steps_to_minimum):
-            self._solve(*self.sums(step))
+            self._solve(step)
 
     def converge(self) -> None:
         # A refit has just weighed the priors on these features, so they must not move on.
@@ -134,17 +136,9 @@ class LastLayer(ExactSolver):
         for _ in range(3 if self.weighted else 1):
             self.refit(None)
 
-    def sums(self, step: int) -> tuple[Tensor, float]:
-        loss, replay, products = self.loss, self.network.replay, torch.zeros(())
-        size = max(256, _CHUNK // self.recursion.state[:, 0, :, 0].numel())
-        for start in range(0, replay.stored, size):
-            rows, output = replay.span(start, start + size), None
-            if self.weighted and self.hidden and not step:  # The members suit the old features.
-                output = played(self.network.outputs(rows.x), rows.arm)
-            rows = self.design(rows, output, damping=_DAMPING**step)
-            products = products + cross_products(rows, loss.head.outputs, not loss.tuning)
-        repeats = replay.seen / replay.stored
-        return repeats * products, repeats
+    def condensed(self, step: int) -> tuple[list[Block], float]:
+        pieces = ((as_table(rows).mul_(self._repeats**0.5), rows.arm) for rows in self._stored(step))
+        return condense(pieces, self.loss.head.outputs), self._repeats
 
     def grow(self) -> None:
         self.network_loss.anchors = widen(self.network_loss.anchors, self._network_anchors())
@@ -157,11 +151,29 @@ class LastLayer(ExactSolver):
         features = 48 * self.networks * self.recursion.state.shape[2] * min(steps, 256)
         return super().bytes_per_run(steps) + self.network.bytes_per_run(steps) + features
 
-    def _solve(self, sums: Tensor, repeats: float) -> None:
+    @property
+    def _repeats(self) -> float:
+        return self.network.replay.seen / self.network.replay.stored
+
+    def _stored(self, step: int) -> Iterator[Rows]:
+        """The `design` of all the rows in replay, a chunk at a time, for this step of Newton's."""
+        replay = self.network.replay
+        size = max(256, _CHUNK // self.recursion.state[:, 0, :, 0].numel())
+        for start in range(0, replay.stored, size):
+            rows, output = replay.span(start, start + size), None
+            if self.weighted and self.hidden and not step:  # The members suit the old features.
+                output = played(self.network.outputs(rows.x), rows.arm)
+            yield self.design(rows, output, damping=_DAMPING**step)
+
+    def _solve(self, step: int) -> None:
         """θₘ = (ΦᵀΦ + Λ)⁻¹ (Λθ₀ₘ + Φᵀy + σ Φᵀwₘ), where Λ = σ² Σ₀⁻¹ and wₘ is unit noise."""
-        std, width = self.loss.likelihood.std, sums.shape[2] - 1
+        std, (outputs, width) = self.loss.likelihood.std, self.recursion.state.shape[1:3]
+        sums: Tensor = self._repeats * sum(  # type: ignore[assignment]
+            cross_products(torch.cat([as_table(rows), rows.noise], 2), rows.arm, outputs, width)
+            for rows in self._stored(step)
+        )
         ridge = std**2 * torch.cholesky_inverse(readout_prior(self.loss, self.names).root())
-        gram, pull, noise = sums[..., :width, :].tensor_split([width, width + 1], 3)
+        gram, pull, noise = sums.tensor_split([width, width + 1], 3)
         root = inverse_root(gram + ridge)
         members = root @ (root.mT @ (ridge @ self._given_anchors(width) + pull + std * noise))
         self.recursion = Potter(std * root, members)

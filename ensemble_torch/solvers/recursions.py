@@ -27,7 +27,20 @@ class Potter(Stateful):
     transient = ("root", "solutions")
 
     def __init__(self, root: Tensor, start: Tensor) -> None:
-        self.state = torch.cat([root.expand(*start.shape[:2], -1, -1), start], 3)
+        stack, _, width, members = start.shape
+        self.state = start.new_empty(stack, 0, width, width + members)
+        self.extend(root, start)
+
+    def extend(self, root: Tensor, start: Tensor) -> None:
+        """Appends outputs. Many of them get some spare room, so that one more needs no copy."""
+        stack, known, width, columns = (old := self.state).shape
+        total = known + start.shape[1]
+        if old.untyped_storage().nbytes() < stack * total * width * columns * old.element_size():
+            # With each member's weights together in memory, arms are scored twice as quickly.
+            self.state = old.new_zeros(stack, total + total // 32, columns, width).mT
+            self.state[:, :known] = old
+        self.state = self.state.as_strided((stack, total, width, columns), self.state.stride())
+        self.state[:, known:, :, :width], self.state[:, known:, :, width:] = root, start
         self.restored()
 
     def restored(self) -> None:

@@ -1,95 +1,112 @@
-"""The posterior of a last layer in which each arm's weights are shared ones plus its own.
+"""The posterior of a last layer in which each arm's weights are shared ones plus its own."""
 
-The last feature is the constant 1. The prior is on the other features' differences from their
-means, so that they count by how much they vary and not by their level.
-"""
-
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-
-class Evidence(NamedTuple):
-    """Each arm's rows of centred features Φ and targets y, over their noise's variance."""
-
-    gram: Tensor
-    """(runs, outputs, width, width): ΦᵀΦ / σ²."""
-    pull: Tensor
-    """(runs, outputs, width, 1): Φᵀy / σ²."""
-    mean: Tensor
-    """(runs, width): what was taken from each feature; 0 for the constant."""
-    spread: Tensor
-    """(runs, width): each centred feature's mean square."""
-
-    @classmethod
-    def of(cls, sums: Tensor, noise_variance: Tensor) -> "Evidence":
-        """From `cross_products`, and the (runs, outputs) σ²."""
-        total = sums[..., :-1, :-1].sum(1)
-        rows = total[:, -1, -1:].clamp(min=1e-300)
-        mean = torch.constant_pad_nd(total[:, -1, :-1] / rows, (0, 1))
-        centred = sums[..., :-1, :] - mean[:, None, :, None] * sums[..., -2:-1, :]
-        centred /= noise_variance[..., None, None]
-        gram = centred[..., :-1] - centred[..., -2:-1] * mean[:, None, None]
-        spread = total.diagonal(dim1=1, dim2=2) / rows - mean.square()
-        return cls(gram, centred[..., -1:], mean, spread)
-
-    def after(self, skipped: int) -> "Evidence":
-        """Without the first features."""
-        gram, pull = self.gram[..., skipped:, skipped:], self.pull[..., skipped:, :]
-        return Evidence(gram, pull, self.mean[:, skipped:], self.spread[:, skipped:])
-
-    def uncentred(self, weights: Tensor) -> Tensor:
-        """(runs, outputs, width, any) weights for the centred features, for the plain ones."""
-        intercept = weights[..., -1:, :] - self.mean[:, None, None] @ weights
-        return torch.cat([weights[..., :-1, :], intercept], 2)
+from ensemble_torch.tuning.evidence import Evidence
 
 
 class Posterior:
     """θₐ = μ + εₐ, where μ and each εₐ have the (runs, width) variances `shared` and `own`.
 
-    `root` is a root of each arm's covariance given μ, and `shared_root` one of μ's covariance.
+    Given μ, an arm's targets y have the covariance I + Φ · own · Φᵀ = UᵀU. So B = U⁻ᵀΦ and U⁻ᵀy
+    are rows with unit noise for μ alone, and the work for an arm grows with its rows.
     """
 
-    def __init__(self, gram: Tensor, own: Tensor, shared: Tensor) -> None:
+    def __init__(self, evidence: Evidence, own: Tensor, shared: Tensor) -> None:
+        self.evidence = evidence
         self.own, self.shared = own[:, None, :, None], shared[:, None, :, None]
-        self.root = inverse_root(gram + torch.diag_embed(1 / own).unsqueeze(1))
-        side_by_side = self.root.transpose(1, 2).flatten(2) / own.unsqueeze(2)
-        precision = torch.diag_embed(1 / shared + gram.shape[1] / own)
-        self.shared_root = inverse_root(precision - side_by_side @ side_by_side.mT).unsqueeze(1)
+        self.factors, self.rows, self.targets = [], [], []
+        precision = torch.diag_embed(1 / shared)
+        for _, table in evidence.blocks:
+            phi = table[..., :-1]
+            self.factors.append(factorise(_plus_identity(phi * self.own.mT @ phi.mT)))
+            white = _whitened(self.factors[-1], table).contiguous()
+            self.rows.append(rows := white[..., :-1])
+            self.targets.append(white[..., -1:])
+            precision.baddbmm_(rows.flatten(1, 2).mT, rows.flatten(1, 2))
+        self.shared_factor = factorise(precision)
 
-    def minimum(
-        self, pull: Tensor, own_anchor: Tensor | float = 0.0, shared_anchor: Tensor | float = 0.0
-    ) -> tuple[Tensor, Tensor]:
-        """The θ and μ that minimise the loss, with a column for each column of the arguments."""
-        alone = _times_covariance(self.root, pull + own_anchor / self.own)
-        push = ((alone - own_anchor) / self.own).sum(1, keepdim=True) + shared_anchor / self.shared
-        mu = _times_covariance(self.shared_root, push)
-        return alone + _times_covariance(self.root, mu / self.own), mu
+    def shared_root(self) -> Tensor:
+        """(runs, 1, width, width): a root of μ's covariance."""
+        return _inverse(self.shared_factor).unsqueeze(1)
+
+    def mean(self) -> tuple[Tensor, Tensor]:
+        """Those of the (runs, outputs, width, 1) εₐ, and of the (runs, 1, width, 1) μ."""
+        zeros = torch.zeros_like(self.own)
+        return self._minimum(self.targets, zeros.repeat(1, self.evidence.outputs, 1, 1), zeros)
+
+    def members(self, noise: Sequence[Tensor], own: Tensor, shared: Tensor) -> tuple[Tensor, ...]:
+        """As `mean`, with a column for each member's perturbations of each block, and anchors."""
+        parts = zip(self.evidence.blocks, self.factors, self.rows, self.targets, noise, strict=True)
+        errors = [y + _whitened(u, w) - rows @ own[:, b.arms] for b, u, rows, y, w in parts]
+        return self._minimum(errors, own.clone(), shared)
+
+    def roots(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each block's arms, with roots of their covariances given μ (Andrews, 1968)."""
+        std = self.own.sqrt().mT
+        for block, factor, rows in zip(self.evidence.blocks, self.factors, self.rows, strict=True):
+            right = _whitened(_plus_identity(factor.clone()), block.table[..., :-1] * std)
+            root = (right.mT @ (-self.own.mT * rows)).mT
+            root.diagonal(dim1=2, dim2=3).add_(std[:, :, 0])
+            yield block.arms, root
 
     def learned(self) -> tuple[Tensor, Tensor]:
-        """The share of each prior variance that the data have removed, for εₐ and for μ."""
-        moved = _times_covariance(self.root, self.shared_root / self.own) - self.shared_root
-        left = (self.root.square() + moved.square()).sum(3, keepdim=True)
-        shared_left = self.shared_root.square().sum(3, keepdim=True)
-        return (1 - left / self.own).clamp(min=0), (1 - shared_left / self.shared).clamp(min=0)
+        """(runs, width): the share of each prior variance that the data have removed.
+
+        The first is summed over all the εₐ, and the second is μ's.
+        """
+        own, shared = self.own.new_zeros(2, *self.evidence.mean.shape)
+        for rows in self.rows:
+            gain = torch.cholesky_solve(rows.flatten(1, 2).mT, self.shared_factor, upper=True)
+            gain = gain.mT.reshape(rows.shape)
+            own += (rows * (rows - gain @ rows.mT @ rows)).sum((1, 2))
+            shared += (rows * gain).sum((1, 2))
+        return (own * self.own[:, 0, :, 0]).clamp(min=0), shared.clamp(min=0)
+
+    def parameters(self) -> Tensor:
+        """(runs, outputs): how many weights each arm's rows have settled, given μ."""
+        counts = self.own.new_empty(len(self.own), self.evidence.outputs)
+        for block, rows in zip(self.evidence.blocks, self.rows, strict=True):
+            counts[:, block.arms] = (rows.square() * self.own.mT).sum((2, 3))
+        return counts
+
+    def _minimum(self, errors: list[Tensor], own: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
+        """`own` moves from the anchors to the minimum. `errors` are the whitened ones there."""
+        push = shared / self.shared
+        for rows, error in zip(self.rows, errors, strict=True):
+            push = push + (rows.flatten(1, 2).mT @ error.flatten(1, 2)).unsqueeze(1)
+        mu = torch.cholesky_solve(push[:, 0], self.shared_factor, upper=True).unsqueeze(1)
+        for block, rows, error in zip(self.evidence.blocks, self.rows, errors, strict=True):
+            own.index_add_(1, block.arms, self.own * (rows.mT @ (error - rows @ mu)))
+        return own, mu
 
 
 def factorise(matrix: Tensor) -> Tensor:
     """The upper triangular U with UᵀU = matrix, which takes half as long as the lower one.
 
-    The diagonal is raised by a little more than its rounding, which collinear columns need.
+    The diagonal is raised, in place, by a little more than its rounding, for collinear columns.
     """
-    raised = matrix.clone()
-    raised.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-13)
-    return torch.linalg.cholesky_ex(raised, upper=True).L
+    matrix.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-13)
+    return torch.linalg.cholesky_ex(matrix, upper=True).L
 
 
 def inverse_root(matrix: Tensor) -> Tensor:
     """S, such that S Sᵀ is the matrix's inverse."""
-    identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
-    return torch.linalg.solve_triangular(factorise(matrix), identity, upper=True)
+    return _inverse(factorise(matrix))
 
 
-def _times_covariance(root: Tensor, columns: Tensor) -> Tensor:
-    return root @ (root.mT @ columns)
+def _inverse(factor: Tensor) -> Tensor:
+    identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
+    return torch.linalg.solve_triangular(factor, identity, upper=True)
+
+
+def _whitened(factor: Tensor, columns: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(factor, columns.mT, upper=True, left=False).mT
+
+
+def _plus_identity(matrix: Tensor) -> Tensor:
+    matrix.diagonal(dim1=-2, dim2=-1).add_(1)
+    return matrix

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ensemble_torch.tuning.constants import Constants
-from ensemble_torch.tuning.posterior import Evidence, Posterior, inverse_root
+from ensemble_torch.tuning.evidence import Evidence
+from ensemble_torch.tuning.posterior import Posterior, inverse_root
 
 INTERCEPT, INPUTS, HIDDEN = range(3)
 """The groups of features. All the weights of one have the same variance."""
@@ -21,12 +22,15 @@ class Prior(NamedTuple):
     def with_hidden(self, variance: Tensor) -> "Prior":
         return Prior(*(torch.cat([part[:, :HIDDEN], variance], 1) for part in self))
 
+    def repeated(self, times: int) -> "Prior":
+        return Prior(*(part.repeat_interleave(times, 0) for part in self))
+
 
 def posterior(evidence: Evidence, prior: Prior, groups: Tensor) -> Posterior:
     """`groups` is (width, groups), and has a 1 for each feature's group."""
     own, shared = ((part / _sizes(evidence, groups)) @ groups.T for part in prior)
     # With one output nothing is shared, and rows between refits must reach all the variance.
-    return Posterior(evidence.gram, own, shared if evidence.gram.shape[1] > 1 else 1e-12 * own)
+    return Posterior(evidence, own, shared if evidence.outputs > 1 else 1e-12 * own)
 
 
 def find_prior(
@@ -40,14 +44,14 @@ def find_prior(
     sizes = _sizes(evidence, groups)
 
     def updated(weights: Tensor, learned: Tensor, guess: Tensor | float) -> Tensor:
-        squares, count = (part.sum((1, 3)) @ groups for part in (weights.square(), learned))
+        squares, count = weights.square().sum((1, 3)) @ groups, learned @ groups
         return ((sizes * squares)[:, :HIDDEN] + guess) / (count[:, :HIDDEN] + 1)
 
     guess = torch.cat([noise * v for v in constants.first_variances], 1) * sizes[:, :HIDDEN]
     for _ in range(constants.updates):
         found = posterior(evidence, prior, groups)
-        (theta, mu), (learned, shared_learned) = found.minimum(evidence.pull), found.learned()
-        own = updated(theta - mu, learned, guess)
+        (epsilon, mu), (learned, shared_learned) = found.mean(), found.learned()
+        own = updated(epsilon, learned, guess)
         shared = updated(mu, shared_learned, constants.deviations**-2)
         prior = Prior(own, shared).with_hidden(prior.own[:, HIDDEN:])
     return prior

@@ -8,27 +8,31 @@ REFITS_IN_A_BATCH = 2
 """No decision is made within a batch, so its refits only have to measure the noise."""
 _LONGEST_GAP = 2**14
 _SHORTEST_FORGETFUL_GAP = 8
-_FEATURES_FOR_A_ROW = 16
+_SIZE_FOR_A_ROW = 8
 
 
-def next_refit(count: int, refits: int, retention: float, width: int = 0) -> int:
+def shortest_gap(width: int, arms: int) -> int:
+    """A refit costs as much as many rows do, if it has many features or arms."""
+    return max(width, arms) // _SIZE_FOR_A_ROW
+
+
+def next_refit(count: int, refits: int, retention: float, shortest: int = 0) -> int:
     """The count of rows at the first refit after `count` rows.
 
     Gaps grow with the data, so that refits cost a constant time for each row. Every power of two
-    is due. With forgetting, the gaps stop growing at those for the rows remembered. A refit
-    of `width` features costs as much as that many rows do, so its gaps are never very short.
+    is due. With forgetting, the gaps stop growing at those for the rows remembered.
     """
     power = 1 << max(0, count.bit_length() - 1)
     gap = min(-(-power // refits), _LONGEST_GAP)
     if retention < 1:
         gap = min(gap, max(_SHORTEST_FORGETFUL_GAP, int(1 / (1 - retention) / refits)))
-    gap = max(gap, width // _FEATURES_FOR_A_ROW)
+    gap = max(gap, shortest)
     return min(count + gap - (count - power) % gap, 2 * power)
 
 
-def refits_in(count: int, rows: int, refits: int, retention: float, width: int = 0) -> list[int]:
+def refits_in(count: int, rows: int, refits: int, retention: float, shortest: int = 0) -> list[int]:
     """The counts at which a refit is due, among the `rows` rows after the first `count`."""
     due, end = [], count + rows
-    while refits and (count := next_refit(count, refits, retention, width)) <= end:
+    while refits and (count := next_refit(count, refits, retention, shortest)) <= end:
         due.append(count)
     return due
