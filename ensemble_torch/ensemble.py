@@ -133,7 +133,7 @@ class Ensemble(Stateful):
         exception is a large batch, which takes fewer refits and fewer, larger steps.
         """
         rows = x.shape[1]
-        due = self._refits_in(rows, self.refits)
+        due = self._refits_in(rows, self.refits) if self.refits else []
         # Only an exact layer's refits cost much, and a gradient solver needs them all to keep up.
         if due and rows >= schedule.LARGE_BATCH and isinstance(self.solver, ExactSolver):
             due = self._few_refits(due[-1])

@@ -69,6 +69,17 @@ def ranking(scores: Array, uniform: Array) -> Array:
     return places
 
 
+def clear_favourites(samples: Array, margin: float) -> list[int] | None:
+    """Each of (samples, actions) scores' best action; None if any has a second within this share.
+
+    Ties are rare, and looking for them takes a fifth of the time that sharing them does.
+    """
+    (count, actions), favourites, flat = samples.shape, samples.argmax(1), samples.ravel()
+    best = flat[favourites + np.arange(0, len(flat), actions)]
+    best -= margin * abs(best)
+    return favourites.tolist() if np.count_nonzero(best.repeat(actions) <= flat) == count else None
+
+
 def in_turns(samples: Array, turns: Array, draws: Array, epsilon: float) -> tuple[Array, Array]:
     """A list in which each place goes to the best free action of the sample whose turn it is.
 

@@ -128,11 +128,16 @@ class MLPBackprop(Backprop):
         for layer in self.later:
             self.activation.apply(layer.below.output)
             layer.forward()
+        if self.outputs.shape[2] == 1:
+            return self.outputs.squeeze(2)
         self.arm.copy_(arm)
         return self.outputs.gather(2, self.index).squeeze(2)
 
     def backward(self, slope: Tensor, scale: float, keep: dict[str, float]) -> None:
-        self.slopes.zero_().scatter_(2, self.index, slope.unsqueeze(2))
+        if self.slopes.shape[2] == 1:
+            self.slopes.copy_(slope.unsqueeze(2))
+        else:
+            self.slopes.zero_().scatter_(2, self.index, slope.unsqueeze(2))
         for layer in reversed(self.later):
             layer.backward(scale, keep)
             self.activation.backward(layer.below.slope, layer.below.output)

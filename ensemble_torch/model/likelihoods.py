@@ -63,11 +63,22 @@ class SquaredError(Likelihood):
 
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
         """(r + w − f)² / σ²."""
-        error = (output - rows.reward.unsqueeze(1)) / self.std_of(rows.arm)
+        return self._errors(output, rows)[0].square()
+
+    def _errors(self, output: Tensor, rows: Rows) -> tuple[Tensor, Tensor | float]:
+        """(f − r − w) / σ, and 1 / σ."""
+        gain = 1 / self.std_of(rows.arm)
         if rows.weight is not None:
             # A row of weight u is a row of noise σ²/u, so its perturbation does not shrink with it.
-            error = error * rows.weight.sqrt().unsqueeze(1)
-        return (error - rows.noise.mT if self.squared_error else error).square()
+            gain = gain * rows.weight.sqrt().unsqueeze(1)
+        error = (output - rows.reward.unsqueeze(1)) * gain
+        return error - rows.noise.mT if self.squared_error else error, gain
+
+    def slope(self, output: Tensor, rows: Rows) -> Tensor:
+        if not self.squared_error:
+            return super().slope(output, rows)
+        error, gain = self._errors(output, rows)  # Autograd would take a fifth of a small step.
+        return error.mul_(2 * gain)
 
 
 class KnownNoise(SquaredError):

@@ -141,9 +141,14 @@ class OnlineAgent(state.Stateful):
         chooser, arms = self._chooser, self._inputs.arms
         self._inputs.keep_columns()
         columns = self._inputs.columns or None
-        ranking, chances, members = chooser.choose(
-            seen, k, exploit, each := isinstance(member, str)
-        )
+        each = isinstance(member, str)
+        if not (seen.batched or top_k or exploit or each or keep_candidates):
+            action, chance, member = chooser.choose_one(seen)
+            name = arms.names[action] if arms and arms.names else None
+            member = member if chooser.has_members else None
+            return Decision(action, chance, seen.row(action), member, name, columns=columns)
+
+        ranking, chances, members = chooser.choose(seen, k, exploit, each)
         rows = slice(None) if seen.batched else 0
         index = (rows, 0 if top_k is None else slice(None))
         members = members[:, index[1]] if each else members

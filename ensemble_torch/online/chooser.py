@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ensemble_torch._arrays import Array, as_array
 from ensemble_torch.agents import ES, Agent, choice
-from ensemble_torch.online.observation import Observation, finite_scores
+from ensemble_torch.online.observation import ROUNDING, Observation, finite_scores
 from ensemble_torch.storage.state import Stateful
 
 _CHUNK = 2**18  # Scores that are found at once, which bounds the memory.
@@ -78,6 +78,20 @@ class Chooser(Stateful):
             return list(chunks[0])
         return [np.concatenate(column) for column in zip(*chunks, strict=True)]
 
+    def choose_one(self, seen: Observation) -> tuple[int, float, int]:
+        """`choose` for one row and one place, which needs no ranking unless scores are tied."""
+        self._own_the_streams()
+        self._begin(1)
+        samples, epsilon = self._samples_and_epsilon(seen, False)
+        draws, ties = self.agent.random.numpy.random((1, 2)), self.agent.ties
+        is_plain = not epsilon and seen.members is None
+        if is_plain and (votes := choice.clear_favourites(seen.masked(samples)[0], ROUNDING)):
+            ties.numpy.random()  # A batch would draw it.
+            action = votes[member := int(draws.item(0) * len(votes))]
+            return action, votes.count(action) / len(votes), member
+        ranking, chances, members = _rank(samples, seen, 1, draws, epsilon, ties)
+        return ranking.item(), chances.item(), members.item()
+
     def law(self, seen: Observation, exploit: bool) -> Array:
         """(batch, actions): the chances in the next `choose`."""
         self._own_the_streams()
@@ -104,8 +118,9 @@ class Chooser(Stateful):
     def samples(self, seen: Observation, exploit: bool = False) -> Array:
         """(batch, samples, actions): equally likely scores, or the estimates as one sample."""
         # Members score each candidate by itself, so a large pool is never in memory as a whole.
-        parts = [self._samples(part, exploit) for part in seen.slices(_POOL * self.has_members)]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, 2)
+        if not (self.has_members and self._actions(seen) > _POOL):
+            return self._samples(seen, exploit)
+        return np.concatenate([self._samples(part, exploit) for part in seen.slices(_POOL)], 2)
 
     def _samples(self, seen: Observation, exploit: bool) -> Array:
         agent, x = self.agent, seen.x
@@ -134,8 +149,10 @@ class Chooser(Stateful):
 
     def handed(self, batch: Array) -> Any:
         """A batch as the agent takes it, with an axis for the one run."""
-        is_small = len(batch) == 1 and batch.size <= _FEW
-        return batch[None] if self.takes_arrays and is_small else self.tensor(batch[None])
+        return batch[None] if self.suits_numpy(batch) else self.tensor(batch[None])
+
+    def suits_numpy(self, batch: Array) -> bool:
+        return self.takes_arrays and len(batch) == 1 and batch.size <= _FEW
 
     def tensor(self, array: Array) -> Tensor:
         tensor, device = torch.from_numpy(array), self.agent.device

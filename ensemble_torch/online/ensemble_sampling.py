@@ -193,9 +193,7 @@ class EnsembleSampling(OnlineAgent):
         return played, arms, rewards, noise
 
     def _teach(self, rows: tuple[Array, ...], converge: bool = False) -> None:
-        model, handed = self._agent.model, self._chooser.handed
-        if converge:
-            model.fit(*[self._chooser.tensor(part[None]) for part in rows])
-        else:
-            x, arms, rewards, noise = rows
-            model.learn(handed(x), handed(arms), handed(rewards), handed(noise))
+        model, chooser = self._agent.model, self._chooser
+        if not converge and chooser.suits_numpy(rows[0]):
+            return model.learn(*[part[None] for part in rows])  # type: ignore[arg-type]
+        (model.fit if converge else model.learn)(*[chooser.tensor(part[None]) for part in rows])

@@ -8,7 +8,7 @@ import numpy as np
 
 from ensemble_torch._arrays import Array
 
-_ROUNDING = 1e-4
+ROUNDING = 1e-4
 """Scores that differ by less than this share may differ by rounding alone."""
 
 
@@ -46,6 +46,13 @@ class Observation(NamedTuple):
             return self.x[:, None].repeat(action.shape[1], 1)
         return self._with_context(self.candidates[np.arange(self.rows)[:, None], action])
 
+    def row(self, action: int) -> Array:
+        """`played`, for one action in a batch of one."""
+        parts = [] if self.candidates is None else [self.candidates[0, action]]
+        return np.concatenate(
+            parts + ([] if self.context is None else [self.context[0]]), dtype=float
+        )
+
     def chunks(self, rows: int) -> Iterator["Observation"]:
         if 0 < self.rows <= rows:
             yield self
@@ -55,8 +62,8 @@ class Observation(NamedTuple):
             yield Observation(self.batched, *parts)
 
     def slices(self, actions: int) -> Iterator["Observation"]:
-        """With at most this many candidates each, or all for 0, and only for finding scores."""
-        if self.candidates is None or not 0 < actions < self.candidates.shape[1]:
+        """With at most this many candidates each, and only for finding scores."""
+        if self.candidates is None or self.candidates.shape[1] <= actions:
             yield self
             return
         for start in range(0, self.candidates.shape[1], actions):
@@ -81,7 +88,7 @@ class Observation(NamedTuple):
         for row in np.flatnonzero((ordered[:, 1:] == ordered[:, :-1]).any(1)):
             _, first, twin = np.unique(keys[row], True, True)
             own, twins = samples[row], samples[row][:, first[twin]]
-            np.copyto(own, twins, where=np.abs(own - twins) <= _ROUNDING * np.abs(own).max())
+            np.copyto(own, twins, where=np.abs(own - twins) <= ROUNDING * np.abs(own).max())
         return self.masked(samples)
 
     def _with_context(self, rows: Array) -> Array:

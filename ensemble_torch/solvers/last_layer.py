@@ -137,7 +137,9 @@ class LastLayer(ExactSolver):
             self.refit(None)
 
     def condensed(self, step: int) -> tuple[list[Block], float]:
-        pieces = ((as_table(rows).mul_(self._repeats**0.5), rows.arm) for rows in self._stored(step))
+        pieces = (
+            (as_table(rows).mul_(self._repeats**0.5), rows.arm) for rows in self._stored(step)
+        )
         return condense(pieces, self.loss.head.outputs), self._repeats
 
     def grow(self) -> None:
