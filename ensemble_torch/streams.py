@@ -53,6 +53,10 @@ class Stream(Stateful):
         """Goes on with an unrelated sequence, which depends on the present one and on `key`."""
         self.rewind(np.random.SFC64([int(self.numpy.integers(2**63)), key]).state)
 
+    def fork(self) -> "Stream":
+        """A new stream, whose use does not move this one."""
+        return Stream(np.random.SeedSequence(int(self.numpy.integers(2**63))), self.device)
+
     def _place(self, draws: NDArray[Any]) -> Tensor:
         tensor = torch.from_numpy(draws)
         return tensor if self.device.type == "cpu" else tensor.to(self.device)

@@ -169,12 +169,15 @@ class Tuner(Stateful):
         """The first network's rows give the prior for all. It returns the parameters fitted."""
         constants, networks = self.constants, solver.networks
         self.prior = self.prior.with_hidden(record.find_trust(self.record, constants) * pooled)
-        first, groups, hidden = slice(None, None, networks), solver.groups(), solver.hidden_width
+        first, hidden = slice(None, None, networks), solver.hidden_width
         for step in range(solver.steps_to_minimum):
             blocks, repeats = solver.condensed(step)
             evidence = Evidence.of(blocks, own.sqrt().repeat_interleave(networks, 0))
-            inputs = evidence.select(first, hidden)
-            self.prior = priors.find_prior(inputs, self.prior, groups[hidden:], pooled, constants)
+            inputs, groups = evidence.select(first, hidden), solver.groups(evidence.mean.shape[1])
+            found = priors.find_prior(inputs, self.prior, groups[hidden:], pooled, constants)
+            self.prior = (
+                found if solver.weighted else priors.with_room(found, pooled, own, constants)
+            )
             posterior = priors.posterior(evidence, self.prior.repeated(networks), groups)
             solver.redraw(posterior, repeats)
 

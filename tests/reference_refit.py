@@ -54,8 +54,9 @@ class Reference:
         guess = min(1, 16 / self.plays.sum()) ** 2
         pooled = (self.errors.sum() + guess * deviation**2) / (self.scored.sum() + guess)
         pooled = max(pooled, (0.003 * deviation) ** 2)
-        excess = (self.errors / self.scored.clip(1e-300) - pooled).clip(0)
-        noise = pooled + excess * self.plays / (self.plays + 16)
+        alone = self.errors / self.scored.clip(1e-300)
+        belief = self.plays * alone / (self.plays * alone + 16 * pooled).clip(1e-300)
+        noise = pooled + belief * (alone - pooled).clip(0)
         self.noise_std = pooled**0.5
         pooled, noise = (v / unit**2 if deviation else 0 * v + 0.01 for v in (pooled, noise))
         evidence = -0.3 * self.scored.sum() * np.log(self.trials.clip(1e-300))
@@ -98,6 +99,7 @@ class Reference:
                     (slice(1, None), pooled * sizes[0][:2] * [0.5, 0.2]),
                 ]
             )
+        self.own[1] += 2 * np.mean((noise - pooled) ** 2 / noise)  # It may be the inputs' effect.
 
         # 5. The temperature: lower for many parameters, and higher for a neglected or beaten arm.
         _, cov, prior = solve(0, trust)

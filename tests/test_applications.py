@@ -257,11 +257,14 @@ def test_the_programs_use_no_private_name():
 
 
 def test_a_pool_is_searched_better_than_at_random():
-    found = [
-        [pools.search(*pools.synthetic(), name, 16, seed)[-1] for seed in range(8)]
-        for name in ("ensemble", "random")
-    ]
-    assert errors_above(np.log(np.divide(*found)), 0) > 3
+    def logarithms(name, runs):
+        return np.log(
+            [pools.search(*pools.synthetic(), name, 16, seed)[-1] for seed in range(runs)]
+        )
+
+    found, chance = logarithms("ensemble", 8), logarithms("random", 40)
+    error = np.sqrt(found.var(ddof=1) / 8 + chance.var(ddof=1) / 40)
+    assert found.mean() - chance.mean() > 3 * error
 
 
 def test_a_variant_that_looks_like_a_missing_value_is_read(tmp_path):

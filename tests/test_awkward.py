@@ -180,3 +180,19 @@ def test_an_early_prize_that_is_later_clipped_does_not_end_the_search_for_more()
         stream(agent, rng.normal(size=(256, 2)), arms, rewards, size=8)
         chances.append(agent.probabilities(rng.normal(size=(50, 2)))[:, 1].mean())
     assert chances[1] > chances[0] / 2 > 0.05
+
+
+def test_an_arm_that_always_pays_the_same_says_nothing_of_the_others_slopes(monkeypatch):
+    """The other arm pays 5 or −35 by the first input's sign, and has been tried six times."""
+
+    def hoped_for_effect():
+        x = np.random.default_rng(0).choice([-1.0, 1.0], (512, 24))
+        arm = np.isin(range(512), [3, 8, 13, 20, 25, 30]).astype(int)
+        agent = et.EnsembleSampling(et.LinearHead(24, 2), 200, seed=0)
+        stream(agent, x, arm, arm * (20 * x[:, 0] - 15), size=128)
+        good, bad = agent.predict(np.outer([1, -1], np.eye(24)[0]))[..., 1]
+        return float((good - bad).quantile(0.9))
+
+    with_room = hoped_for_effect()
+    monkeypatch.setattr(et.agents.ES, "_constants", Constants(unexplained=0.0))
+    assert with_room > 5 > 2 > hoped_for_effect()

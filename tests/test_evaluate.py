@@ -106,8 +106,8 @@ def test_a_row_is_never_scored_by_a_model_that_saw_it():
     before = scores(log)
     for row in log.index:
         after = scores(log.assign(reward=log.reward + 50 * (log.index == row)))
-        np.testing.assert_array_equal(after[row], before[row])
-        assert (after != before).any() or row in unused_rows(len(log))
+        np.testing.assert_allclose(after[row], before[row], rtol=0, atol=1e-12)
+        assert np.abs(after - before).max() > 1e-3 or row in unused_rows(len(log))
 
 
 def unused_rows(rows):

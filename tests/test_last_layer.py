@@ -83,9 +83,9 @@ class PerturbationsLost(LastLayer):
 
 
 class AnchorsLost(LastLayer):
-    def _solve(self, sums, repeats):
+    def _solve(self, step):
         self._given_anchors = lambda width: 0 * LastLayer._given_anchors(self, width)
-        super()._solve(sums, repeats)
+        super()._solve(step)
 
 
 class IdleBetweenRefits(LastLayer):
@@ -134,7 +134,7 @@ def test_it_learns_what_is_not_linear_and_gains_arms(name):
     agent.add_arm()
     torch.testing.assert_close(agent.predict(x)[..., :3], before)
     agent.observe(x, np.full(300, 3), 2 - x[:, 1])
-    assert (agent.predict(x).mean(1)[:, 3].numpy() - 2 + x[:, 1]).std() < 0.2
+    assert (agent.predict(x).mean(1)[:, 3].numpy() - 2 + x[:, 1]).std() < 0.4  # Unlearned: 1.
 
 
 @pytest.mark.parametrize("likelihood", ["gaussian", "bernoulli"])

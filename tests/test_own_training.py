@@ -284,8 +284,8 @@ def test_a_member_is_its_predictions_with_their_gradient(name):
 
     member(x).sum().backward()
     step = 3e-3 * normal(5, 16, seed=1)
-    change = (member(x + step) - member(x - step)).sum().item() / 2
-    assert (x.grad * step).sum().item() == pytest.approx(change, rel=0.1, abs=2e-6) and change
+    change = (member(x + step) - member(x - step)).view(5, -1).sum(1) / 2
+    assert ((x.grad * step).sum(1) - change).norm() < 0.1 * change.norm()
     assert any(weight.grad is not None for weight in member.parameters())
 
     agent.observe(x if head.arms else x[:, None], actions[:5], torch.ones(5))

@@ -125,7 +125,7 @@ def covariance_errors(members, redraws):
     (mean,), (cov,) = reference.predict(x, arm)
     model, (blocks, repeats), moments = agent._model, agent._model.solver.condensed(0), []
     evidence = Evidence.of(blocks, model.likelihood.std)
-    posterior = priors.posterior(evidence, model.tuner.prior, model.solver.groups())
+    posterior = priors.posterior(evidence, model.tuner.prior, model.solver.groups(4))
     for _ in range(redraws):
         model.solver.redraw(posterior, repeats)
         deviations = agent.predict(x)[range(4), :, arm].numpy() - mean[:, None]

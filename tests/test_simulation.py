@@ -117,11 +117,12 @@ def test_a_gamble_does_not_depend_on_earlier_actions():
 @pytest.mark.parametrize(
     "agent",
     [
-        ES(4),
-        ES(4, forgetting=0.05),
+        # Which draw perturbs which row at a refit depends on the padding, so these have none.
+        ES(4, perturbation_scale=0),
+        ES(4, forgetting=0.05, perturbation_scale=0),
         ES(4, head="mlp", solver=Adam(batch_size=8, capacity=20)),
         ES(4, head="mlp", solver=Adam(batch_size=8, autograd=True)),
-        ES(4, head="mlp", likelihood="bernoulli"),
+        ES(4, head="mlp", likelihood="bernoulli", perturbation_scale=0),
     ],
     ids=["linear", "forgetting", "mlp", "autograd", "clicks"],
 )

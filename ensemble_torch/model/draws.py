@@ -77,10 +77,10 @@ class Randomness(Stateful):
     def noise(self, rows: int, afresh: bool = False, as_array: bool = False) -> Any:
         """(runs, rows, members) perturbations in units of the noise.
 
-        Those for old rows come from the anchors' stream, and so do not shift those of new rows.
+        Those for old rows are drawn `afresh`, and their number shifts no other draws.
         """
         shape, scale = (self.runs, rows, self.members), self.draws.perturbation_scale
-        stream = self.anchor_stream if afresh else self.noise_stream
+        stream = self.anchor_stream.fork() if afresh else self.noise_stream
         unit: Any
         if not scale:
             unit = torch.zeros(shape, dtype=torch.float64, device=self.device)

@@ -153,9 +153,9 @@ class ExactSolver(Solver):
         shares = shares.repeat(self.loss.runs, 1)[..., None, None]
         return (shares * self.recursion.solutions).sum(1, keepdim=True)
 
-    def groups(self) -> Tensor:
+    def groups(self, width: int) -> Tensor:
         """(width, groups): a 1 for the group of each feature."""
-        groups = self.recursion.state.new_zeros(self.recursion.state.shape[2], 3)
+        groups = self.recursion.state.new_zeros(width, 3)
         groups[: self.hidden_width, HIDDEN] = groups[self.hidden_width : -1, INPUTS] = 1
         groups[-1, INTERCEPT] = 1
         return groups
@@ -167,7 +167,7 @@ class ExactSolver(Solver):
         than one row does.
         """
         evidence, randomness = posterior.evidence, self.loss.randomness
-        outputs, width = self.recursion.state.shape[1:3]
+        outputs, width = evidence.outputs, evidence.mean.shape[1]
         shapes = [block.table.shape[1:3] for block in evidence.blocks]
         sizes = [shape.numel() for shape in shapes]
         spread = repeats**0.5 * (self.weighted.spread if self.weighted else 1)
@@ -180,6 +180,8 @@ class ExactSolver(Solver):
         members, shared = posterior.members(noise, own, shared)
 
         plain = evidence.uncentre
+        if width != self.recursion.state.shape[2]:  # The inputs' directions have changed in number.
+            self.recursion = Potter(members.new_zeros(()), members)
         self.recursion.state[..., width:] = plain(members.add_(shared))
         for arms, root in posterior.roots():
             self.recursion.root[:, arms] = plain(root)

@@ -200,9 +200,12 @@ class LastLayer(ExactSolver):
     def _random_directions(self, width: int) -> Tensor | None:
         """None where the inputs are few enough to be seen whole."""
         loss = self.loss
-        if not (self.feature_map.sees_inputs and loss.tuning and width > loss.tuning.most_inputs):
+        if not (self.feature_map.sees_inputs and loss.tuning):
             return None
-        draws = self.random.normal(loss.runs, width, loss.tuning.most_inputs)
+        for_one_arm, least = loss.tuning.most_inputs
+        if width <= (most := max(least, int(for_one_arm / loss.head.outputs**0.5))):
+            return None
+        draws = self.random.normal(loss.runs, width, most)
         return (draws / width**0.5).to(loss.dtype)
 
     def _take_snapshot(self) -> None:

@@ -38,12 +38,15 @@ class Constants:
     """What a row counts for among the candidates. At its full ½, one would take all too soon."""
     first_variances: tuple[float, float] = (0.5, 0.2)
     """A guess, worth one weight, at how far arms differ in intercept and in each slope."""
+    unexplained: float = 2.0
+    """Times the arms' mean excess of noise: the room for effects that the inputs may yet show."""
     updates: int = 2
     """MacKay's updates at a refit, each of which goes on from the last."""
 
     # Networks.
-    most_inputs: int = 48
-    """Wider inputs reach the last layer through this many main directions, to bound its cost."""
+    most_inputs: tuple[int, int] = (128, 48)
+    """Wider inputs reach the last layer through their main directions. Its cost grows as the arms
+    times their square, so their count is the first number over √arms, or at least the second."""
     network_noise: float = 0.55
     """The share of the noise that networks assume. They only find features, so may fit closely."""
     network_start: float = 0.4

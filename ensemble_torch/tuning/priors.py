@@ -57,6 +57,16 @@ def find_prior(
     return prior
 
 
+def with_room(prior: Prior, pooled: Tensor, own: Tensor, constants: Constants) -> Prior:
+    """What makes some arms' (runs, outputs) noise exceed the pool's may be the inputs' effect.
+
+    Without this, an arm that always pays the same would prove that no arm depends on them. The
+    excess is squared, so that one which is due to chance soon counts for nothing.
+    """
+    room = constants.unexplained * ((own - pooled).square() / own).mean(1, keepdim=True)
+    return prior._replace(own=prior.own + torch.constant_pad_nd(room, (INPUTS, 1)))
+
+
 def main_directions(x: Tensor, start: Tensor) -> Tensor:
     """(runs, width, count): two rounds of subspace iteration on (runs, rows, width) inputs.
 

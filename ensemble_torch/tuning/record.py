@@ -67,14 +67,16 @@ def find_noise(record: Record, variance: Tensor, constants: Constants) -> tuple[
     """The noise's variance in reward units: (runs, 1) for all arms, and (runs, outputs) for each.
 
     `variance` is the rewards'. An arm may be noisier than the pool, but one that seems quieter may
-    only have been lucky.
+    only have been lucky. Luck cannot explain errors far beyond the pool's, so those count for more.
     """
     errors, rows, plays = (part.sum(1, keepdim=True) for part in record[:3])
     guess = (constants.first_rows / plays).clamp(max=1).square()
     pooled = (errors + guess * variance) / (rows + guess)
     pooled = torch.maximum(pooled, (constants.quietest * constants.deviations) ** 2 * variance)
-    excess = (record.errors / record.rows.clamp(min=1e-300) - pooled).clamp(min=0)
-    return pooled, pooled + excess * record.plays / (record.plays + constants.first_rows)
+    own = record.errors / record.rows.clamp(min=1e-300)
+    seen = record.plays * own
+    belief = seen / (seen + constants.first_rows * pooled).clamp(min=1e-300)
+    return pooled, pooled + belief * (own - pooled).clamp(min=0)
 
 
 def find_trust(record: Record, constants: Constants) -> Tensor:

@@ -18,5 +18,6 @@ ABLATIONS = {
     "fixed-trust": _with(hidden_variances=(2.0,)),
     "no-clipping": _with(company=math.inf, code_distance=math.inf),
     "no-neglect": _with(neglect=0.0),
+    "no-room": _with(unexplained=0.0),
     "no-prize": _with(prize=0.0),
 }
