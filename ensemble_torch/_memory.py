@@ -13,13 +13,19 @@ def require(what: str, needed: int, device: torch.device | str) -> None:
     if needed > (total := _total(torch.device(device))):
         raise ValueError(
             f"{what} would need about {needed / 1e9:,.1f} GB of memory, "
-            f"and this machine's {device} has {total / 1e9:,.1f} GB"
+            f"and this machine's {device} has {total / 1e9:,.1f} GB for it"
         )
+
+
+def free_on_gpu(device: torch.device) -> int:
+    """With what this process has cached and is not using."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def _total(device: torch.device) -> float:
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+        return free_on_gpu(device)
     total = math.inf
     if hasattr(os, "sysconf"):
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -82,7 +82,7 @@ class Ensemble(Stateful):
 
         self.head.setup(runs, members, streams.open("head"), self.dtype, self.user_units)
         self.members, self.networks = members, self._networks(members, networks)
-        _memory.require("this model", runs * self._least_bytes(), self.device)
+        _memory.require("this model", runs * self._bytes_without_rows(), self.device)
         self.likelihood = self._likelihood(family, noise_std, draws, constants)
         if family:  # The likelihood turns unit draws into weights, and applies their scale.
             draws = replace(draws, perturbation_scale=1.0)
@@ -294,7 +294,7 @@ class Ensemble(Stateful):
         is_one = self.runs == 1 and self.device.type == "cpu"
         return is_one and is_plain and type(self.head) in (LinearHead, MLPHead)
 
-    def _least_bytes(self) -> int:
+    def _bytes_without_rows(self) -> int:
         """For one run's members and an exact solver's covariances, with room to work on them."""
         shapes = {name: prior.mean.shape for name, prior in self.head.priors().items()}
         counts = {n: self.members if n in self.head.per_arm else self.networks for n in shapes}
@@ -302,8 +302,10 @@ class Ensemble(Stateful):
         width = sum(shapes[name][1:].numel() for name in self.head.per_arm if name in shapes)
         width = min(width, 256) if self.head._is_users_network and not self.user_units else width
         covariances = self.networks * self.head.outputs * width**2
-        copies = (2 if self.user_units else 8) * isinstance(self.solver, ExactSolver)
-        return 8 * (3 * weights + copies * covariances)
+        copies = (4 if self.user_units and self.solver.refreshes == 0 else 10) * isinstance(
+            self.solver, ExactSolver
+        )
+        return 8 * (10 * weights + copies * covariances)
 
 
 def _shuffled(x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ import ensemble_torch as et
 from ensemble_torch.agents import ES, LinearTS, Uniform
 from ensemble_torch.environments import Classification, Drifting, Linear, Network, Wheel
 from ensemble_torch.solvers import Adam, LastLayer
+from ensemble_torch.solvers.recursions import Discounted
+from ensemble_torch.theory.posterior import RewardLaw
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -110,3 +112,25 @@ def test_a_saved_agent_moves_between_devices(source, target, head, noise_std, tm
         each.update(each.act(x), x[:, 1])
     assert devices(moved._model, set()) == {target} == {moved.predict(x).device.type}
     torch.testing.assert_close(moved.predict(x).cpu(), agent.predict(x).cpu(), rtol=0, atol=1e-4)
+
+
+def test_no_factorisation_on_a_gpu_is_taller_than_cuda_can_batch(monkeypatch):
+    heights, qr = [], torch.linalg.qr
+
+    def noted(matrix, **options):
+        heights.append(matrix.shape[-2])
+        return qr(matrix, **options)
+
+    def results():
+        random = et.Streams(0).open("test")
+        x, y = random.normal(2, 700, 5), random.normal(2, 700)
+        law = RewardLaw(y, x).given(y.abs(), y, 0.5)
+        solver = Discounted(torch.eye(5).double(), random.normal(2, 1, 5, 3), 0.999)
+        solver.update(x, torch.zeros(2, 700).long(), y, random.normal(2, 700, 3), 0.5)
+        return law.mean, law.root @ law.root.mT, solver.solutions
+
+    on_the_cpu = results()
+    monkeypatch.setattr(torch.linalg, "qr", noted)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    torch.testing.assert_close(results(), on_the_cpu)
+    assert max(heights) == 256

@@ -117,7 +117,7 @@ class Agent(Stateful, Described, ABC):
         return {}
 
     def bytes_per_run(self, task: Task, steps: int) -> int:
-        """A rough count of the memory that one run needs. It is called before `start`."""
+        """An upper bound on the memory that one run needs. It is called before `start`."""
         return 64 * task.actions
 
     # `OnlineAgent` calls the rest. Their x has an axis of steps after that of runs.

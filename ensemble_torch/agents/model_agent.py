@@ -137,10 +137,14 @@ class ModelAgent(Agent):
     def bytes_per_run(self, task: Task, steps: int) -> int:
         model = self.make_model(task, 1, Streams(0))
         widest = max(max(prior.mean.shape) for prior in model.loss.priors.values())
-        rows = getattr(model.solver, "batch_size", 1) + (task.actions if task.candidates else 1)
-        activations = 3 * task.actions + (0 if model.head.linear else rows * widest)
+        rows = getattr(model.stepping, "batch_size", 1) + (task.actions if task.candidates else 1)
+        # An exact last layer copies each network's hidden units, and into float64.
+        copies = 2 * model.members if model.stepping is model.solver else 8 * model.networks
+        activations = 3 * model.members * task.actions + copies * rows * widest * (
+            not model.head.linear
+        )
         unseen = 0 if model.user_units else 4 * steps * (widest + model.members)
-        return model.solver.bytes_per_run(steps) + 8 * model.members * activations + unseen
+        return model.solver.bytes_per_run(steps) + 8 * activations + unseen
 
     def _figures(self) -> dict[str, Tensor]:
         """The diagnostics that need no x."""

@@ -57,6 +57,6 @@ class Environment(Stateful, ABC):
         return mean.add(self.random.normal(self.runs), alpha=self.noise_std)
 
     def bytes_per_run(self) -> int:
-        """A rough count of the memory that one run needs."""
+        """An upper bound on the memory that one run needs."""
         task = self.task
         return 8 * (3 * task.features * (task.actions if task.candidates else 1) + 4 * task.actions)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ensemble_torch._arrays import Either, product, squared_length, subtract_outer
 
 _FEW = 8  # Up to this many rows, rank-one updates are quicker than a factorisation.
+_TALLEST = 256  # CUDA factorises a batch of taller matrices one at a time.
 
 
 def update(
@@ -61,7 +62,7 @@ def factorising_update(
         block, (inputs, targets) = state[:, index], own.split_with_sizes(parts, 2)
         system = inputs.bmm(block)
         system[..., width:].sub_(targets)
-        triangle = torch.linalg.qr(torch.cat([system, ridge], 1), mode="r").R[:, :width]
+        triangle = triangular(torch.cat([system, ridge], 1), width)
         factor, errors = triangle.split_with_sizes(parts, 2)
         root, members = block.split_with_sizes(parts, 2)
         root.copy_(torch.linalg.solve_triangular(factor, root, upper=True, left=False))
@@ -81,6 +82,17 @@ def _update_one_row(
     blocks = state[place]
     potter_update(blocks, a, perturbed, std)
     state[place] = blocks
+
+
+def triangular(matrix: Tensor, width: int) -> Tensor:
+    """The first `width` rows of R in the QR factorisation of (..., rows, columns) matrices.
+
+    Q is never formed. On a GPU, a tall matrix is cut into pieces, whose R's are factorised again.
+    """
+    while not matrix.is_cpu and matrix.shape[-2] > _TALLEST >= 2 * width:
+        padded = torch.constant_pad_nd(matrix, (0, 0, 0, -matrix.shape[-2] % _TALLEST))
+        matrix = triangular(padded.unflatten(-2, (-1, _TALLEST)), width).flatten(-3, -2)
+    return torch.linalg.qr(matrix, mode="r").R[..., :width, :]
 
 
 def by_output(table: Tensor, arm: Tensor, outputs: int) -> Iterator[tuple[int, Tensor]]:

@@ -68,8 +68,8 @@ class Solver(Stateful, Described, ABC):
         """Follows `self.loss.anchors`, which have gained arms."""
 
     def bytes_per_run(self, steps: int) -> int:
-        """A rough count of the memory that a run will need by then."""
-        return 8 * sum(anchor[0].nbytes for anchor in self.loss.anchors.values())
+        """An upper bound on the memory that a run will need by then."""
+        return 14 * sum(anchor[0].nbytes for anchor in self.loss.anchors.values())
 
     def learn(self, rows: Rows, passes: int = 1) -> None:
         """`add` and a round of `train` for each row. `passes` may multiply the training."""

@@ -209,7 +209,7 @@ class ExactSolver(Solver):
         self.setup()
 
     def bytes_per_run(self, steps: int) -> int:
-        copies = 16 if self.loss.tuning or self.refreshes else 4 * (1 + (self.loss.retention < 1))
+        copies = 16 if self.loss.tuning or self.refreshes or self.loss.retention < 1 else 4
         return copies * self.recursion.state.nbytes // self.loss.runs
 
     def by_network(self, values: Any) -> Any:

@@ -98,5 +98,5 @@ class Discounted(Stateful):
         kept = self.retention**rows
         self.state[..., : -self.members] *= math.sqrt(kept)
         stacked = torch.cat([self.state, math.sqrt(1 - kept) * self.prior, new], 2)
-        self.state.copy_(torch.linalg.qr(stacked, mode="r").R[:, :, : self.width])
+        self.state.copy_(recursion.triangular(stacked, self.width))
         self.restored()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ensemble_torch.agents.choice import vote_share
 from ensemble_torch.gaussian import Gaussian
+from ensemble_torch.nn.recursion import triangular
 from ensemble_torch.streams import Stream
 
 # Draws come in pieces of about this many numbers, so memory does not grow with their count.
@@ -34,14 +35,14 @@ class RewardLaw:
 
         z's posterior is a ridge regression on each action's average. QR solves it without
         squaring the condition number. With the target as a last column, R alone gives Qᵀ times
-        the target, and so Q is never formed: CUDA would do that one run at a time.
+        the target.
         """
         runs, _, features = self.root.shape
         design = self.root * pulls.sqrt()[..., None] / noise_std
         target = (totals - pulls * self.mean) / (noise_std * pulls.clamp_min(1).sqrt())
         ridge = torch.eye(features, features + 1).to(design).expand(runs, -1, -1)
         rows = torch.cat([torch.cat([design, target[..., None]], 2), ridge], 1)
-        r = torch.linalg.qr(rows, mode="r").R[:, :features]
+        r = triangular(rows, features)
         root = torch.linalg.solve_triangular(r[..., :-1], self.root, upper=True, left=False)
         shift = root @ r[..., -1:]
         return RewardLaw(self.mean + shift[..., 0], root)

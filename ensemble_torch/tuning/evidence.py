@@ -115,7 +115,8 @@ def _blocks(tables: list[Tensor]) -> list[Block]:
     for group in groups.values():
         for arms in torch.tensor(group).split(max(1, _LARGEST // (runs * columns**2))):
             padded = pad_sequence([tables[arm].transpose(0, 1) for arm in arms.tolist()])
-            blocks.append(Block(arms.to(padded.device), padded.permute(2, 1, 0, 3).contiguous()))
+            placed = arms.to(padded.device, non_blocking=True)
+            blocks.append(Block(placed, padded.permute(2, 1, 0, 3).contiguous()))
     return blocks
 
 

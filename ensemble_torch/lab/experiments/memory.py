@@ -11,7 +11,7 @@ from ensemble_torch.lab.experiments.experiment import Experiment
 def bytes_per_run(
     experiment: Experiment, environment: Environment, agent: Agent, device: str
 ) -> int:
-    """A rough count. Raises ValueError if even one run would not fit."""
+    """An upper bound. Raises ValueError if even one run would not fit."""
     needed = environment.bytes_per_run() * (1 + min(experiment.delay, experiment.steps))
     # An agent makes its own estimate by building one run, which must be safe to try.
     require("one run", needed + _least_bytes(agent, environment.task), device)

@@ -15,8 +15,10 @@ from ensemble_torch.lab.experiments.experiment import Experiment, blame
 from ensemble_torch.simulation import Simulation
 from ensemble_torch.streams import Streams
 
-# A chunk's size decides its random draws, so these are constants and not the machine's memory.
+# A chunk's size decides its random draws, so on a CPU it does not follow the machine's memory.
+# The size for "cuda" is for a cluster's GPUs, which cannot be asked from here.
 CHUNK_BYTES = {"cpu": 2**29, "cuda": 2**33}
+_GPU_SHARE = 0.8
 CHUNK_RUNS = {"cpu": 1000, "cuda": 100_000}
 MAX_JOBS = 1_000_000
 
@@ -66,8 +68,10 @@ def make_plan(experiment: Experiment, workers: int = 1, remote: bool = False) ->
         needs[problem] = max(_check(cell, remote) for cell in cells)
         _note_table(plan, cells[0].experiment)
     plan.run_bytes = [needs[problem] for problem in problems]
-    devices = [cell.experiment.device for cell in plan.cells]
-    plan.use_chunks(list(map(_chunk_runs, plan.run_bytes, devices)))
+    devices = [torch.device(cell.experiment.device) for cell in plan.cells]
+    room = {device: _chunk_bytes(device, workers, remote) for device in set(devices)}
+    pairs = zip(plan.run_bytes, devices, strict=True)
+    plan.use_chunks([_chunk_runs(room[device] // max(size, 1), device) for size, device in pairs])
     if workers > 1:
         _require_picklable(experiment)
     return plan
@@ -110,10 +114,15 @@ def _require_picklable(experiment: Experiment) -> None:
         ) from error
 
 
-def _chunk_runs(per_run: int, device: str) -> int:
+def _chunk_bytes(device: torch.device, workers: int, remote: bool) -> int:
+    if device.type == "cuda" and not remote:
+        return int(_GPU_SHARE * _memory.free_on_gpu(device) / workers)
+    return CHUNK_BYTES[device.type]
+
+
+def _chunk_runs(fitting: int, device: torch.device) -> int:
     """A round number, so that a small change of settings seldom changes the problems drawn."""
-    kind = torch.device(device).type
-    most = min(CHUNK_RUNS[kind], CHUNK_BYTES[kind] // max(per_run, 1))
+    most = min(CHUNK_RUNS[device.type], fitting)
     return max((n * 10**k for k in range(6) for n in (1, 2, 5) if n * 10**k <= most), default=1)
 
 
