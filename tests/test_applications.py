@@ -323,3 +323,11 @@ def test_botorch_optimises_an_acquisition_function_of_the_members(monkeypatch):
     with seeded(0):
         found, _ = botorch.optim.optimize_acqf(improvement, x[[0, -1]], 1, 4, 32)
     assert abs(found.item() - 0.3) < 0.05
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["ensemble", "epsilon-greedy-prior"])
+def test_a_search_through_tiny_rewards_sets_off_no_warning(name):
+    sea = DeepSea(12)
+    agent = deep_sea.ensemble(sea, 0, **deep_sea.AGENTS[name])
+    assert not any(deep_sea.play_episode(agent, sea) for _ in range(45))

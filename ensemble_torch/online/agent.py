@@ -20,7 +20,7 @@ from ensemble_torch.online import datasets, description, labels, saving
 from ensemble_torch.online.arms import Arms
 from ensemble_torch.online.chooser import Chooser
 from ensemble_torch.online.decision import Decision
-from ensemble_torch.online.health import Health, warn
+from ensemble_torch.online.health import Health
 from ensemble_torch.online.inputs import Inputs, split_frame
 from ensemble_torch.online.observation import Observation
 from ensemble_torch.storage import files, state
@@ -107,7 +107,7 @@ class OnlineAgent(state.Stateful):
         """Called with the actions and rewards of each update, after it."""
         self._inputs = self._make_inputs(names)
         self._chooser = Chooser(self._agent, draws, is_seeded=seed is not None)
-        self._health = Health(isinstance(self._agent, ModelAgent) and self._agent.model.user_units)
+        self._health = Health(self._agent)
         self._built = state.needs(self._agent)
 
     @exclusive
@@ -395,11 +395,12 @@ class OnlineAgent(state.Stateful):
         rows = self._rows(played, actions, rewards, perturbations)
         # Members that have seen fewer rows than the batch holds are too stale to be judged on it.
         is_stale = len(rewards) > Health.interval and len(rewards) > self._chooser.rewards
+        evidence = self._chooser, self._inputs.arms, played, actions, rewards
         if not is_stale:
-            self._check_health(played, actions, rewards)
+            self._health.examine(*evidence)
         self._teach(rows)
         if is_stale:
-            self._check_health(played, actions, rewards)
+            self._health.examine(*evidence)
         self._count(actions, rewards)
         for listener in self.listeners:
             listener(actions, rewards)
@@ -421,35 +422,3 @@ class OnlineAgent(state.Stateful):
         self._health.note(rewards.tolist())
         if self._inputs.arms:
             self._inputs.arms.note(actions)
-
-    def _check_health(self, played: Array, actions: Array, rewards: Array) -> None:
-        first, agent = -(self._chooser.rewards + 1) % Health.interval, self._agent
-        if first >= len(rewards) or not isinstance(agent, ModelAgent):
-            return
-        if not agent.model.likelihood.knows_mean:
-            return
-        stride = max(Health.interval, len(rewards) // Health.window)  # One verdict for a batch.
-        due, model = slice(first, None, stride), agent.model
-        outputs = model.outputs(self._chooser.handed(played[due]))
-        rows = as_array(model.to_reward(outputs))[0].swapaxes(0, 1)
-        noise = float(model.noise_std)
-        for row, action, reward in zip(rows, actions[due], rewards[due].tolist(), strict=True):
-            members = row[:, action if self.arms else 0].tolist()
-            own = model.likelihood.noise_at(sum(members) / len(members), noise)
-            if message := self._health.check(members, reward, own):
-                warn(message)
-            if message := self._health.check_untried(self._untried_spreads(row), noise):
-                warn(message)
-            if self._health.is_between_windows and (
-                message := self._health.check_weights(bool(model.strayed()))
-            ):
-                warn(message)
-
-    def _untried_spreads(self, predictions: Array) -> list[float]:
-        """From (members, arms) predictions. Members that are all one model were meant to be."""
-        arms, model = self._inputs.arms, cast(ModelAgent, self._agent).model
-        if not (arms and model.likelihood.squared_error and np.ptp(predictions, 0).any()):
-            return []
-        untried = np.array(arms.rewards) <= 2
-        untried[arms.retired] = False
-        return predictions[:, untried].std(0).tolist()

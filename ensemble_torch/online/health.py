@@ -5,6 +5,13 @@ import statistics
 import sys
 import warnings
 
+import numpy as np
+
+from ensemble_torch._arrays import Array, as_array
+from ensemble_torch.agents import Agent, ModelAgent
+from ensemble_torch.agents.base import Sampler
+from ensemble_torch.online.arms import Arms
+from ensemble_torch.online.chooser import Chooser
 from ensemble_torch.storage.state import Stateful
 
 REMEDIES = {
@@ -19,6 +26,7 @@ REMEDIES = {
     ),
 }
 """For any agent, and for one that was given `noise_std` or a prior."""
+_SEARCHING = "searching"  # No trouble, but remembered with those that were found.
 _Z_90 = 1.645
 _FADING = 0.98  # At each check, so that the coverage is that of about the last 800 rewards.
 
@@ -48,8 +56,12 @@ class Health(Stateful):
     patience = 500
     """Rewards before the members' spread is held against them."""
 
-    def __init__(self, user_units: bool) -> None:
-        self.user_units = user_units
+    def __init__(self, agent: Agent) -> None:
+        self.user_units = self.has_doubt = self.is_inflated = False
+        if isinstance(agent, ModelAgent):
+            draws, self.user_units = agent.model.randomness.draws, agent.model.user_units
+            self.has_doubt = agent.members > 1 or isinstance(agent, Sampler)
+            self.is_inflated = max(draws.perturbation_scale, draws.prior_scale or 0) > 1
         self.covered = 0.0, 0.0
         """Of the checks, faded: those whose reward was in the 90% predictive interval, and all."""
         self.checks: list[tuple[float, float, float]] = []
@@ -66,6 +78,26 @@ class Health(Stateful):
             mean += stands_for * gap / count
             squares += stands_for * gap * (reward - mean)
         self.moments = count, mean, squares
+
+    def examine(self, chooser: Chooser, arms: Arms | None, *rows: Array) -> None:
+        """Checks an online agent on those of the played rows, actions and rewards that are due."""
+        first, agent = -(chooser.rewards + 1) % self.interval, chooser.agent
+        if first >= len(rows[0]) or not isinstance(agent, ModelAgent):
+            return
+        if not (model := agent.model).likelihood.knows_mean:
+            return
+        stride = max(self.interval, len(rows[0]) // self.window)  # One verdict for a batch.
+        played, actions, rewards = (part[first::stride] for part in rows)
+        predictions = as_array(model.to_reward(model.outputs(chooser.handed(played))))[0]
+        noise = float(model.noise_std)
+        for row, action, reward in zip(predictions.swapaxes(0, 1), actions, rewards, strict=True):
+            members = row[:, action if arms else 0].tolist()
+            own = model.likelihood.noise_at(sum(members) / len(members), noise)
+            warn(self.check(members, float(reward), own))
+            if arms and model.likelihood.squared_error:
+                warn(self._check_untried(row, arms, noise))
+            if self.is_between_windows:
+                warn(self.check_weights(bool(model.strayed())))
 
     def check(self, members: list[float], reward: float, noise_std: float) -> str | None:
         """Takes the members' predictions, and the noise that the model allows for.
@@ -91,9 +123,15 @@ class Health(Stateful):
     def is_between_windows(self) -> bool:
         return not self.checks
 
-    def check_untried(self, spreads: list[float], noise_std: float) -> str | None:
-        """Takes the members' spread for each arm that has had a reward or two at most."""
-        if self.moments[0] < 3 * self.interval or not spreads or max(spreads) >= noise_std / 30:
+    def _check_untried(self, predictions: Array, arms: Arms, noise_std: float) -> str | None:
+        """From (members, arms) predictions. Members that are all one model were meant to be."""
+        untried = np.array(arms.rewards) <= 2
+        untried[arms.retired] = False
+        if self.moments[0] < 3 * self.interval or not (
+            untried.any() and np.ptp(predictions, 0).any()
+        ):
+            return None
+        if predictions[:, untried].std(0).max() >= noise_std / 30:
             return None
         sign = "the members agree even about arms that have hardly been tried"
         return self._once("the ensemble has collapsed", sign)
@@ -109,10 +147,14 @@ class Health(Stateful):
         variation = math.sqrt(squares / count) if count >= self.patience else 0
         if prediction > 1e4 * (self.largest_reward or math.inf) and prediction > 1e4 * noise:
             return self._once("training has diverged", "predictions dwarf the rewards")
-        if surprise > 6:
+        if surprise > 6 and self.has_doubt:
             sign = "members agree, yet errors are far beyond their spread"
             return self._once("the ensemble has collapsed", sign)
-        if 0 < variation < min(2 * spread, math.hypot(spread, noise) / 3):
+        # Doubt that long stays far above the noise is the prior's: it expects rewards yet to come.
+        if spread > 5 * noise and not self.is_inflated and _SEARCHING not in self.warned:
+            self.warned.append(_SEARCHING)
+        is_swamped = 0 < variation < min(2 * spread, math.hypot(spread, noise) / 3)
+        if is_swamped and _SEARCHING not in self.warned:
             sign = "the members' spread swamps all the variation in the rewards"
             return self._once("the agent explores without learning", sign)
         return None
@@ -124,8 +166,10 @@ class Health(Stateful):
         return f"{trouble}: {sign}. To mend it, {remedy(trouble, self.user_units)}."
 
 
-def warn(message: str) -> None:
-    """Gives an `EnsembleWarning` at the first caller outside this package."""
+def warn(message: str | None) -> None:
+    """Gives any message as an `EnsembleWarning`, at the first caller outside this package."""
+    if message is None:
+        return
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("ensemble_torch."):
         frame, level = frame.f_back, level + 1

@@ -6,7 +6,6 @@ The method is after that of Osband, Aslanides and Cassirer (2018) in bsuite, but
 network. It plays against ε-greedy on the same network.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -77,10 +76,7 @@ def learn(agent: et.EnsembleSampling, transitions: Sequence[tuple]) -> None:
     """Takes in tuples of a state, an action, a reward, the next state and whether it is the end."""
     state, action, reward, following, terminated = np.array(transitions).T
     x = np.stack([state, following, DISCOUNT * (1 - terminated)], 1)
-    # The health checks are made for bandits, where a run of tiny rewards is a sign of trouble.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "the (agent explores|ensemble has)", et.EnsembleWarning)
-        agent.observe(x, action.astype(int), reward)
+    agent.observe(x, action.astype(int), reward)
 
 
 def play_episode(agent: et.EnsembleSampling, sea: DeepSea) -> bool:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from ensemble_torch._arrays import Array
-from ensemble_torch.agents import ModelAgent
+from ensemble_torch.agents import Agent, ModelAgent
 from ensemble_torch.heads import played
 from ensemble_torch.online.health import REMEDIES, Health, remedy
 from ensemble_torch.simulation import Simulation
@@ -16,9 +16,9 @@ _NOTABLE = 0.25  # The share of the checked runs that makes a trouble the agent'
 
 
 class Checkup(Stateful):
-    def __init__(self, runs: int) -> None:
-        self.runs = runs
-        self.healths = [Health(user_units=True) for _ in range(min(runs, _CHECKED_RUNS))]
+    def __init__(self, agent: Agent) -> None:
+        self.runs = agent.runs
+        self.healths = [Health(agent) for _ in range(min(agent.runs, _CHECKED_RUNS))]
 
     def examine(self, simulation: Simulation) -> None:
         """Is called for one step in `Health.interval`, before the agent learns its reward."""

@@ -35,7 +35,7 @@ class Recorder(Stateful):
         self.simulation = simulation
         self.curves = Curves(experiment.steps, runs, task.actions)
         self.monitor = None
-        self.checkup = Checkup(runs)
+        self.checkup = Checkup(simulation.agent)
         self.calibration = streams.open("calibration") if experiment.calibration else None
         if experiment.mismatch:
             from ensemble_torch.theory.monitor import MismatchMonitor
