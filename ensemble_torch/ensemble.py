@@ -122,10 +122,6 @@ class Ensemble(Stateful):
         flat = cast(outputs, torch.float64).reshape(self.runs, 1, -1)
         return self.scaler.to_reward(self.likelihood.mean(flat)).reshape(outputs.shape)
 
-    def temperature(self) -> Tensor | float:
-        """The one that suits the model: a number, or (runs, outputs)."""
-        return self.tuner.arm_temperatures if self.tuner else 1.0
-
     def learn(self, x: Tensor, arm: Tensor, reward: Tensor, noise: Tensor | None = None) -> None:
         """Takes in (runs, rows, features) inputs with (runs, rows) arms and rewards, oldest first.
 

@@ -1,5 +1,6 @@
 """The refit of a model that finds its own settings."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -40,6 +41,12 @@ class Tuner(Stateful):
         self.prior = priors.Prior(*zeros.new_full((2, loss.runs, 3), self.constants.deviations**-2))
         self.noise, self.temperature = zeros[:, :1], zeros[:, :1] + 1
         self.arm_temperatures = zeros + 1
+        self.restored()
+
+    def restored(self) -> None:
+        least = record.least_reward(self.record)
+        self.least = least if self.loss.likelihood.knows_mean else least - math.inf
+        """(runs, 1): what `act` takes any arm's expected reward to be at least."""
 
     def refit(self, count: int) -> None:
         """After `count` rows in all."""
@@ -71,6 +78,7 @@ class Tuner(Stateful):
             self.former = {name: w.detach().clone() for name, w in self.solver.weights.items()}
 
         # Find how far `act` is to explore.
+        self.restored()
         self.temperature = record.find_temperature(parameters, constants)
         self.arm_temperatures = record.arm_temperatures(self.record, self.temperature, constants)
         if loss.head.features and self.scaler.scales_rewards:  # Only a context can hide a prize.

@@ -196,3 +196,15 @@ def test_an_arm_that_always_pays_the_same_says_nothing_of_the_others_slopes(monk
     with_room = hoped_for_effect()
     monkeypatch.setattr(et.agents.ES, "_constants", Constants(unexplained=0.0))
     assert with_room > 5 > 2 > hoped_for_effect()
+
+
+def test_a_doubtful_arm_is_tried_beside_one_that_is_known_to_pay_the_least():
+    """Arm 0 pays 0. Arm 1's line falls to 0 where its rows end, and runs on far below."""
+    x, arm = np.linspace(0, 1, 256)[:, None], np.arange(256) % 2
+    x[arm == 0] *= 3
+    agent = et.EnsembleSampling(et.LinearHead(1, 2), 400, seed=0)
+    agent.fit(x, arm, arm * (x[:, 0] < 0.5) * 1.0)
+    members = agent.predict([2.5])
+    assert (members[:, 1] < members[:, 0]).all()
+    assert abs(agent.probabilities([2.5])[1] - 0.5) < 0.2
+    assert agent.probabilities([0.1])[1] == 1

@@ -68,7 +68,7 @@ def largest_gap(head, rows, **settings):
         for arm in range(3):
             gaps.append(found[..., arm].T.numpy() - reference.predict(PROBE, np.full(4, arm))[0])
         gaps += [figures[name] - getattr(reference, name) for name in ("noise_std", "temperature")]
-        gaps.append(agent._model.temperature()[0].numpy() - reference.arm_temperatures)
+        gaps.append(agent._model.tuner.arm_temperatures[0].numpy() - reference.arm_temperatures)
     return max(np.abs(gap).max() for gap in gaps)
 
 

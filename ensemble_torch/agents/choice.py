@@ -13,12 +13,17 @@ import numpy as np
 from ensemble_torch._arrays import Array, Either, library
 
 
-def narrowed(samples: Any, temperature: Any, mean: Any = None) -> Any:
-    """mean + temperature × (sample − mean). The mean is by default that of the samples."""
+def narrowed(samples: Any, temperature: Any, mean: Any = None, least: Any = None) -> Any:
+    """mean + temperature × (sample − mean). The mean is by default that of the samples.
+
+    A mean below `least` is then raised to it. No expected reward can lie below all rewards, and an
+    arm that seems to would lose for ever to one that is known to pay the least.
+    """
     if isinstance(temperature, float) and temperature == 1:
         return samples
     mean = samples.sum(-2)[..., None, :] / samples.shape[-2] if mean is None else mean
-    return mean + temperature * (samples - mean)
+    centre = mean if least is None else library(mean).maximum(mean, least)
+    return centre + temperature * (samples - mean)
 
 
 def explore(scores: Either, exploring: Either) -> Either:

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -93,13 +94,7 @@ class ModelAgent(Agent):
 
     def tempered(self, samples: Tensor, mean: Tensor | None = None) -> Tensor:
         """(runs, ..., samples, actions) values, moved towards their mean by the temperature."""
-        temperature = self.model.temperature() if self._temperature is None else self._temperature
-        if isinstance(temperature, Tensor) and not self.model.count:
-            return 0 * samples  # Nothing is known, and a tie spreads a first batch most evenly.
-        if isinstance(temperature, Tensor):
-            temperature = like(temperature, samples)[:, None]
-            temperature = temperature if samples.ndim == 3 else temperature[:, None]
-        return narrowed(samples, temperature, mean)
+        return self._tempered(samples, mean, are_rewards=False)
 
     def played_row(self, x: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """The (runs, 1, features) input and the (runs, 1) output that an action stands for."""
@@ -145,6 +140,15 @@ class ModelAgent(Agent):
         )
         unseen = 0 if model.user_units else 4 * steps * (widest + model.members)
         return model.solver.bytes_per_run(steps) + 8 * activations + unseen
+
+    def _tempered(self, samples: Tensor, mean: Tensor | None, are_rewards: bool) -> Tensor:
+        if self._temperature is not None or (tuner := self.model.tuner) is None:
+            return narrowed(samples, 1.0 if self._temperature is None else self._temperature, mean)
+        if not self.model.count:
+            return 0 * samples  # Nothing is known, and a tie spreads a first batch most evenly.
+        place = np.s_[:, None] if samples.ndim == 3 else np.s_[:, None, None]
+        least = like(tuner.least, samples)[place] if are_rewards else None
+        return narrowed(samples, like(tuner.arm_temperatures, samples)[place], mean, least)
 
     def _figures(self) -> dict[str, Tensor]:
         """The diagnostics that need no x."""

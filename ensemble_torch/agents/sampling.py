@@ -52,19 +52,22 @@ class ES(ModelAgent):
         member = self.random.integers(self.members, self.runs)
         if self._temperature == 1 or (self._temperature is None and not self.model.tuner):
             return self.model.to_reward(self.outputs(x, member)).squeeze(1)  # It needs no mean.
-        return self.tempered(self.model.to_reward(self.outputs(x)))[self.run, member]
+        return self._member_scores(self.outputs(x))[self.run, member]
 
     def score_samples(self, x: Tensor, random: Stream, count: int) -> Tensor:
-        return self.tempered(self.model.to_reward(self.outputs(x)))
+        return self._member_scores(self.outputs(x))
 
     def batch_samples(self, x: Tensor, count: int) -> Tensor:
-        return self.tempered(self.model.to_reward(self.batch_outputs(x)))
+        return self._member_scores(self.batch_outputs(x))
 
     def diagnostics(self, x: Tensor) -> dict[str, Tensor]:
         outputs = self.outputs(x)
         spread = self.model.to_reward(outputs).var(1, correction=0).mean(1).sqrt()
-        own = {"spread": spread, "disagreement": disagreement(self.tempered(outputs))}
+        own = {"spread": spread, "disagreement": disagreement(self._member_scores(outputs))}
         return super().diagnostics(x) | own
+
+    def _member_scores(self, outputs: Tensor) -> Tensor:
+        return self._tempered(self.model.to_reward(outputs), None, are_rewards=True)
 
     def _scores_as_rewards(self, scores: Tensor) -> Tensor:
         return scores

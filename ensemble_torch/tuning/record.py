@@ -98,6 +98,11 @@ def arm_temperatures(record: Record, temperature: Tensor, constants: Constants) 
     return (temperature * (1 + constants.neglect * shortfall)).clamp(max=1)
 
 
+def least_reward(record: Record) -> Tensor:
+    """(runs, 1): without outliers, or −∞ if there has been none."""
+    return record.low.amin(1, keepdim=True).nan_to_num(posinf=-math.inf)
+
+
 def hidden_prize(record: Record, rows: int, constants: Constants) -> Tensor:
     """(runs, 1): a noise level that leaves room for rare rewards, in contexts that are yet to come.
 

@@ -48,7 +48,8 @@ def cross_fit(x: Array, log: Log, head: str, seed: int) -> tuple[Array, Array]:
     model.fit(*(torch.from_numpy(a[trained]) for a in (played, arms, log.rewards)))
 
     chances, expected = np.empty((2, *log.mask.shape))
-    temperature = np.asarray(model.temperature())[:, None]
+    assert model.tuner is not None
+    settings = [part.numpy()[:, None] for part in (model.tuner.arm_temperatures, model.tuner.least)]
     allowed = log.mask & log.tried
     step = _BLOCK if log.candidates is None else max(1, _BLOCK // allowed.shape[1])
     for start in range(0, scored.shape[1], step):
@@ -57,7 +58,8 @@ def cross_fit(x: Array, log: Log, head: str, seed: int) -> tuple[Array, Array]:
         seen = Observation(True, x[rows], candidates, allowed[rows])
         values = _values(model, seen)
         expected[rows] = values.mean(1)
-        values = narrowed(values, temperature.repeat(len(rows) // FOLDS, 0))
+        temperature, least = (part.repeat(len(rows) // FOLDS, 0) for part in settings)
+        values = narrowed(values, temperature, least=least)
         if log.offsets is not None:
             values += log.offsets[rows, None]
         chances[rows] = vote_share(seen.masked(values))
