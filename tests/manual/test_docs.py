@@ -14,7 +14,7 @@ import ensemble_torch as et
 from ensemble_torch.lab import cli
 from ensemble_torch.lab.experiments import experiment, plan
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
@@ -108,7 +108,7 @@ def test_links_resolve(page):
 
 @each_page()
 def test_named_tests_exist(page):
-    suite = "".join(file.read_text("utf-8") for file in ROOT.glob("tests/test_*.py"))
+    suite = "".join(file.read_text("utf-8") for file in ROOT.glob("tests/*/test_*.py"))
     assert not [n for n in re.findall(r"`(test_\w+)`", prose(page)) if f"def {n}(" not in suite]
 
 

@@ -13,7 +13,7 @@ import ensemble_torch as et
 from ensemble_torch.lab import evaluate
 from ensemble_torch.lab.logs import estimators
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "ensemble_torch"
 OPTIONAL = {"tensorboard", "tqdm", "pandas", "matplotlib"}
 

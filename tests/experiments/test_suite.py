@@ -17,7 +17,7 @@ import ensemble_torch as et
 from ensemble_torch.tuning.constants import Constants
 
 with mock.patch.object(
-    sys, "path", [str(Path(__file__).parents[1] / "experiments/suite"), *sys.path]
+    sys, "path", [str(Path(__file__).parents[2] / "experiments/suite"), *sys.path]
 ):
     ablations, agents, cells, problems, run, vowpal = map(
         importlib.import_module, ["ablations", "agents", "cells", "problems", "run", "vowpal"]

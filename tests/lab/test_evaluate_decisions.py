@@ -108,7 +108,7 @@ def test_top_k_decisions_are_refused(score, x, exploit):
 
 
 def test_a_released_decision_opens_with_a_reward_under_any_key(score):
-    page = Path(__file__).parent / "fixtures" / "release-0.1.0" / "reference.txt"
+    page = Path(__file__).parents[1] / "fixtures" / "release-0.2.0" / "reference.txt"
     released = json.loads(re.search(r"'(\{.*\})'", page.read_text("utf-8"))[1])
     result = score([released | {"paid": row % 2} for row in range(6)], reward="paid", policy=2)
     assert result.ips.value == pytest.approx(0.5 / 0.3)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import ensemble_torch as et
 
-EXAMPLE = Path(__file__).parents[1] / "experiments" / "examples" / "recommender.py"
+EXAMPLE = Path(__file__).parents[2] / "experiments" / "examples" / "recommender.py"
 
 
 def test_the_new_item_takes_over_and_the_restart_changes_nothing(tmp_path):

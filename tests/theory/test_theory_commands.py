@@ -21,7 +21,7 @@ from ensemble_torch.simulation import Result
 from ensemble_torch.theory.best_arm import search
 from ensemble_torch.theory.ladder import Rung
 
-EXPERIMENTS = Path(__file__).parent.parent / "experiments"
+EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 # Every other arm is only just too bad to return.
 HARD = [0.399] * 3 + [0.6] + [0.399] * 4
 

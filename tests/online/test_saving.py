@@ -1,4 +1,4 @@
-"""Saved agents. `python tests/test_saving.py` writes any fixture that does not exist yet."""
+"""Saved agents. Run as a program, this writes any fixture that does not exist yet."""
 
 import argparse
 import json
@@ -19,7 +19,7 @@ import ensemble_torch as et
 from ensemble_torch.solvers import Adam, ReplaySolver, Rows
 from ensemble_torch.storage import files
 
-RELEASED = Path(__file__).parent / "fixtures" / "agents" / "version-1"
+RELEASED = Path(__file__).parents[1] / "fixtures" / "agents" / "version-1"
 FIXTURES = RELEASED.with_name("version-3")
 PEOPLE = pd.DataFrame({"age": np.arange(40.0) % 7, "town": ["Oslo", "Rome"] * 20})
 

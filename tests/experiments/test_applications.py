@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 import ensemble_torch as et
 from ensemble_torch.nn.global_random import seeded
 
-FOLDER = Path(__file__).parents[1] / "experiments" / "applications"
+FOLDER = Path(__file__).parents[2] / "experiments" / "applications"
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(FOLDER)

@@ -64,7 +64,7 @@ def test_a_seed_that_is_given_to_load_holds_from_then_on():
 
 
 def test_a_released_file_with_a_fresh_seed_chooses_afresh():
-    path = Path(__file__).parent / "fixtures/agents/version-2-modules/unseeded.safetensors"
+    path = Path(__file__).parents[1] / "fixtures/agents/version-2-modules/unseeded.safetensors"
     assert choices(et.load(path)) != choices(et.load(path))
 
 

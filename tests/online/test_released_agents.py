@@ -17,7 +17,7 @@ from torch import nn
 
 import ensemble_torch as et
 
-FOLDERS = Path(__file__).parent / "fixtures" / "agents"
+FOLDERS = Path(__file__).parents[1] / "fixtures" / "agents"
 SMALL = {"kind": "mlp", "hidden": [8]}
 
 
@@ -182,7 +182,7 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize("name", released_modules.HEADS)
 def test_an_agent_on_a_module_keeps_that_module_and_what_it_learned(name, tmp_path):
-    path = Path(__file__).parent / "fixtures/agents/version-2-modules" / f"{name}.safetensors"
+    path = Path(__file__).parents[1] / "fixtures/agents/version-2-modules" / f"{name}.safetensors"
     head, (x, _, rewards) = released_modules.HEADS[name][0](seed=2), released_modules.rows(0)
     et.load(path, head=head).save(tmp_path / "again")
     agent, expected = et.load(tmp_path / "again", head=head), path.with_suffix(".json").read_text()

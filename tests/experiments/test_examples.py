@@ -15,7 +15,7 @@ import ensemble_torch as et
 from ensemble_torch.environments import Linear
 from ensemble_torch.lab.cli import main
 
-EXPERIMENTS = Path(__file__).parents[1] / "experiments"
+EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 
 
 @pytest.fixture
