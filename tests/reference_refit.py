@@ -55,7 +55,8 @@ class Reference:
         pooled = (self.errors.sum() + guess * deviation**2) / (self.scored.sum() + guess)
         pooled = max(pooled, (0.003 * deviation) ** 2)
         alone = self.errors / self.scored.clip(1e-300)
-        belief = self.plays * alone / (self.plays * alone + 16 * pooled).clip(1e-300)
+        seen = self.plays * (1 + (alone / max(pooled, 1e-300) / 16) ** 2)
+        belief = seen / (seen + 16)
         noise = pooled + belief * (alone - pooled).clip(0)
         self.noise_std = pooled**0.5
         pooled, noise = (v / unit**2 if deviation else 0 * v + 0.01 for v in (pooled, noise))

@@ -26,6 +26,8 @@ class Constants:
     first_rows: float = 16.0
     """Until about this many rows, the noise is guessed to be all of the rewards' variation, an
     arm's noise to be that of all arms, and an arm's lead to be luck."""
+    beyond_luck: float = 16.0
+    """An arm whose squared errors are this many times the pool's is believed twice as soon."""
     first_noise: float = 0.1
     """In units of output, until two rewards have differed."""
     quietest: float = 1e-3

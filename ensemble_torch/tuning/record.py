@@ -74,8 +74,8 @@ def find_noise(record: Record, variance: Tensor, constants: Constants) -> tuple[
     pooled = (errors + guess * variance) / (rows + guess)
     pooled = torch.maximum(pooled, (constants.quietest * constants.deviations) ** 2 * variance)
     own = record.errors / record.rows.clamp(min=1e-300)
-    seen = record.plays * own
-    belief = seen / (seen + constants.first_rows * pooled).clamp(min=1e-300)
+    seen = record.plays * (1 + (own / pooled.clamp(min=1e-300) / constants.beyond_luck).square())
+    belief = 1 - constants.first_rows / (seen + constants.first_rows)
     return pooled, pooled + belief * (own - pooled).clamp(min=0)
 
 

@@ -278,3 +278,16 @@ def test_a_named_column_of_numbers_holds_the_arms_names():
     agent = et.EnsembleSampling(et.LinearHead(1, arms=3), seed=0, encoding=encoding)
     agent.fit(frame, "arm", 10.0 * frame["arm"])
     assert agent.predict({"age": 3}).mean(0)[:2].tolist() == pytest.approx([10, 20], abs=0.5)
+
+
+@pytest.mark.parametrize("floor", [0.0, 0.3])
+def test_one_choice_is_that_of_a_batch_of_one(make, floor):
+    """The first choices are ties, and so are those between equal candidates."""
+    single, batched = make(exploration_floor=floor), make(exploration_floor=floor)
+    for step, x in enumerate(draw_x(single, 30)):
+        x[1], mask = x[step % 2], [True, True, step % 3 > 0, True]
+        one, other = single.act(x, mask), batched.act(x[None], mask)[0]
+        assert (one.action, one.member, one.x.tolist()) == (other.action, other.member, [*other.x])
+        assert one.probability == pytest.approx(other.probability)
+        for agent in (single, batched):
+            agent.update(one, x.sum())

@@ -9,7 +9,7 @@ HELP = "watch ensemble sampling learn, in under a minute and with no files"
 _EXPERIMENTS = {
     "linear": "Linear bandit: with more members, ensemble sampling approaches Thompson sampling.",
     "wheel": "Wheel bandit: a neural ensemble finds the rare big rewards that greedy misses.",
-    "noisy": "Noisy rewards: the default measures the noise, and beats independent networks.",
+    "noisy": "Noisy rewards: the default measures the noise, and beats a greedy network.",
 }
 
 
