@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint lowest
+.PHONY: install demo test lint api lowest
 
 install: .venv/installed
 
@@ -16,6 +16,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+api: .venv/installed-dev
+	$(BIN)/python docs/api.py build/api
 
 lowest:
 	$(PYTHON) .ci/lowest.py

@@ -53,11 +53,11 @@ def public_modules(name="et"):
     return found
 
 
-def code_in_reference(heading):
-    """The code spans in one section of the reference."""
-    _, found, rest = prose(ROOT / "docs" / "reference.md").partition(f"\n## {heading}\n")
-    assert found, f"the reference has no section {heading}"
-    return re.findall(r"`([^`]+)`", rest.split("\n## ")[0])
+def listed(first_cell):
+    """The code spans in the reference's rows that begin with this one."""
+    lines = prose(ROOT / "docs" / "reference.md").splitlines()
+    rows = [line for line in lines if line.startswith(f"| `{first_cell}` |")]
+    return set(re.findall(r"`([^`]+)`", "".join(rows)))
 
 
 MODULES = public_modules()
@@ -113,33 +113,16 @@ def test_named_tests_exist(page):
 
 
 @pytest.mark.parametrize("name", MODULES)
-def test_the_reference_lists_every_public_name(name):
+def test_every_public_name_is_in_the_reference_and_has_a_docstring(name):
     own = {child for child in MODULES[name].__all__ if f"{name}.{child}" not in MODULES}
-    assert own <= {span.split("(")[0] for span in code_in_reference(f"`{name}`")}
+    assert own <= listed(name)
+    assert [child for child in own if not getattr(MODULES[name], child).__doc__] == []
 
 
-def test_the_reference_lists_the_agents_methods_and_the_commands():
+def test_the_manual_has_the_agents_methods_and_the_commands():
+    manual = "".join(page.read_text("utf-8") for page in PAGES)
     methods = {name for name in dir(et.EnsembleSampling) if not name.startswith("_")}
-    assert methods - {"transient", "restored"} <= {
-        span.split("(")[0] for span in code_in_reference("`et`")
-    }
-    assert set(cli.COMMANDS) <= {span.split()[0] for span in code_in_reference("Commands")}
-
-
-@pytest.mark.parametrize("name", MODULES)
-def test_the_reference_gives_the_real_signatures(name):
-    """A default that is shown as ... stands for any."""
-    classes = [et.nn.Ensemble, et.nn.ExactLinear] if name == "et.nn" else [et.EnsembleSampling]
-    owners = [MODULES[name], *classes]
-    for span in code_in_reference(f"`{name}`"):
-        called, bracket, _ = span.partition("(")
-        real = next((getattr(owner, called) for owner in owners if hasattr(owner, called)), None)
-        if not bracket or real is None:
-            continue
-        namespace = {}
-        exec(f"def {span}: pass", namespace)
-        shown = inspect.signature(namespace[called]).parameters
-        actual = inspect.signature(real.__init__ if inspect.isclass(real) else real).parameters
-        actual = {k: p for k, p in actual.items() if not re.fullmatch("self|args|kwargs|_.*", k)}
-        assert list(shown) == list(actual), span
-        assert all(shown[key].default in (..., actual[key].default) for key in shown), span
+    assert [
+        n for n in methods - {"transient", "restored"} if not re.search(f"[`.]{n}", manual)
+    ] == []
+    assert all(listed(command) for command in cli.COMMANDS)
