@@ -46,7 +46,7 @@ class Tuner(Stateful):
     def restored(self) -> None:
         least = record.least_reward(self.record)
         self.least = least if self.loss.likelihood.knows_mean else least - math.inf
-        """(runs, 1): what `act` takes any arm's expected reward to be at least."""
+        """(runs, 1): the least reward so far, towards which `act` raises a doubtful mean."""
 
     def refit(self, count: int) -> None:
         """After `count` rows in all."""

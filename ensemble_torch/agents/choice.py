@@ -16,14 +16,21 @@ from ensemble_torch._arrays import Array, Either, library
 def narrowed(samples: Any, temperature: Any, mean: Any = None, least: Any = None) -> Any:
     """mean + temperature × (sample − mean). The mean is by default that of the samples.
 
-    A mean below `least` is then raised to it. No expected reward can lie below all rewards, and an
-    arm that seems to would lose for ever to one that is known to pay the least.
+    A mean below the `least` reward so far is raised towards it, by at most the samples' deviation.
+    Otherwise a doubtful action would lose for ever to one that is known to pay just that.
     """
     if isinstance(temperature, float) and temperature == 1:
         return samples
-    mean = samples.sum(-2)[..., None, :] / samples.shape[-2] if mean is None else mean
-    centre = mean if least is None else library(mean).maximum(mean, least)
-    return centre + temperature * (samples - mean)
+    mean = _mean(samples) if mean is None else mean
+    deviations = samples - mean
+    if least is not None:
+        arrays = library(mean)
+        mean = arrays.minimum(arrays.maximum(mean, least), mean + _mean(deviations**2) ** 0.5)
+    return mean + temperature * deviations
+
+
+def _mean(samples: Any) -> Any:
+    return samples.sum(-2)[..., None, :] / samples.shape[-2]
 
 
 def explore(scores: Either, exploring: Either) -> Either:
@@ -75,13 +82,12 @@ def ranking(scores: Array, uniform: Array) -> Array:
 
 
 def clear_favourites(samples: Array, margin: float) -> list[int] | None:
-    """Each of (samples, actions) scores' best action; None if any has a second within this share.
+    """Each of (samples, actions) scores' best action; None if any has a second within the margin.
 
     Ties are rare, and looking for them takes a fifth of the time that sharing them does.
     """
     (count, actions), favourites, flat = samples.shape, samples.argmax(1), samples.ravel()
-    best = flat[favourites + np.arange(0, len(flat), actions)]
-    best -= margin * abs(best)
+    best = flat[favourites + np.arange(0, len(flat), actions)] - margin
     return favourites.tolist() if np.count_nonzero(best.repeat(actions) <= flat) == count else None
 
 

@@ -85,7 +85,8 @@ class Chooser(Stateful):
         samples, epsilon = self._samples_and_epsilon(seen, False)
         draws, ties = self.agent.random.numpy.random((1, 2)), self.agent.ties
         is_plain = not epsilon and seen.members is None
-        if is_plain and (votes := choice.clear_favourites(seen.masked(samples)[0], ROUNDING)):
+        margin = 0.0 if seen.candidates is None else ROUNDING * float(abs(samples).max())
+        if is_plain and (votes := choice.clear_favourites(seen.masked(samples)[0], margin)):
             ties.numpy.random()  # A batch would draw it.
             action = votes[member := int(draws.item(0) * len(votes))]
             return action, votes.count(action) / len(votes), member

@@ -57,11 +57,12 @@ class Health(Stateful):
     """Rewards before the members' spread is held against them."""
 
     def __init__(self, agent: Agent) -> None:
-        self.user_units = self.has_doubt = self.is_inflated = False
+        self.user_units = self.has_doubt = self.may_search = False
         if isinstance(agent, ModelAgent):
             draws, self.user_units = agent.model.randomness.draws, agent.model.user_units
             self.has_doubt = agent.members > 1 or isinstance(agent, Sampler)
-            self.is_inflated = max(draws.perturbation_scale, draws.prior_scale or 0) > 1
+            is_inflated = max(draws.perturbation_scale, draws.prior_scale or 0) > 1
+            self.may_search = not is_inflated and agent.model.loss.retention == 1  # It must end.
         self.covered = 0.0, 0.0
         """Of the checks, faded: those whose reward was in the 90% predictive interval, and all."""
         self.checks: list[tuple[float, float, float]] = []
@@ -151,7 +152,7 @@ class Health(Stateful):
             sign = "members agree, yet errors are far beyond their spread"
             return self._once("the ensemble has collapsed", sign)
         # Doubt that long stays far above the noise is the prior's: it expects rewards yet to come.
-        if spread > 5 * noise and not self.is_inflated and _SEARCHING not in self.warned:
+        if spread > 5 * noise and self.may_search and _SEARCHING not in self.warned:
             self.warned.append(_SEARCHING)
         is_swamped = 0 < variation < min(2 * spread, math.hypot(spread, noise) / 3)
         if is_swamped and _SEARCHING not in self.warned:

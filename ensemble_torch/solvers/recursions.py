@@ -45,6 +45,8 @@ class Potter(Stateful):
 
     def restored(self) -> None:
         width = self.state.shape[2]
+        if self.state.stride(2) != 1:  # A file's layout would round differently.
+            self.state = self.state.mT.contiguous().mT
         self.root = self.state[..., :width]
         self.solutions = self.state[..., width:].permute(0, 3, 1, 2)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ensemble_torch as et
+from ensemble_torch.agents.choice import narrowed
 from ensemble_torch.tuning.constants import Constants
 
 HEADS = {"linear": et.LinearHead, "mlp": lambda features, arms: et.MLPHead(features, arms, (8,))}
@@ -198,13 +199,17 @@ def test_an_arm_that_always_pays_the_same_says_nothing_of_the_others_slopes(monk
     assert with_room > 5 > 2 > hoped_for_effect()
 
 
-def test_a_doubtful_arm_is_tried_beside_one_that_is_known_to_pay_the_least():
-    """Arm 0 pays 0. Arm 1's line falls to 0 where its rows end, and runs on far below."""
-    x, arm = np.linspace(0, 1, 256)[:, None], np.arange(256) % 2
-    x[arm == 0] *= 3
-    agent = et.EnsembleSampling(et.LinearHead(1, 2), 400, seed=0)
-    agent.fit(x, arm, arm * (x[:, 0] < 0.5) * 1.0)
-    members = agent.predict([2.5])
-    assert (members[:, 1] < members[:, 0]).all()
-    assert abs(agent.probabilities([2.5])[1] - 0.5) < 0.2
-    assert agent.probabilities([0.1])[1] == 1
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_a_doubtful_mean_is_raised_towards_the_least_reward_and_a_sure_one_is_not(kind):
+    # Their means and deviations are 0 ± 0, −0.2 ± 0.3, −0.5 ± 0.1 and 1 ± 0.5.
+    members = kind([[0, 0.1, -0.4, 1.5], [0, -0.5, -0.6, 0.5]])
+    scores = narrowed(members, 0.1, least=kind([0.0]))
+    np.testing.assert_allclose(scores, [[0, 0.03, -0.39, 1.05], [0, -0.03, -0.41, 0.95]], atol=1e-6)
+
+
+def test_rewards_that_keep_falling_leave_the_ranking_alone():
+    agent, rng = et.EnsembleSampling(et.LinearHead(1, 2), seed=0), np.random.default_rng(0)
+    x, arm = np.linspace(0, 3, 256)[:, None], np.arange(256) % 2
+    agent.fit(x, arm, -x[:, 0] - 0.5 * arm + rng.normal(0, 0.1, 256))
+    assert agent.predict([4.0]).max() < agent._model.tuner.least
+    assert agent.probabilities([4.0]).tolist() == [1, 0]
