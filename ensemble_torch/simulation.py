@@ -119,7 +119,10 @@ def simulate(
     *,
     progress: bool = False,
 ) -> Result:
-    """Plays all the runs at once, in memory, and writes nothing. `progress` shows a bar."""
+    """Plays all the runs at once, in memory, and writes nothing. `progress` shows a bar.
+
+    An online agent is played in fresh copies as it was first built, with no added or retired arms.
+    """
     streams = Streams(_checks.whole("seed", seed, 0), _checks.device(device))
     simulation = Simulation(environment, agent, runs, streams, delay)
     counted: Iterable[int] = range(1, _checks.whole("steps", steps) + 1)

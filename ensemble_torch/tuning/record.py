@@ -92,9 +92,15 @@ def find_temperature(parameters: Tensor, constants: Constants) -> Tensor:
 
 
 def arm_temperatures(record: Record, temperature: Tensor, constants: Constants) -> Tensor:
-    """(runs, outputs): more for an arm with less than its even share of the plays, up to 1."""
-    even_share = (record.plays.sum(1, keepdim=True) + 1) / record.plays.shape[1]
-    shortfall = torch.log(even_share / (record.plays + 1)).clamp(min=0)
+    """(runs, outputs): more for an arm with less than its even share of the plays, up to 1.
+
+    Among very many arms that share is too few plays to settle anything. So an arm is also owed the
+    root of all the plays, once a typical row's arm has had as many.
+    """
+    total, plays = record.plays.sum(1, keepdim=True) + 1, record.plays + 1
+    typical = record.plays.square().sum(1, keepdim=True) / total
+    owed = torch.maximum(total / plays.shape[1], torch.minimum(typical, total.sqrt()))
+    shortfall = torch.log(owed / plays).clamp(min=0)
     return (temperature * (1 + constants.neglect * shortfall)).clamp(max=1)
 
 

@@ -1,6 +1,6 @@
 """A web service of two workers and one learner, which survives crashes and is judged by its log.
 
-Run it with `python experiments/examples/service.py`. docs/service.md explains the design.
+Run it with `python experiments/examples/service.py`. docs/saving.md explains the design.
 `Worker` and `Learner` are the parts to copy. The rest stands in for your servers and visitors.
 """
 

@@ -119,3 +119,9 @@ def test_the_predictive_coverage_is_nine_in_ten_unless_the_noise_is_wrong(noise_
             agent.observe(x, np.zeros(64), noisy(x[:, 0], rng.normal(size=64)))
         found.append(agent.diagnostics()["predictive_coverage"])
     assert (abs(np.mean(found) - 0.9) < 4 * np.std(found, ddof=1) / 8**0.5) == (noise_std != 1)
+
+
+def test_a_wide_prior_that_is_forgotten_back_to_is_no_search():
+    head = et.LinearHead(4, 3, prior_cov=1e4)
+    agent = et.EnsembleSampling(head, noise_std=1.0, seed=0, forgetting=0.3)
+    assert any("without learning" in str(w.message) for w in warnings_of(agent, noisy, 520))

@@ -325,3 +325,14 @@ if __name__ == "__main__":
             agent.save(FIXTURES / f"{name}.safetensors")
             expected = {key: np.round(v, 5).tolist() for key, v in behaviour(agent).items()}
             (FIXTURES / f"{name}.json").write_text(json.dumps(expected) + "\n")
+
+
+def test_it_goes_on_bit_for_bit_after_a_new_arm_has_narrowed_the_last_layer(tmp_path):
+    agent, x = et.EnsembleSampling(et.MLPHead(80, 2, (4,)), seed=0), np.eye(80)[:8]
+    agent.add_arm()
+    agent.observe(x, np.arange(8) % 3, np.arange(8.0))
+    agent.save(tmp_path / "agent")
+    twin = et.load(tmp_path / "agent")
+    for each in (agent, twin):
+        each.observe(x[0], 0, 1.0)
+    assert torch.equal(agent.predict(x[1]), twin.predict(x[1]))

@@ -13,8 +13,7 @@ import ensemble_torch as et
 from ensemble_torch.model import draws
 from ensemble_torch.solvers import ClosedForm, LastLayer, closed_form
 from ensemble_torch.solvers.exact import ExactSolver
-from ensemble_torch.tuning import priors
-from ensemble_torch.tuning.evidence import Evidence
+from ensemble_torch.tuning import evidence, priors
 from ensemble_torch.tuning.schedule import refits_in
 
 PROBE = np.random.default_rng(1).normal(size=(4, 3)) * [1, 10, 1] + [0, 100, 0]
@@ -124,8 +123,8 @@ def covariance_errors(members, redraws):
     x, arm = PROBE[[0, 1, 0, 0]], np.array([0, 0, 1, 2])
     (mean,), (cov,) = reference.predict(x, arm)
     model, (blocks, repeats), moments = agent._model, agent._model.solver.condensed(0), []
-    evidence = Evidence.of(blocks, model.likelihood.std)
-    posterior = priors.posterior(evidence, model.tuner.prior, model.solver.groups(4))
+    rows = evidence.Evidence.of(blocks, model.likelihood.std)
+    posterior = priors.posterior(rows, model.tuner.prior, model.solver.groups(4))
     for _ in range(redraws):
         model.solver.redraw(posterior, repeats)
         deviations = agent.predict(x)[range(4), :, arm].numpy() - mean[:, None]
@@ -180,3 +179,11 @@ def test_clicks_between_refits_narrow_the_members_as_laplace_says(monkeypatch):
     assert error() < 4
     plant(monkeypatch, ExactSolver, "add", "rsqrt()", "reciprocal()")
     assert error() > 8
+
+
+def test_arms_with_few_rows_or_none_are_solved_in_blocks_of_their_own(monkeypatch):
+    monkeypatch.setattr(evidence, "_CHEAP", 0)
+    head = et.MLPHead(3, 3, (12,))
+    *_, (agent, _) = side_by_side(head, 24)
+    assert len(agent._model.solver.condensed(0)[0]) == 3
+    assert largest_gap(head, 48) < 1e-5
