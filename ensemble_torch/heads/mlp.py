@@ -26,8 +26,8 @@ class MLPHead(Head):
 
     `activation` is "relu", "leaky-relu" or "tanh". By default each layer's prior is scaled to its
     width. `prior_mean` and `prior_cov` instead give every weight one mean and one variance, in
-    the user's units, and so need the agent's `noise_std` or the Bernoulli likelihood. Each layer has
-    a bias, unless you give both `bias=False` and `noise_std` or a prior.
+    the user's units, and so need the agent's `noise_std` or the Bernoulli likelihood. Each layer
+    has a bias, unless you give both `bias=False` and `noise_std` or a prior.
     """
 
     transient = ("only_layer",)

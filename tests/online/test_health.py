@@ -123,5 +123,5 @@ def test_the_predictive_coverage_is_nine_in_ten_unless_the_noise_is_wrong(noise_
 
 def test_a_wide_prior_that_is_forgotten_back_to_is_no_search():
     head = et.LinearHead(4, 3, prior_cov=1e4)
-    agent = et.EnsembleSampling(head, noise_std=1.0, seed=0, forgetting=0.3)
-    assert any("without learning" in str(w.message) for w in warnings_of(agent, noisy, 520))
+    agent = et.EnsembleSampling(head, noise_std=1.0, seed=0, forgetting=0.6)
+    assert any("without learning" in str(w.message) for w in warnings_of(agent, noisy))

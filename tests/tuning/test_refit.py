@@ -183,7 +183,7 @@ def test_clicks_between_refits_narrow_the_members_as_laplace_says(monkeypatch):
 
 def test_arms_with_few_rows_or_none_are_solved_in_blocks_of_their_own(monkeypatch):
     monkeypatch.setattr(evidence, "_CHEAP", 0)
-    head = et.MLPHead(3, 3, (12,))
-    *_, (agent, _) = side_by_side(head, 24)
+    head = et.MLPHead(3, 3, (40,))
+    *_, (agent, _) = side_by_side(head, 80)
     assert len(agent._model.solver.condensed(0)[0]) == 3
-    assert largest_gap(head, 48) < 1e-5
+    assert largest_gap(head, 80) < 1e-5
