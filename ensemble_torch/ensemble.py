@@ -98,7 +98,8 @@ class Ensemble(Stateful):
         self.solver.start(self.loss, streams.open("replay"))
         self.tuner = Tuner(self.loss, self.solver) if tuning else None
 
-        self.refits = self.solver.refreshes or (schedule.REFITS if tuning else 0)
+        usual = schedule.EXACT_REFITS if is_exact else schedule.REFITS
+        self.refits = self.solver.refreshes or (usual if tuning else 0)
         self.count, self.recent = 0, Buffer(limit=8)
         self.takes_arrays = self._takes_arrays() and not family
         """Whether `outputs`, and `learn` for one row, also take NumPy arrays, which are quicker."""

@@ -19,6 +19,7 @@ from ensemble_torch.solvers.recursions import Potter
 from ensemble_torch.tuning.evidence import Block, condense, cross_products
 from ensemble_torch.tuning.posterior import inverse_root
 from ensemble_torch.tuning.priors import main_directions
+from ensemble_torch.tuning.schedule import EXACT_REFITS
 
 _RATE = 0.02
 _CHUNK = 2**20  # Numbers in the features that a refit holds at once.
@@ -55,7 +56,7 @@ class LastLayer(ExactSolver):
         decay: bool = True,
         autograd: bool = False,
         capacity: int = CAPACITY,
-        refreshes: int = 4,
+        refreshes: int = EXACT_REFITS,
     ) -> None:
         settings = learning_rate, batch_size, steps, interval, decay, autograd
         network = Adam(*settings, capacity=capacity)

@@ -1,7 +1,7 @@
 """When a model is refitted."""
 
-REFITS = 8
-"""Refits for each doubling of the rows."""
+REFITS, EXACT_REFITS = 8, 4
+"""Refits for each doubling of the rows. An exact solver's cost more, and it needs fewer."""
 LARGE_BATCH = 128
 """From this many rows on, a batch does less work than its rows would one at a time."""
 REFITS_IN_A_BATCH = 2
