@@ -79,7 +79,7 @@ class Tuner(Stateful):
 
         # Find how far `act` is to explore.
         self.restored()
-        self.temperature = record.find_temperature(parameters, constants)
+        self.temperature = record.find_temperature(self.record, parameters, constants)
         self.arm_temperatures = record.arm_temperatures(self.record, self.temperature, constants)
         if loss.head.features and self.scaler.scales_rewards:  # Only a context can hide a prize.
             prize = record.hidden_prize(self.record, count, constants) / self.scaler.unit()

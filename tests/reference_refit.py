@@ -107,6 +107,7 @@ class Reference:
         given_shared = np.linalg.inv(np.linalg.inv(cov)[len(group) :, len(group) :])
         learned = (1 - np.diag(given_shared) / prior[len(group) :]).reshape(self.arms, -1).sum(1)
         self.temperature = 0.7 * max(1, np.average(learned, 0, self.plays)) ** (-1 / 3)
+        self.temperature = max(self.temperature, 48 / (48 + self.plays.sum()))
         total = self.plays.sum() + 1
         owed = max(total / self.arms, min(self.plays @ self.plays / total, total**0.5))
         shortfall = np.log(owed / (self.plays + 1)).clip(0)

@@ -10,23 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from ensemble_torch._arrays import Array, Either, library
+from ensemble_torch._arrays import Array, Either, clamp, library
 
 
 def narrowed(samples: Any, temperature: Any, mean: Any = None, least: Any = None) -> Any:
     """mean + temperature × (sample − mean). The mean is by default that of the samples.
 
-    A mean below the `least` reward so far is raised towards it, by at most the samples' deviation.
-    Otherwise a doubtful action would lose for ever to one that is known to pay just that.
+    A mean below the `least` reward so far is an extrapolation, which only a play can correct. So it
+    is raised towards that, by a share of the samples' deviation, which the temperature gains too.
     """
     if isinstance(temperature, float) and temperature == 1:
         return samples
     mean = _mean(samples) if mean is None else mean
     deviations = samples - mean
-    if least is not None:
-        arrays = library(mean)
-        mean = arrays.minimum(arrays.maximum(mean, least), mean + _mean(deviations**2) ** 0.5)
-    return mean + temperature * deviations
+    if least is None:
+        return mean + temperature * deviations
+    spread = _mean(deviations * deviations) ** 0.5
+    share = clamp((least - mean) / (spread + 1e-300), 0, 1)
+    return mean + share * spread + (temperature + share) * deviations
 
 
 def _mean(samples: Any) -> Any:

@@ -60,6 +60,9 @@ class Constants:
     temperature: float = 0.7
     """Over the cube root of the parameters that an arm fits. Thompson sampling explores every
     uncertain direction, which is too much where there are many."""
+    warm_up: float = 48.0
+    """The temperature's floor falls from 1, and has halved after this many rows. An arm that is
+    narrowed too soon sees only the contexts where it first did well, and learns only those."""
     assumed_parameters: float = 12.0
     """For a solver that cannot count them."""
     neglect: float = 0.5

@@ -86,9 +86,10 @@ def find_trust(record: Record, constants: Constants) -> Tensor:
     return torch.stack([*map(torch.mul, weights, constants.hidden_variances)]).sum(0)
 
 
-def find_temperature(parameters: Tensor, constants: Constants) -> Tensor:
+def find_temperature(record: Record, parameters: Tensor, constants: Constants) -> Tensor:
     """For the (runs, 1) effective number of parameters that an arm fits."""
-    return constants.temperature * parameters.clamp(min=1) ** (-1 / 3)
+    floor = constants.warm_up / (constants.warm_up + record.plays.sum(1, keepdim=True))
+    return torch.maximum(constants.temperature * parameters.clamp(min=1) ** (-1 / 3), floor)
 
 
 def arm_temperatures(record: Record, temperature: Tensor, constants: Constants) -> Tensor:

@@ -19,5 +19,6 @@ ABLATIONS = {
     "no-clipping": _with(company=math.inf, code_distance=math.inf),
     "no-neglect": _with(neglect=0.0),
     "no-room": _with(unexplained=0.0),
+    "no-warm-up": _with(warm_up=0.0),
     "no-prize": _with(prize=0.0),
 }

@@ -448,7 +448,7 @@ def test_a_trained_backbone_learns_whatever_the_size_of_its_outputs():
     labels = torch.arange(200) % 4
     x = 50 + 20 * (normal(200, 16) + 3 * torch.eye(4)[labels].repeat(1, 4))
     head = et.BackboneHead(lambda: perceptron()[:3], 16, 4, trained=True)
-    result = et.simulate(Classification(x, labels), et.agents.ES(head=head), 200, 4)
+    result = et.simulate(Classification(x, labels), et.agents.ES(head=head), 200, 6)
     assert result.regret + 3 * result.regret_se < 0.75 * 200 / 2
 
 

@@ -200,11 +200,11 @@ def test_an_arm_that_always_pays_the_same_says_nothing_of_the_others_slopes(monk
 
 
 @pytest.mark.parametrize("kind", [np.array, torch.tensor])
-def test_a_doubtful_mean_is_raised_towards_the_least_reward_and_a_sure_one_is_not(kind):
+def test_a_mean_below_the_least_reward_is_raised_and_narrowed_less(kind):
     # Their means and deviations are 0 ± 0, −0.2 ± 0.3, −0.5 ± 0.1 and 1 ± 0.5.
-    members = kind([[0, 0.1, -0.4, 1.5], [0, -0.5, -0.6, 0.5]])
+    members = kind(np.array([[0, 0.1, -0.4, 1.5], [0, -0.5, -0.6, 0.5]]))
     scores = narrowed(members, 0.1, least=kind([0.0]))
-    np.testing.assert_allclose(scores, [[0, 0.03, -0.39, 1.05], [0, -0.03, -0.41, 0.95]], atol=1e-6)
+    np.testing.assert_allclose(scores, [[0, 0.23, -0.29, 1.05], [0, -0.23, -0.51, 0.95]], atol=1e-6)
 
 
 def test_rewards_that_keep_falling_leave_the_ranking_alone():
@@ -213,3 +213,20 @@ def test_rewards_that_keep_falling_leave_the_ranking_alone():
     agent.fit(x, arm, -x[:, 0] - 0.5 * arm + rng.normal(0, 0.1, 256))
     assert agent.predict([4.0]).max() < agent._model.tuner.least
     assert agent.probabilities([4.0]).tolist() == [1, 0]
+
+
+class Folded(et.environments.Environment):
+    """Each arm pays an input's absolute value, of which a line fits either half exactly."""
+
+    task, noise_std = et.Task(features=3, actions=3), 0.1
+
+    def next_round(self):
+        x = self.random.normal(self.runs, 3)
+        return et.environments.Round(x, x.abs())
+
+
+def test_few_runs_learn_only_the_half_of_a_fold_that_they_saw_first():
+    curve = et.simulate(Folded(), et.agents.ES(head="mlp"), 512, 16).curve.set_index("step")
+    late = curve.iloc[-1].regret - curve.loc[384:].iloc[0].regret
+    # A run in which one arm has only one half loses about 13 in those steps.
+    assert late < 13 / 4

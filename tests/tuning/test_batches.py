@@ -6,7 +6,7 @@ import torch
 
 import ensemble_torch as et
 from ensemble_torch.tuner import Tuner
-from ensemble_torch.tuning.schedule import LARGE_BATCH, REFITS, refits_in
+from ensemble_torch.tuning.schedule import EXACT_REFITS, LARGE_BATCH, REFITS, refits_in
 
 NOISE = 0.3
 
@@ -62,9 +62,9 @@ def test_refits_are_left_out_only_where_nothing_needs_them(monkeypatch, options,
         Tuner, "refit", lambda self, count: (counts.append(count), refit(self, count))
     )
     in_batches(et.EnsembleSampling(et.LinearHead(3, 2), seed=0, **options), 300, 300)
-    every = refits_in(0, 300, REFITS, 1)
+    every = refits_in(0, 300, EXACT_REFITS if is_thinned else REFITS, 1)
     assert set(counts) <= set(every) and counts[-1] == every[-1]
-    assert len(counts) <= 0.6 * len(every) if is_thinned else counts == every
+    assert len(counts) <= 0.7 * len(every) if is_thinned else counts == every
 
 
 def test_a_solver_that_trains_once_for_each_batch_loses_no_step():

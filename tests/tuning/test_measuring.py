@@ -60,15 +60,15 @@ def test_errors_are_those_on_rows_not_yet_learned():
 
 
 def test_the_sum_of_errors_is_that_of_one_row_at_a_time():
-    agent, (x, arms, paid) = make("linear", prior_scale=0, perturbation_scale=0), log(288)
+    agent, (x, arms, paid) = make("linear", prior_scale=0, perturbation_scale=0), log(320)
     agent.observe(x[:256], arms[:256], paid[:256])
     model, expected = agent._model, np.zeros(2)
-    faded = model.tuner.record.errors * (256 / 288) ** Constants.recency
+    faded = model.tuner.record.errors * (256 / 320) ** Constants.recency
     for row, arm, reward in zip(x[256:], arms[256:], paid[256:], strict=True):
         spread = model.embed(torch.tensor(row)[None, None]) @ model.solver.recursion.root[:, arm]
         doubt = (spread.square().sum() / model.likelihood.std[0, arm] ** 2).item()
         expected[arm] += (reward - agent.predict(row)[0, arm].item()) ** 2 / (1 + doubt)
-        agent.observe(row, arm, reward)  # Row 288 is the next refit.
+        agent.observe(row, arm, reward)  # Row 320 is the next refit.
     assert (model.tuner.record.errors - faded)[0].tolist() == pytest.approx(expected)
 
 
@@ -119,21 +119,21 @@ def test_fit_on_logged_clicks_does_not_learn_their_noise():
         agent = et.EnsembleSampling(et.MLPHead(10, 2), seed=seed).fit(x, arms, clicks)
         return np.sqrt(np.square(agent.predict(x).mean(1).numpy() - rates).mean()) / rates.std()
 
-    ratios = np.array([errors(seed) for seed in range(4)])
-    assert ratios.mean() + 4 * ratios.std(ddof=1) / 2 < 1
+    ratios = np.array([errors(seed) for seed in range(6)])
+    assert ratios.mean() + 4 * ratios.std(ddof=1) / 6**0.5 < 1
 
 
 def test_the_members_mean_is_the_posteriors_and_they_are_drawn_afresh():
     agent, still = make("linear"), make("linear", prior_scale=0, perturbation_scale=0)
     for each in (agent, still):
-        each.observe(*log(70))
+        each.observe(*log(78))
     torch.testing.assert_close(
         agent.predict(PROBE).mean(1), still.predict(PROBE)[:, 0], atol=1e-5, rtol=0
     )
     before = agent.anchors
     agent.observe(*log(1))
     assert torch.equal(agent.anchors, before)
-    agent.observe(*log(1))  # Row 72 is a refit.
+    agent.observe(*log(1))  # Row 80 is a refit.
     assert (agent.anchors[:, -2:] != before[:, -2:]).all()
 
 

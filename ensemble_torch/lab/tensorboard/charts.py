@@ -78,7 +78,7 @@ _CHARTS = {
     "temperature": (
         "3 ensemble/temperature",
         "The share of the members' spread that the agent explores with. If the agent chooses it, a "
-        "healthy one falls from 0.7 as the model fits more parameters.",
+        "healthy one falls from 1 as the model fits more parameters.",
     ),
     "rewards_clipped": (
         "3 ensemble/rewards clipped",
