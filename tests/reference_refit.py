@@ -119,7 +119,9 @@ class Reference:
         others = np.delete(self.high, leads.argmax()).max()
         gap = max(leads.max() - others, 0) if np.isfinite([leads.max(), others]).all() else 0
         prize = 10 * gap / (1 + (len(self.x) / 400) ** 2) / unit / noise**0.5
-        self.arm_temperatures = (self.temperature * (1 + shortfall / 2)).clip(prize, prize.clip(1))
+        usual = (self.temperature * (1 + shortfall / 2)).clip(0, 1)
+        untried = self.temperature * (1 + max(np.log(total / self.arms), 0) / 2) * (self.plays == 0)
+        self.arm_temperatures = np.max([usual, untried, prize], 0)
 
         # 6. The posteriors. Each member is a draw from that of its network.
         self.last = SimpleNamespace(

@@ -96,13 +96,18 @@ def arm_temperatures(record: Record, temperature: Tensor, constants: Constants) 
     """(runs, outputs): more for an arm with less than its even share of the plays, up to 1.
 
     Among very many arms that share is too few plays to settle anything. So an arm is also owed the
-    root of all the plays, once a typical row's arm has had as many.
+    root of all the plays, once a typical row's arm has had as many. An untried arm may pass 1, as
+    only the guess of a Gaussian tail speaks against it.
     """
-    total, plays = record.plays.sum(1, keepdim=True) + 1, record.plays + 1
-    typical = record.plays.square().sum(1, keepdim=True) / total
-    owed = torch.maximum(total / plays.shape[1], torch.minimum(typical, total.sqrt()))
-    shortfall = torch.log(owed / plays).clamp(min=0)
-    return (temperature * (1 + constants.neglect * shortfall)).clamp(max=1)
+
+    def raised(owed: Tensor) -> Tensor:
+        shortfall = torch.log(owed / (record.plays + 1)).clamp(min=0)
+        return temperature * (1 + constants.neglect * shortfall)
+
+    total = record.plays.sum(1, keepdim=True) + 1
+    even, typical = total / record.plays.shape[1], record.plays.square().sum(1, True) / total
+    usual = raised(torch.maximum(even, torch.minimum(typical, total.sqrt()))).clamp(max=1)
+    return torch.maximum(usual, raised(even) * (record.plays == 0))
 
 
 def least_reward(record: Record) -> Tensor:

@@ -230,3 +230,11 @@ def test_few_runs_learn_only_the_half_of_a_fold_that_they_saw_first():
     late = curve.iloc[-1].regret - curve.loc[384:].iloc[0].regret
     # A run in which one arm has only one half loses about 13 in those steps.
     assert late < 13 / 4
+
+
+def test_an_untried_arm_is_tried_though_the_prior_puts_it_far_behind():
+    rng, agent = np.random.default_rng(0), et.EnsembleSampling(et.LinearHead(0, 40), 400, seed=0)
+    values, arm = np.r_[rng.normal(size=38), 4], np.arange(2048) % 39
+    agent.fit(np.empty((2048, 0)), arm, values[arm] + rng.normal(size=2048))
+    members = agent.predict()
+    assert (members.argmax(1) == 39).double().mean() < 0.01 < 0.03 < agent.probabilities()[39]
