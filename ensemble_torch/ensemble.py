@@ -120,6 +120,8 @@ class Ensemble(Stateful):
 
     def to_reward(self, outputs: Tensor) -> Tensor:
         """Float64 expected rewards for outputs of shape (runs, ...)."""
+        if self.user_units and self.likelihood.squared_error:
+            return cast(outputs, torch.float64)
         flat = cast(outputs, torch.float64).reshape(self.runs, 1, -1)
         return self.scaler.to_reward(self.likelihood.mean(flat)).reshape(outputs.shape)
 

@@ -1,5 +1,6 @@
 """From an observation to an agent's choices and their exact probabilities."""
 
+import math
 import os
 import secrets
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy import vdot
 from torch import Tensor
 
 from ensemble_torch._arrays import Array, as_array
@@ -83,13 +85,17 @@ class Chooser(Stateful):
         self._own_the_streams()
         self._begin(1)
         samples, epsilon = self._samples_and_epsilon(seen, False)
-        draws, ties = self.agent.random.numpy.random((1, 2)), self.agent.ties
-        is_plain = not epsilon and seen.members is None
-        margin = 0.0 if seen.candidates is None else ROUNDING * float(abs(samples).max())
-        if is_plain and (votes := choice.clear_favourites(seen.masked(samples)[0], margin)):
+        uniform, ties = self.agent.random.numpy.random, self.agent.ties
+        turn, exploring = uniform(), uniform()
+        size = 0.0 if seen.candidates is None else math.sqrt(vdot(samples, samples) / samples.size)
+        is_plain = not epsilon and seen.members is None and size < math.inf
+        if is_plain and (
+            votes := choice.clear_favourites(seen.masked(samples)[0], ROUNDING * size)
+        ):
             ties.numpy.random()  # A batch would draw it.
-            action = votes[member := int(draws.item(0) * len(votes))]
+            action = votes[member := int(turn * len(votes))]
             return action, votes.count(action) / len(votes), member
+        draws = np.array([[turn, exploring]])
         ranking, chances, members = _rank(samples, seen, 1, draws, epsilon, ties)
         return ranking.item(), chances.item(), members.item()
 

@@ -48,10 +48,9 @@ class Observation(NamedTuple):
 
     def row(self, action: int) -> Array:
         """`played`, for one action in a batch of one."""
-        parts = [] if self.candidates is None else [self.candidates[0, action]]
-        return np.concatenate(
-            parts + ([] if self.context is None else [self.context[0]]), dtype=float
-        )
+        if self.candidates is not None and self.context is not None:
+            return np.concatenate([self.candidates[0, action], self.context[0]])
+        return (self.x[0] if self.candidates is None else self.candidates[0, action]).astype(float)
 
     def chunks(self, rows: int) -> Iterator["Observation"]:
         if 0 < self.rows <= rows:

@@ -106,7 +106,8 @@ class ExactSolver(Solver):
     def outputs(self, x: Tensor, member: Tensor | None = None) -> Tensor:
         solutions, phi = self.recursion.solutions, self._phi(x)
         if self.networks == 1:
-            return linear_outputs(pick({"all": solutions}, member)["all"], phi)
+            own = solutions if member is None else pick({"all": solutions}, member)["all"]
+            return linear_outputs(own, phi)
         return pick({"all": self.by_member(linear_outputs(solutions, phi))}, member)["all"]
 
     def member(self, index: int) -> tuple[Weights, Callable[[Weights, Tensor], Tensor]]:
