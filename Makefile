@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/ensemble-torch demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
