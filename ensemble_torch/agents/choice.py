@@ -18,6 +18,8 @@ def narrowed(samples: Any, temperature: Any, mean: Any = None, least: Any = None
 
     A mean below the `least` reward so far is an extrapolation, which only a play can correct. So it
     is raised towards that, by a share of the samples' deviation, which the temperature gains too.
+    Arms, which have a temperature each, get at most 1 between them: where most arms pay the least
+    reward, half of those lie below it by chance. A candidate's score ignores the other candidates.
     """
     if isinstance(temperature, float) and temperature == 1:
         return samples
@@ -27,6 +29,8 @@ def narrowed(samples: Any, temperature: Any, mean: Any = None, least: Any = None
         return mean + temperature * deviations
     spread = _mean(deviations * deviations) ** 0.5
     share = clamp((least - mean) / (spread + 1e-300), 0, 1)
+    if temperature.shape[-1] > 1:
+        share = share / clamp(share.sum(-1)[..., None], 1, math.inf)
     return mean + share * spread + (temperature + share) * deviations
 
 

@@ -203,8 +203,12 @@ def test_an_arm_that_always_pays_the_same_says_nothing_of_the_others_slopes(monk
 def test_a_mean_below_the_least_reward_is_raised_and_narrowed_less(kind):
     # Their means and deviations are 0 ± 0, −0.2 ± 0.3, −0.5 ± 0.1 and 1 ± 0.5.
     members = kind(np.array([[0, 0.1, -0.4, 1.5], [0, -0.5, -0.6, 0.5]]))
-    scores = narrowed(members, 0.1, least=kind([0.0]))
-    np.testing.assert_allclose(scores, [[0, 0.23, -0.29, 1.05], [0, -0.23, -0.51, 0.95]], atol=1e-6)
+    candidates = narrowed(members, kind([0.1]), least=kind([0.0]))
+    expected = [[0, 0.23, -0.29, 1.05], [0, -0.23, -0.51, 0.95]]
+    np.testing.assert_allclose(candidates, expected, atol=1e-6)
+    # Arms scale those shares, of ⅔ and 1, to 0.4 and 0.6.
+    arms = narrowed(members, kind([0.1] * 4), least=kind([0.0]))
+    np.testing.assert_allclose(arms, [[0, 0.07, -0.37, 1.05], [0, -0.23, -0.51, 0.95]], atol=1e-6)
 
 
 def test_rewards_that_keep_falling_leave_the_ranking_alone():
