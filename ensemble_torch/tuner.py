@@ -57,6 +57,7 @@ class Tuner(Stateful):
         self.summary = scales.summarise(self.summary, table, loss.retention, constants)
         remembered = min(count, scales.horizon(loss.retention, constants.negligible))
         found, variance = scales.find_scales(self.summary, remembered, constants)
+        found = scales.share_scales(found, loss.head._channels)
 
         # Measure the model, in its old scales, on the rows that the last refit had not seen.
         reward, rows = table[..., -1], self.scaler.stored_rows(table, arm, noise)

@@ -64,12 +64,14 @@ class Head(Stateful, Described, ABC):
 
     _saved = {}
     transient: ClassVar[tuple[str, ...]] = ("_has_prior", "_has_intercept", "_arm_names")
-    transient += ("_context", "_layouts", "_is_users_network", "_untrained", "_pretrained")
+    transient += ("_context", "_layouts", "_channels")
+    transient += ("_is_users_network", "_untrained", "_pretrained")
     _has_prior = False  # Whether the user gave a prior, in their own units.
     _has_intercept = False  # Whether the last column of `last_hidden` is a constant.
     _arm_names: list[Any] | None = None
     _context = 0
     _layouts: Sequence[Layout] = ()  # Of x and any context, where a user's module takes them.
+    _channels: Sequence[Tensor] = ()  # The encoded columns of each channel of an image.
     _is_users_network = False  # Its `last_hidden` may then be very wide, or have no `per_arm`.
     _untrained: tuple[str, ...] = ()  # The weights that no gradient reaches.
     _pretrained: tuple[str, ...] = ()  # Those that steps at the usual rate would spoil.

@@ -108,6 +108,26 @@ def require_finite_at_the_centre(module: UserModule) -> None:
         )
 
 
+def image_channels(module: UserModule, rows: Tensor) -> list[Tensor]:
+    """The columns of each channel that a 2-D or 3-D convolution takes straight from a row."""
+    twin, channels = module.copy_of_module(), []
+    is_real = torch.cat([torch.from_numpy(layout.is_real) for layout in module.layouts])
+    # A value for each column, which tells where it has gone however the module rearranges a row.
+    marks = (torch.arange(len(is_real), dtype=torch.float32) + 0.5) / len(is_real)
+
+    def note(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        for image in inputs[0].transpose(0, 1).cpu() if inputs else ():
+            if torch.isin(image, marks).all():
+                channels.append(torch.searchsorted(marks, image.unique().float()))
+
+    layers = [layer for layer in twin.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d)]
+    for layer in layers:
+        layer.register_forward_pre_hook(note)
+    if layers:
+        module.try_rows(marks.where(is_real, rows[:1]), twin)
+    return channels
+
+
 def last_linear(module: UserModule, rows: Tensor) -> tuple[str | None, tuple[str, ...]]:
     """The name of the last `nn.Linear` to get a vector for each row.
 

@@ -63,6 +63,7 @@ class ModuleHead(Head):
             builds.require_trainable(self.module, trial)
             if standardize:
                 builds.require_finite_at_the_centre(self.module)
+                self._channels = builds.image_channels(self.module, trial)
             self.last_linear, self.per_arm = builds.last_linear(self.module, trial)
             weights = builds.trainable(first)
             self.centred = tuple(name for name in weights if name in common)

@@ -26,6 +26,7 @@ class Wrapper(Head):
         self.input_shape, self.standardize = inner.input_shape, inner.standardize
         self.per_arm, self._has_prior = inner.per_arm, inner._has_prior
         self._layouts, self._pretrained = inner._layouts, inner._pretrained
+        self._channels = inner._channels
 
     @property
     def arms(self) -> int | None:

@@ -4,6 +4,7 @@ A table is (runs, rows, columns). Its last column is the reward, and the others 
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -101,6 +102,20 @@ def find_scales(summary: Summary, rows: float, constants: Constants) -> tuple[Sc
     spread = torch.where(is_input, spread, constants.deviations * variance.sqrt())
     gain = torch.where(spread > 0, 1 / spread, ~is_input)
     return Scales(low, high, mean.clamp(least, most), gain), variance[..., -1]
+
+
+def share_scales(scales: Scales, channels: Sequence[Tensor]) -> Scales:
+    """Gives the columns of each channel the centre and the spread of all their values together.
+
+    A convolution has the same weights at every pixel, so a value must mean the same at each.
+    """
+    centre, gain = scales.centre.clone(), scales.gain.clone()
+    for columns in channels:
+        between, mean = torch.var_mean(centre[..., columns], 2, correction=0, keepdim=True)
+        within = gain[..., columns].pow(-2).nan_to_num(posinf=0).mean(2, keepdim=True)
+        centre[..., columns] = mean
+        gain[..., columns] = (between + within).rsqrt().nan_to_num(posinf=0)
+    return scales._replace(centre=centre, gain=gain)
 
 
 def _limits(

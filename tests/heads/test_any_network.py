@@ -521,3 +521,36 @@ def test_inputs_that_would_be_lost_are_refused():
         et.ModuleHead(lambda: Masked(2, 1), example=(torch.ones(2), torch.ones(2)))
     with pytest.raises(ValueError, match="must differ"):
         et.ModuleHead(Towers, example={"id": 0}, context={"id": 0})
+
+
+class Photo(nn.Module):
+    """Its images have their two channels last, and come with two numbers of other kinds."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.out = nn.Conv2d(2, 1, 2), nn.Linear(6, 2)
+
+    def forward(self, image, facts):
+        return self.out(torch.cat([self.body(image.permute(0, 3, 1, 2)).flatten(1), facts], 1))
+
+
+@pytest.mark.parametrize("wrap", [lambda head: head, lambda head: et.PriorNetworkHead(head=head)])
+def test_an_image_is_standardised_by_channel_and_other_inputs_by_column(wrap):
+    image = (normal(64, 3, 3, 2, seed=1) * normal(3, 3, 2, seed=2) + normal(3, 3, 2)).clamp(-2, 2)
+    image, facts = image * torch.tensor([1, 255]), normal(64, 2).tanh() * torch.tensor([1, 1000])
+    image[:, 0, 0] = 0
+    agent = et.EnsembleSampling(wrap(et.ModuleHead(Photo, example=(image[0], facts[0]), arms=2)))
+    agent.observe((image, facts), torch.arange(64) % 2, normal(64))
+
+    seen = agent._agent.model.scaler.embed(torch.cat([image.flatten(1), facts], 1)[None])[0]
+    for found, given in ((seen[:, :18].reshape(-1, 2), image.view(-1, 2)), (seen[:, 18:], facts)):
+        expected = (given - given.mean(0)) / given.std(0, correction=0)
+        torch.testing.assert_close(found, expected.float())
+
+
+def test_columns_of_a_table_keep_their_own_scales_under_a_one_dimensional_convolution():
+    head = et.ModuleHead(lambda: nn.Sequential(nn.Conv1d(1, 2, 2), nn.Flatten()), (1, 2), arms=2)
+    agent, table = et.EnsembleSampling(head), normal(64, 1, 2).tanh() * torch.tensor([1, 1000])
+    agent.observe(table, torch.arange(64) % 2, normal(64))
+    seen = agent._agent.model.scaler.embed(table.transpose(0, 1))[0]
+    assert seen.std(0, correction=0).tolist() == pytest.approx([1, 1])
