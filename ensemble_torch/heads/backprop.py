@@ -19,16 +19,16 @@ class Activation(NamedTuple):
 
     apply: Callable[[Tensor], Tensor]
     backward: Callable[[Tensor, Tensor], Tensor]
-    """Turns the slope after the activation into the slope before it, given its output."""
+    """Given the slope after the activation, turns its output into the slope before it."""
     on_array: Callable[[Any], Any]
 
 
 def _relu_backward(slope: Tensor, output: Tensor) -> Tensor:
-    return _aten.threshold_backward.grad_input(slope, output, 0, grad_input=slope)
+    return _aten.threshold_backward.grad_input(slope, output, 0, grad_input=output)
 
 
 def _leaky_relu_backward(slope: Tensor, output: Tensor) -> Tensor:
-    return _aten.leaky_relu_backward.grad_input(slope, output, 0.01, True, grad_input=slope)
+    return _aten.leaky_relu_backward.grad_input(slope, output, 0.01, True, grad_input=output)
 
 
 def _leaky_relu_on_array(array: Any) -> Any:
@@ -36,7 +36,7 @@ def _leaky_relu_on_array(array: Any) -> Any:
 
 
 def _tanh_backward(slope: Tensor, output: Tensor) -> Tensor:
-    return _aten.tanh_backward.grad_input(slope, output, grad_input=slope)
+    return _aten.tanh_backward.grad_input(slope, output, grad_input=output)
 
 
 ACTIVATIONS = {
@@ -55,90 +55,85 @@ class _First:
     def __init__(self, weight: Tensor, gradient: Tensor, rows: int) -> None:
         runs, members, units, inputs = weight.shape
         self.weight, self.gradient = weight.flatten(1, 2), gradient.flatten(1, 2)
-        self.output, self.slope = weight.new_empty(2, runs * members, units, rows)
-        self.joined_output = self.output.view(runs, -1, rows)
-        self.joined_slope = self.slope.view(runs, -1, rows)
+        self.values = weight.new_empty(runs * members, units, rows)
+        self.joined = self.values.view(runs, -1, rows)
         self.turned = weight.new_empty(runs, inputs, members * units) if inputs < _NARROW else None
 
     def forward(self, x: Tensor) -> None:
-        self.columns = x.mT
-        torch.bmm(self.weight, self.columns, out=self.joined_output)
+        self.x = x
+        torch.bmm(self.weight, x.mT, out=self.joined)
 
-    def backward(self, scale: float, keep: dict[str, float]) -> None:
+    def backward(self, scale: float) -> None:
         if self.turned is None:
-            x = self.columns.mT
-            self.gradient.baddbmm_(self.joined_slope, x, beta=keep["weight0"], alpha=scale)
+            self.gradient.baddbmm_(self.joined, self.x, alpha=scale)
         else:
-            self.turned.baddbmm_(self.columns, self.joined_slope.mT, beta=0, alpha=scale)
-            torch.add(self.turned.mT, self.gradient, alpha=keep["weight0"], out=self.gradient)
+            torch.bmm(self.x.mT, self.joined.mT, out=self.turned)
+            self.gradient.add_(self.turned.mT, alpha=scale)
 
 
 class _Later:
-    """`output` and `slope` are (runs × members, units, rows), here and in the layer `below`."""
+    """`values` are (runs × members, units, rows): the layer's outputs, and then their slopes."""
 
     def __init__(
-        self, index: int, weights: Weights, gradient: Weights, below: "_First | _Later"
+        self, index: int, weights: Weights, gradient: Weights, below: Tensor, activation: Activation
     ) -> None:
-        self.below, self.weight_name, self.bias_name = below, f"weight{index}", f"bias{index}"
-        self.weight = weights[self.weight_name].flatten(0, 1)
-        self.gradient = gradient[self.weight_name].flatten(0, 1)
-        stacked, units, rows = *self.weight.shape[:2], below.output.shape[2]
-        self.output: Tensor = self.weight.new_empty(stacked, units, rows)
-        self.slope: Tensor = torch.empty_like(self.output)
-        self.turned_weight, self.turned_input = self.weight.mT, below.output.mT
-        # With one unit, the product that carries the slope down is quicker elementwise.
-        self.multiply = torch.mul if units == 1 else torch.bmm
+        self.below, self.activation = below, activation
+        self.weight = weights[f"weight{index}"].flatten(0, 1)
+        self.gradient = gradient[f"weight{index}"].flatten(0, 1)
+        stacked, units, rows = *self.weight.shape[:2], below.shape[2]
+        self.values = self.weight.new_empty(stacked, units, rows)
+        self.turned_weight, self.turned_input = self.weight.mT, below.mT
+        self.carried = None if units == 1 else torch.empty_like(below)
         self.bias = None
-        if self.bias_name in weights:
-            self.bias = weights[self.bias_name].view(stacked, units, 1)
-            self.bias_gradient = gradient[self.bias_name].view(stacked, units, 1)
+        if f"bias{index}" in weights:
+            self.bias = weights[f"bias{index}"].view(stacked, units, 1)
+            self.bias_gradient = gradient[f"bias{index}"].view(stacked, units, 1)
             self.ones = self.weight.new_ones(stacked, rows, 1)
 
     def forward(self) -> None:
-        torch.bmm(self.weight, self.below.output, out=self.output)
+        torch.bmm(self.weight, self.activation.apply(self.below), out=self.values)
         if self.bias is not None:
-            self.output.add_(self.bias)
+            self.values.add_(self.bias)
 
-    def backward(self, scale: float, keep: dict[str, float]) -> None:
-        slope = self.slope
-        self.gradient.baddbmm_(slope, self.turned_input, beta=keep[self.weight_name], alpha=scale)
+    def backward(self, scale: float) -> None:
+        self.gradient.baddbmm_(self.values, self.turned_input, alpha=scale)
         if self.bias is not None:
-            self.bias_gradient.baddbmm_(slope, self.ones, beta=keep[self.bias_name], alpha=scale)
-        self.multiply(self.turned_weight, slope, out=self.below.slope)
+            self.bias_gradient.baddbmm_(self.values, self.ones, alpha=scale)
+        if self.carried is None:  # With one unit the product is elementwise, and needs no buffer.
+            self.activation.backward(self.values, self.below).mul_(self.turned_weight)
+        else:
+            torch.bmm(self.turned_weight, self.values, out=self.carried)
+            self.activation.backward(self.carried, self.below)
 
 
 class MLPBackprop(Backprop):
     """Every buffer and view is made once: for one run, making them costs more than the sums."""
 
     def __init__(self, weights: Weights, gradient: Weights, rows: int, activation: str) -> None:
-        self.activation = ACTIVATIONS[activation]
         self.first = _First(weights["weight0"], gradient["weight0"], rows)
-        self.later: list[_Later] = []
+        self.later, values = [], self.first.values
         for index in range(1, sum(name.startswith("weight") for name in weights)):
-            below = self.later[-1] if self.later else self.first
-            self.later.append(_Later(index, weights, gradient, below))
+            self.later.append(_Later(index, weights, gradient, values, ACTIVATIONS[activation]))
+            values = self.later[-1].values
         runs, members = weights["weight0"].shape[:2]
-        self.outputs = self.later[-1].output.view(runs, members, -1, rows)
-        self.slopes = self.later[-1].slope.view(self.outputs.shape)
-        self.arm = torch.zeros(runs, rows, dtype=torch.long, device=self.outputs.device)
+        self.values = values.view(runs, members, -1, rows)
+        self.arm = torch.zeros(runs, rows, dtype=torch.long, device=values.device)
         self.index = self.arm[:, None, None].expand(-1, members, -1, -1)
 
     def forward(self, x: Tensor, arm: Tensor) -> Tensor:
         self.first.forward(x)
         for layer in self.later:
-            self.activation.apply(layer.below.output)
             layer.forward()
-        if self.outputs.shape[2] == 1:
-            return self.outputs.squeeze(2)
+        if self.values.shape[2] == 1:
+            return self.values.squeeze(2)
         self.arm.copy_(arm)
-        return self.outputs.gather(2, self.index).squeeze(2)
+        return self.values.gather(2, self.index).squeeze(2)
 
-    def backward(self, slope: Tensor, scale: float, keep: dict[str, float]) -> None:
-        if self.slopes.shape[2] == 1:
-            self.slopes.copy_(slope.unsqueeze(2))
+    def backward(self, slope: Tensor, scale: float) -> None:
+        if self.values.shape[2] == 1:
+            self.values.copy_(slope.unsqueeze(2))
         else:
-            self.slopes.zero_().scatter_(2, self.index, slope.unsqueeze(2))
+            self.values.zero_().scatter_(2, self.index, slope.unsqueeze(2))
         for layer in reversed(self.later):
-            layer.backward(scale, keep)
-            self.activation.backward(layer.below.slope, layer.below.output)
-        self.first.backward(scale, keep)
+            layer.backward(scale)
+        self.first.backward(scale)

@@ -35,8 +35,8 @@ class Backprop(ABC):
         """(runs, members, rows): the played outputs."""
 
     @abstractmethod
-    def backward(self, slope: Tensor, scale: float, keep: dict[str, float]) -> None:
-        """gradient ← keep · gradient + scale · Σ slope · ∂output/∂weight, for each weight."""
+    def backward(self, slope: Tensor, scale: float) -> None:
+        """Adds scale · Σ slope · ∂output/∂weight to each weight's gradient."""
 
 
 class Head(Stateful, Described, ABC):

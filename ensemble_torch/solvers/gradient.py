@@ -22,6 +22,8 @@ _PLATEAU = 300  # Steps before the rate has fallen by √2.
 _CONVERGING = 2000
 _MERGED, _WIDER = 4, 2
 _STRAYED = 10.0  # A mean squared distance from the anchors, in units of the prior's variance.
+# (factor, value, target, 0) gives 2 · factor · (value − target), in one pass over the memory.
+_squared_error_slope = torch.ops.aten.mse_loss_backward.grad_input
 
 
 class GradientSolver(ReplaySolver):
@@ -39,7 +41,7 @@ class GradientSolver(ReplaySolver):
     optimizers: Optimizers | None = None
     finds_features = False
     """Whether it trains the networks under an exact last layer, which sets its own rate."""
-    transient = ("gradient", "gradients", "anchor", "curvature", "backprop", "backprop_rows")
+    transient = ("gradient", "gradients", "precisions", "backprop", "backprop_rows")
 
     def __init__(
         self,
@@ -69,8 +71,7 @@ class GradientSolver(ReplaySolver):
         super().restored()
         self.gradient = torch.zeros_like(self.flat)
         self.gradients = self.unpack(self.gradient)
-        self.anchor = self.pack(self.loss.anchors)
-        self.curvature = {} if self.autograd else _anchor_curvature(self.loss)
+        self.precisions = {} if self.autograd else _prior_precisions(self.loss)
         self.backprop: Backprop | None = None
         self.backprop_rows = 0
         if self.optimizers:
@@ -127,7 +128,7 @@ class GradientSolver(ReplaySolver):
         if self.optimizers:
             return self.optimizers.step(lambda: self._evaluate(rows))
         loss, seen, size = self.loss, self.replay.seen, rows.x.shape[1]
-        if self.curvature and size != self.backprop_rows:
+        if self.precisions and size != self.backprop_rows:
             self.backprop = loss.head.backprop(self.weights, self.gradients, size)
             self.backprop_rows = size
         if self.backprop is None:
@@ -135,10 +136,10 @@ class GradientSolver(ReplaySolver):
                 self.gradient.copy_(self.pack(loss.gradient(self.weights, rows, seen)))
         else:
             slope = loss.likelihood.slope(self.backprop.forward(rows.x, rows.arm), rows)
-            # The backward pass's own products scale this into the anchor term's gradient.
-            torch.sub(self.flat, self.anchor, out=self.gradient)
-            keep = {name: curvature / seen for name, curvature in self.curvature.items()}
-            self.backprop.backward(slope, 1 / size, keep)
+            for name, precision in self.precisions.items():
+                pair = self.weights[name], loss.anchors[name]
+                _squared_error_slope(precision / seen, *pair, 0, grad_input=self.gradients[name])
+            self.backprop.backward(slope, 1 / size)
         if not self._normalises_steps:
             self._calm([*self.gradients.values()])
         names = () if self._has_rate else loss.head._pretrained
@@ -161,14 +162,12 @@ class GradientSolver(ReplaySolver):
                 figure.movedim(0, -1).mul_(shrink)
 
 
-def _anchor_curvature(loss: Loss) -> dict[str, float]:
-    """The anchor term's second derivative for each weight; empty unless each is one number."""
-    priors = loss.head.priors()
-    stds = {name: torch.as_tensor(prior.std, dtype=torch.float64) for name, prior in priors.items()}
+def _prior_precisions(loss: Loss) -> Weights:
+    """1 / std² for each weight; empty unless each is one number."""
+    priors = loss.priors
+    stds = {name: torch.as_tensor(prior.std) for name, prior in priors.items()}
     simple = all(stds[n].ndim == 0 and p.correlation_root is None for n, p in priors.items())
-    return (
-        {n: 2 / float(s) ** 2 for n, s in stds.items()} if simple and not loss.head.shared else {}
-    )
+    return {n: std**-2 for n, std in stds.items()} if simple and not loss.head.shared else {}
 
 
 class Adam(GradientSolver):
