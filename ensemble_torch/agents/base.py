@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ensemble_torch._arrays import as_array
 from ensemble_torch._kinds import Described
-from ensemble_torch.agents.choice import best_action, explore, vote_share
+from ensemble_torch.agents.choice import best_action, clear_favourites, explore, vote_share
 from ensemble_torch.data import Task
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Stream, Streams
@@ -82,13 +82,15 @@ class Agent(Stateful, Described, ABC):
         scores = self.scores(x)
         if scores.shape != (self.runs, self.task.actions):
             raise ValueError(f"scores must be (runs, actions), not {tuple(scores.shape)}")
-        saw_nan = scores.isnan().any()
-        self._saw_nan = saw_nan if self._saw_nan is False else saw_nan | self._saw_nan
+        epsilon, uniform = self._total_exploration(), self.ties.uniform(self.runs)
+        may_be_clear = scores.is_cpu and not epsilon
+        if may_be_clear and (best := clear_favourites(as_array(scores))) is not None:
+            return torch.from_numpy(best)
+        self._saw_nan = scores.isnan().any() | self._saw_nan
         if scores.is_cpu:  # Looking would stall a GPU, so there it waits for the results.
             self._refuse_nan()
-        if epsilon := self._total_exploration():
+        if epsilon:
             scores = explore(scores, self.random.uniform(self.runs, 1) < epsilon)
-        uniform = self.ties.uniform(self.runs)
         if scores.is_cpu:  # NumPy is quicker at this.
             return torch.from_numpy(best_action(as_array(scores), uniform.numpy()))
         return best_action(scores, uniform)

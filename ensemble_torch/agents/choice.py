@@ -86,14 +86,15 @@ def ranking(scores: Array, uniform: Array) -> Array:
     return places
 
 
-def clear_favourites(samples: Array, margin: float) -> list[int] | None:
+def clear_favourites(samples: Array, margin: float = 0.0) -> Array | None:
     """Each of (samples, actions) scores' best action; None if any has a second within the margin.
 
     Ties are rare, and looking for them takes a fifth of the time that sharing them does.
     """
     (count, actions), favourites, flat = samples.shape, samples.argmax(1), samples.ravel()
     best = flat[favourites + np.arange(0, len(flat), actions)] - margin
-    return favourites.tolist() if np.count_nonzero(best.repeat(actions) <= flat) == count else None
+    beaten = np.count_nonzero(flat < best.repeat(actions))  # A NaN beats nothing.
+    return favourites if beaten == len(flat) - count else None
 
 
 def in_turns(samples: Array, turns: Array, draws: Array, epsilon: float) -> tuple[Array, Array]:

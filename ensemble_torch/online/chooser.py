@@ -89,10 +89,10 @@ class Chooser(Stateful):
         turn, exploring = uniform(), uniform()
         size = 0.0 if seen.candidates is None else math.sqrt(vdot(samples, samples) / samples.size)
         is_plain = not epsilon and seen.members is None and size < math.inf
-        if is_plain and (
-            votes := choice.clear_favourites(seen.masked(samples)[0], ROUNDING * size)
-        ):
+        scores = seen.masked(samples)[0]
+        if is_plain and (best := choice.clear_favourites(scores, ROUNDING * size)) is not None:
             ties.numpy.random()  # A batch would draw it.
+            votes = best.tolist()
             action = votes[member := int(turn * len(votes))]
             return action, votes.count(action) / len(votes), member
         draws = np.array([[turn, exploring]])
