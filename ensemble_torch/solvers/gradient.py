@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -137,8 +138,9 @@ class GradientSolver(ReplaySolver):
         else:
             slope = loss.likelihood.slope(self.backprop.forward(rows.x, rows.arm), rows)
             for name, precision in self.precisions.items():
+                factor = self.flat.new_full((), precision / seen)
                 pair = self.weights[name], loss.anchors[name]
-                _squared_error_slope(precision / seen, *pair, 0, grad_input=self.gradients[name])
+                _squared_error_slope(factor, *pair, 0, grad_input=self.gradients[name])
             self.backprop.backward(slope, 1 / size)
         if not self._normalises_steps:
             self._calm([*self.gradients.values()])
@@ -162,12 +164,13 @@ class GradientSolver(ReplaySolver):
                 figure.movedim(0, -1).mul_(shrink)
 
 
-def _prior_precisions(loss: Loss) -> Weights:
+def _prior_precisions(loss: Loss) -> dict[str, float]:
     """1 / std² for each weight; empty unless each is one number."""
-    priors = loss.priors
-    stds = {name: torch.as_tensor(prior.std) for name, prior in priors.items()}
-    simple = all(stds[n].ndim == 0 and p.correlation_root is None for n, p in priors.items())
-    return {n: std**-2 for n, std in stds.items()} if simple and not loss.head.shared else {}
+    priors = loss.head.priors()
+    is_simple = all(np.ndim(p.std) == 0 and p.correlation_root is None for p in priors.values())
+    if loss.head.shared or not is_simple:
+        return {}
+    return {name: float(prior.std) ** -2 for name, prior in priors.items()}
 
 
 class Adam(GradientSolver):

@@ -94,7 +94,7 @@ class Replay(Stateful):
         slot = self.random.integers(self.stored, runs, size).add_(1)
         if newest:
             slot.select(1, 0).zero_()
-        index = slot if runs == 1 else slot * runs + self.run
+        index = slot if runs == 1 else self.run.add(slot, alpha=runs)
         packed = self.rows.index_select(0, index.view(-1))
         return self._for_training(self._unpack(packed.view(runs, size, -1), slot))
 
