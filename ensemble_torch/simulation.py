@@ -63,17 +63,16 @@ class Simulation(Stateful):
         """Plays one step, and leaves it in `round`, `action` (runs,) and `paid` (runs,)."""
         self.round = self.environment.next_round()
         self.action = self.agent.act(self.round.x)
-        mean = self.round.means.gather(1, self.action[:, None])
-        self.paid = self.environment.reward(self.action, mean[:, 0])
+        best, mean = self.round.best[:, 0], self.round.means.gather(1, self.action[:, None])[:, 0]
+        self.paid = self.environment.reward(self.action, mean)
         if before_learning is not None:
             before_learning(self)
         self.pending.append((self.round.x, self.action, self.paid))
         if len(self.pending) > self.delay:
             self.agent.learn(*self.pending.popleft())
-        gap = (self.round.best - mean)[:, 0]
-        self.regret += gap
+        self.regret += best - mean
         self.reward += self.paid
-        self.optimal += gap == 0
+        self.optimal += best == mean
         self.steps += 1
 
 

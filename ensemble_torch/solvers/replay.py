@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ensemble_torch._arrays import library, like
+from ensemble_torch._arrays import cast, library, like
 from ensemble_torch.data import Rows
 from ensemble_torch.model.loss import Loss
 from ensemble_torch.storage.state import Stateful
@@ -52,7 +52,7 @@ class Replay(Stateful):
     def add(self, rows: Rows) -> None:
         self.members = rows.noise.shape[2]
         own = [rows.x, rows.reward[..., None]] if rows.raw is None else [rows.raw]
-        parts = [*own, rows.arm[..., None], rows.noise]
+        parts = [*own, cast(rows.arm[..., None], self.table.dtype), rows.noise]
         packed = library(rows.x).concatenate(parts, 2).swapaxes(0, 1)
         if packed.shape[0] == 1 and 0 < self.count < self.table.shape[0] - 1:  # The usual case.
             self.count += 1
