@@ -87,9 +87,10 @@ def student_interval(draws: Tensor, level: float) -> tuple[Tensor, Tensor]:
     With their mean m and sample variance s², (draw − m) / (s √(1 + 1/M)) has Student's law with
     M − 1 degrees of freedom.
     """
-    count = draws.shape[1]
-    half = student_quantile(level, count - 1) * math.sqrt(1 + 1 / count) * draws.std(1)
-    return draws.mean(1) - half, draws.mean(1) + half
+    count, mean = draws.shape[1], draws.mean(1)
+    std = draws.std(1) if draws.numel() else mean  # Torch warns of an empty batch.
+    half = student_quantile(level, count - 1) * math.sqrt(1 + 1 / count) * std
+    return mean - half, mean + half
 
 
 @lru_cache

@@ -112,7 +112,7 @@ class MLPHead(Head):
         """The last hidden layer's output, as (runs × members, units, rows)."""
         activation, weight = ACTIVATIONS[self.activation], like(weights["weight0"], x)
         activate = activation.apply if isinstance(x, Tensor) else activation.on_array
-        first = weight.reshape(x.shape[0], -1, x.shape[2]) @ x.mT
+        first = _times(weight.reshape(x.shape[0], -1, x.shape[2]), x.mT)
         hidden = activate(first.reshape(-1, self.hidden[0], x.shape[1]))
         for layer in range(1, len(self.hidden)):
             hidden = activate(self._layer(layer, weights, hidden))
@@ -120,7 +120,7 @@ class MLPHead(Head):
 
     def _layer(self, layer: int, weights: Weights, below: Tensor) -> Tensor:
         weight = like(weights[f"weight{layer}"], below)
-        output = weight.reshape(-1, *weight.shape[2:]) @ below
+        output = _times(weight.reshape(-1, *weight.shape[2:]), below)
         if self.bias:
             output += like(weights[f"bias{layer}"], below).reshape(output.shape[0], -1, 1)
         return output
@@ -132,3 +132,8 @@ class MLPHead(Head):
         if self.linear or type(self).forward is not MLPHead.forward:
             return None
         return MLPBackprop(weights, gradient, rows, self.activation)
+
+
+def _times(left: Any, right: Any) -> Any:
+    """A batched `@`, without the work that torch does to broadcast."""
+    return torch.bmm(left, right) if isinstance(left, Tensor) else left @ right
