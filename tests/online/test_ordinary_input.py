@@ -167,6 +167,7 @@ def test_columns_and_lists_of_tensors_give_the_plain_result():
         (et.LinearHead(3), torch.empty(0, 2, 3)),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_an_empty_batch_gives_empty_results_and_changes_nothing(head, x):
     agent, untouched = (et.EnsembleSampling(head, seed=0) for _ in "ab")
     assert agent.predict(x).shape == (0, 10, 2) and agent.probabilities(x).shape == (0, 2)
