@@ -15,9 +15,8 @@ def write_report(
 ) -> str:
     """What `ensemble-torch report` does. Returns the table, in Markdown.
 
-    `baseline` is the agent to compare with, by default the first with a result.
-    `out` is by default the folder
-    "report" inside the first of the run folders.
+    `baseline` is the agent to compare with, by default the first with a result. `out` is by
+    default the folder "report" inside the first of the run folders.
     """
     from ensemble_torch.lab.results import plots
 
