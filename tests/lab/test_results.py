@@ -218,7 +218,9 @@ def test_an_agents_figures_cannot_replace_the_results(tmp_path):
 def test_scores_that_are_not_numbers_are_not_played():
     class Broken(et.agents.ES):
         def scores(self, x):
-            return super().scores(x) * np.nan
+            scores = super().scores(x)
+            scores[0, -1], scores[1, :2] = np.nan, 100  # Another run's tie must not hide it.
+            return scores
 
     with pytest.raises(ValueError, match="a score is NaN"):
         et.simulate(ENVIRONMENT, Broken(), 1, runs=3)
