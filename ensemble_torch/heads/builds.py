@@ -110,15 +110,17 @@ def require_finite_at_the_centre(module: UserModule) -> None:
 
 def image_channels(module: UserModule, rows: Tensor) -> list[Tensor]:
     """The columns of each channel that a 2-D or 3-D convolution takes straight from a row."""
-    twin, channels = module.copy_of_module(), []
+    twin = module.copy_of_module()
+    channels: list[Tensor] = []
     is_real = torch.cat([torch.from_numpy(layout.is_real) for layout in module.layouts])
     # A value for each column, which tells where it has gone however the module rearranges a row.
     marks = (torch.arange(len(is_real), dtype=torch.float32) + 0.5) / len(is_real)
 
     def note(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        for image in inputs[0].transpose(0, 1).cpu() if inputs else ():
-            if torch.isin(image, marks).all():
-                channels.append(torch.searchsorted(marks, image.unique().float()))
+        if inputs:
+            images = inputs[0].transpose(0, 1).flatten(1).cpu()
+            columns = (images * len(marks)).long().clamp(0, len(marks) - 1)
+            channels.extend(columns[(marks[columns] == images).all(1)])
 
     layers = [layer for layer in twin.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d)]
     for layer in layers:
