@@ -83,7 +83,7 @@ class Agent(Stateful, Described, ABC):
         if scores.shape != (self.runs, self.task.actions):
             raise ValueError(f"scores must be (runs, actions), not {tuple(scores.shape)}")
         epsilon, uniform = self._total_exploration(), self.ties.uniform(self.runs)
-        may_be_clear = scores.is_cpu and not epsilon
+        may_be_clear = scores.is_cpu and not epsilon and self.task.actions > 1
         if may_be_clear and (best := clear_favourites(as_array(scores))) is not None:
             return torch.from_numpy(best)
         self._saw_nan = scores.isnan().any() | self._saw_nan

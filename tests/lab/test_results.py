@@ -224,3 +224,12 @@ def test_scores_that_are_not_numbers_are_not_played():
 
     with pytest.raises(ValueError, match="a score is NaN"):
         et.simulate(ENVIRONMENT, Broken(), 1, runs=3)
+
+
+def test_an_only_actions_score_must_be_a_number_too():
+    class Broken(et.agents.ES):
+        def scores(self, x):
+            return super().scores(x) * np.nan
+
+    with pytest.raises(ValueError, match="a score is NaN"):
+        et.simulate(et.environments.Linear(actions=1), Broken(), 1)
