@@ -108,6 +108,10 @@ class Ensemble(Stateful):
         """(runs, rows, width) rows as the head's `forward` takes them."""
         return self.scaler.embed(self.scaler.encode(x))
 
+    def embed_played(self, x: Tensor) -> Tensor:
+        """`embed` for rows that are learned, whose outliers may be clipped."""
+        return self.scaler.embed_played(self.scaler.encode(x))
+
     def outputs(self, x: Tensor, member: Tensor | None = None) -> Tensor:
         """(runs, members, rows, outputs) for (runs, rows, features), in the head's own units.
 

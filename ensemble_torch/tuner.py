@@ -1,6 +1,5 @@
 """The refit of a model that finds its own settings."""
 
-import math
 from collections.abc import Iterable
 
 import torch
@@ -17,18 +16,20 @@ from ensemble_torch.solvers.exact import ExactSolver, played_outputs
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.tuning import priors, record, scales
 from ensemble_torch.tuning.evidence import Evidence
+from ensemble_torch.tuning.exploration import Experience, Rewards, find_exploration
+
+_LATEST = 256  # Rows on which the members' spread is measured.
 
 
 class Tuner(Stateful):
     """Holds what `tuning` has found, and puts it into the loss and the solver at each refit.
 
     `unseen` has the rows since the last refit, and `former` the weights as they were then. The
-    `noise` is (runs, 1), in reward units. `temperature` is (runs, 1), and `arm_temperatures` is
-    (runs, outputs).
+    `noise` is (runs, 1), in reward units. `exploration` follows from the rest.
     """
 
     _saved = {name: name for name in ("unseen", "former", "summary", "record", "prior", "noise")}
-    _saved |= {"temperature": "temperature", "arm_temperatures": "arm_temperatures"}
+    _saved |= {"experience": "experience"}
 
     def __init__(self, loss: Loss, solver: Solver) -> None:
         assert loss.tuning is not None and isinstance(loss.scaler, FollowingScaler)
@@ -39,14 +40,14 @@ class Tuner(Stateful):
         self.summary = scales.Summary.empty(self.scaler.scales.gain)
         self.record = record.Record.empty(zeros, self.constants)
         self.prior = priors.Prior(*zeros.new_full((2, loss.runs, 3), self.constants.deviations**-2))
-        self.noise, self.temperature = zeros[:, :1], zeros[:, :1] + 1
-        self.arm_temperatures = zeros + 1
+        self.noise = zeros[:, :1]
+        self.experience = Experience(self.noise + 1, self.noise + 1, self.noise)
         self.restored()
 
     def restored(self) -> None:
-        least = record.least_reward(self.record)
-        self.least = least if self.loss.likelihood.knows_mean else least - math.inf
-        """(runs, 1): the least reward so far, towards which `act` raises a doubtful mean."""
+        self.scaler.codes = scales.find_codes(self.summary, self.scaler.scales, self.constants)
+        known = self.experience, self.record, self.summary, self._reward_noise()
+        self.exploration = find_exploration(*known, self.constants)
 
     def refit(self, count: int) -> None:
         """After `count` rows in all."""
@@ -61,7 +62,7 @@ class Tuner(Stateful):
 
         # Measure the model, in its old scales, on the rows that the last refit had not seen.
         reward, rows = table[..., -1], self.scaler.stored_rows(table, arm, noise)
-        errors, trials = self._errors(rows, found.low[..., -1], found.high[..., -1])
+        errors, trials, surprises = self._errors(rows, found.low[..., -1], found.high[..., -1])
         self.record = record.review(
             self.record, arm, reward, errors, trials, found, loss.retention, constants
         )
@@ -69,30 +70,24 @@ class Tuner(Stateful):
         # Put the scales and the noise into the loss, and let the solver follow.
         self.scaler.follow(found, columns_too=self.solver.can_rescale())
         pooled, own = self._set_likelihood(found.centre[..., -1:], variance)
-        self.solver.refit(self.scaler.stored_rows(table, arm, noise))
+        self.solver.refit(rows := self.scaler.stored_rows(table, arm, noise))
 
         # Find the last layer's prior, and draw the members again.
         if isinstance(self.solver, ExactSolver):
             parameters = self._redraw(self.solver, pooled, own)
         else:
-            parameters = torch.full_like(pooled, constants.assumed_parameters)
+            parameters = torch.full_like(own, constants.assumed_parameters)
             self.former = {name: w.detach().clone() for name, w in self.solver.weights.items()}
 
         # Find how far `act` is to explore.
+        self.experience = self._experience(rows, parameters, surprises)
         self.restored()
-        self.temperature = record.find_temperature(self.record, parameters, constants)
-        self.arm_temperatures = record.arm_temperatures(self.record, self.temperature, constants)
-        if loss.head.features and self.scaler.scales_rewards:  # Only a context can hide a prize.
-            prize = record.hidden_prize(self.record, count, constants) / self.scaler.unit()
-            self.arm_temperatures = torch.maximum(self.arm_temperatures, prize / own.sqrt())
 
     def add_arms(self, count: int) -> None:
         """Follows the solver, which has gained them."""
         loss, fresh = self.loss, self.noise.new_zeros(self.loss.runs, count)
         added = record.Record.empty(fresh, self.constants)._replace(trials=fresh[:, :0])
         self.record = record.Record(*map(_side_by_side, zip(self.record, added, strict=True)))
-        new = record.arm_temperatures(self.record, self.temperature, self.constants)[:, -count:]
-        self.arm_temperatures = _side_by_side([self.arm_temperatures, new])
         if isinstance(std := loss.likelihood.std, Tensor):
             loss.likelihood.std = _side_by_side([std, std.amin(1, True).expand_as(fresh)])
         wider = self.solver.weights
@@ -101,6 +96,7 @@ class Tuner(Stateful):
             first = mean[:: self.solver.networks].expand(-1, candidates, -1, -1)
             wider = {"mean": mean, "trials": first}
         self.former = widen(self.former, wider)
+        self.restored()
 
     def diagnostics(self) -> dict[str, Tensor]:
         figures = {}
@@ -114,8 +110,9 @@ class Tuner(Stateful):
             figures["network_share"] = own[:, -1] / own.sum(1)
         return figures
 
-    def _errors(self, rows: Rows, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        """The (runs, rows) squared errors, and their (runs, candidates) sums for each trial.
+    def _errors(self, rows: Rows, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The (runs, rows) squared errors that are noise, their (runs, candidates) sums for each
+        trial, and the (runs, rows) whole squared errors, in which an outlier has 0.
 
         Rewards and forecasts are both held within the rewards' new (runs, 1) limits, so that one
         row with a far-off input does not decide.
@@ -124,9 +121,10 @@ class Tuner(Stateful):
         solver, unit, reward = self.solver, self.scaler.unit(), rows.raw[..., -1]
         errors, trials = torch.zeros_like(reward), torch.zeros_like(self.record.trials)
         if not self.former:
-            return errors, trials
+            return errors, trials, errors
         reward, low, high = ((r - self.scaler.offset[:, 0]) / unit for r in (reward, low, high))
         rows = rows._replace(reward=reward.clamp(low, high))
+        is_tame = rows.reward == reward
 
         # Until two rewards have differed, the outputs have no unit, and stand for their one value.
         has_unit = (self.noise > 0).unsqueeze(2)
@@ -139,7 +137,8 @@ class Tuner(Stateful):
 
         if not isinstance(solver, ExactSolver):
             outputs = played(self.loss.head.forward(self.former, rows.x), rows.arm)
-            return misses(outputs).mean(1).square(), trials
+            errors = misses(outputs).mean(1).square()
+            return errors, trials, errors * is_tame
         phi, arm, first = solver.features(rows.x), solver.stacked(rows.arm), solver.networks
         before, after = (
             misses(played_outputs(weights, phi, arm).view(len(reward), first, -1)).mean(1)
@@ -150,7 +149,7 @@ class Tuner(Stateful):
             trials = trials.square().sum(2)
         # The product of the errors before and after learning these rows sums to the same as each
         # row's squared error in its turn, less the part that was the model's own doubt.
-        return before * after, trials
+        return before * after, trials, before.square() * is_tame
 
     def _set_likelihood(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """In the output's units: the variance that priors are multiples of, and each arm's σ²."""
@@ -175,7 +174,7 @@ class Tuner(Stateful):
         return pooled, own
 
     def _redraw(self, solver: ExactSolver, pooled: Tensor, own: Tensor) -> Tensor:
-        """The first network's rows give the prior for all. It returns the parameters fitted."""
+        """The first network's rows give the prior for all. It returns each arm's parameters."""
         constants, networks = self.constants, solver.networks
         self.prior = self.prior.with_hidden(record.find_trust(self.record, constants) * pooled)
         first, hidden = slice(None, None, networks), solver.hidden_width
@@ -193,8 +192,32 @@ class Tuner(Stateful):
         self.former = {"mean": solver.mean()}
         if hidden:
             self.former["trials"] = self._trials(evidence.select(first), groups, pooled)
-        plays = self.record.plays
-        return (posterior.parameters()[first] * plays).sum(1, True) / plays.sum(1, True)
+        return posterior.parameters()[first]
+
+    def _experience(self, rows: Rows, parameters: Tensor, surprises: Tensor) -> Experience:
+        """With the new rows, their squared errors, and each arm's (runs, outputs) parameters."""
+        solver, plays = self.solver, self.record.plays
+        total = plays.sum(1, keepdim=True)
+        leverage = parameters.sum(1, keepdim=True).clamp(min=1) / total
+        if not isinstance(solver, ExactSolver) or solver.weighted:  # The count is then only rough.
+            x, arm = rows.x[:, -_LATEST:], rows.arm[:, -_LATEST:]
+            outputs = self.loss.likelihood.mean(played(solver.outputs(x), arm).double())
+            variance = self.scaler.to_reward(outputs).var(1, correction=0)
+            measured = (variance / self._reward_noise().gather(1, arm)).quantile(0.5, 1, True)
+            leverage = leverage.fmax(measured)
+        span = Rewards.of(self.record, self.summary).span
+        return Experience(
+            ((parameters * plays).sum(1, keepdim=True) / total).clamp(min=1),
+            leverage,
+            self.experience.surprise + (surprises / span / span).sum(1, keepdim=True),
+        )
+
+    def _reward_noise(self) -> Tensor:
+        """(runs, outputs): the variance of each arm's rewards, in their own units."""
+        if isinstance(std := self.loss.likelihood.std, Tensor):
+            return (std * self.scaler.unit()).square()
+        errors, rows = (part.sum(1, keepdim=True) + 1 for part in self.record[:2])
+        return (errors / rows).expand_as(self.record.rows)  # As if one more row had missed by 1.
 
     def _trials(self, evidence: Evidence, groups: Tensor, noise: Tensor) -> Tensor:
         """(runs, candidates, outputs, width): the means with each of the `hidden_variances`."""

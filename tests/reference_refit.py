@@ -19,7 +19,7 @@ class Reference:
         self.errors, self.scored, self.trials = np.zeros(arms), np.zeros(arms), np.zeros(5)
         self.plays, self.own, self.shared = np.zeros(arms), np.full(2, 1 / 9), np.full(2, 1 / 9)
         self.low, self.high = np.full(arms, np.inf), np.full(arms, -np.inf)
-        self.last = None
+        self.last, self.surprise = None, 0
 
     def refit(self, x, arm, reward, hidden=None):
         """Takes the rows since the last refit.
@@ -36,16 +36,18 @@ class Reference:
         low, high, centre, deviation, _ = scale_of(self.reward[live], weight[live])
         unit = 3 * deviation or 1
 
-        def features(x):
+        def features(x, are_rows=True):
             """(networks, rows, width): the hidden units, the scaled inputs and 1."""
-            z = np.stack([(x[:, n].clip(*c[:2]) - c[2]) * c[4] for n, c in enumerate(columns)], 1)
+            lows, highs, centres, _, gains = np.transpose(columns)
+            z = ((x.clip(lows, highs) if are_rows else x) - centres) * gains
+            z = np.where(gains == 0, np.sign(x - centres), z)  # It has never varied.
             units = hidden(z) if hidden else np.empty((1, len(x), 0))
             return np.stack([np.c_[own, z, np.ones(len(x))] for own in units])
 
         # 2. The last refit's errors on the new rows give the noise, and the trust in the networks.
         count, earlier = np.bincount(arm, minlength=self.arms), self.keep ** len(x) * self.plays
         fade = (earlier.sum() / (earlier.sum() + len(x))) ** 2
-        errors, trials = self.measure(x, arm, reward.clip(low, high), low, high)
+        errors, trials, surprises = self.measure(x, arm, reward.clip(low, high), low, high)
         self.plays, self.scored = earlier + count, fade * self.scored + count
         errors = fade * self.errors + np.bincount(arm, errors, self.arms).clip(0)
         self.errors = np.minimum(errors, self.scored * (high - low) ** 2)
@@ -102,30 +104,22 @@ class Reference:
             )
         self.own[1] += 2 * np.mean((noise - pooled) ** 2 / noise)  # It may be the inputs' effect.
 
-        # 5. The temperature: lower for many parameters, and higher for a neglected or beaten arm.
+        # 5. What exploring goes by: the parameters, the rewards' range, and the surprises so far.
         _, cov, prior = solve(0, trust)
         given_shared = np.linalg.inv(np.linalg.inv(cov)[len(group) :, len(group) :])
         learned = (1 - np.diag(given_shared) / prior[len(group) :]).reshape(self.arms, -1).sum(1)
         self.temperature = 0.7 * max(1, np.average(learned, 0, self.plays)) ** (-1 / 3)
-        self.temperature = max(self.temperature, 48 / (48 + self.plays.sum()))
-        total = self.plays.sum() + 1
-        owed = max(total / self.arms, min(self.plays @ self.plays / total, total**0.5))
-        shortfall = np.log(owed / (self.plays + 1)).clip(0)
+        self.parameters, self.noise = max(1, learned.sum()), noise * unit**2
         tame = reward == reward.clip(low, high)
         self.low[self.low < low], self.high[self.high > high] = np.inf, -np.inf
         np.minimum.at(self.low, arm[tame], reward[tame])
         np.maximum.at(self.high, arm[tame], reward[tame])
-        leads = np.where(self.plays >= 16, self.low, -np.inf)
-        others = np.delete(self.high, leads.argmax()).max()
-        gap = max(leads.max() - others, 0) if np.isfinite([leads.max(), others]).all() else 0
-        prize = 10 * gap / (1 + (len(self.x) / 400) ** 2) / unit / noise**0.5
-        usual = (self.temperature * (1 + shortfall / 2)).clip(0, 1)
-        untried = self.temperature * (1 + max(np.log(total / self.arms), 0) / 2) * (self.plays == 0)
-        self.arm_temperatures = np.max([usual, untried, prize], 0)
+        self.surprise += surprises[tame].sum() / (self.high.max() - self.low.min() or 1) ** 2
+        self.remembered = self.reward[live], weight[live]
 
         # 6. The posteriors. Each member is a draw from that of its network.
         self.last = SimpleNamespace(
-            design=lambda x, arm: [blocks(centred, arm) for centred in features(x) - means],
+            design=lambda x, arm, *how: [blocks(each, arm) for each in features(x, *how) - means],
             posteriors=[solve(network, trust)[:2] for network in range(len(phi))],
             trials=[solve(0, variance)[0] for variance in HIDDEN_VARIANCES] if hidden else [],
             to_reward=lambda output: centre + unit * output * bool(deviation),
@@ -135,9 +129,9 @@ class Reference:
         )
 
     def measure(self, x, arm, reward, low, high):
-        """Each row's error before these rows were learned, times its error after."""
+        """Each row's error before these rows were learned, times its error after, and squared."""
         if (last := self.last) is None:
-            return np.zeros(len(x)), 0
+            return np.zeros(len(x)), 0, np.zeros(len(x))
 
         def misses(output):
             return reward - last.to_reward(output).clip(low, high)
@@ -153,11 +147,33 @@ class Reference:
             before.append(misses(output))
             after.append(misses(output + moved))
         trials = [(misses(last.design(x, arm)[0] @ theta) ** 2).sum() for theta in last.trials]
-        return np.mean(before, 0) * np.mean(after, 0), np.array(trials or 0)
+        before, after = np.mean(before, 0), np.mean(after, 0)
+        return before * after, np.array(trials or 0), before**2
+
+    def scores(self, members):
+        """What `act` goes by, for the (members, arms) predictions."""
+        (rewards, weight), least, most = self.remembered, self.low.min(), self.high.max()
+        usual = np.average(rewards.clip(least, most), weights=weight)
+        spread = np.average((rewards.clip(least, most) - usual) ** 2, weights=weight)
+        headroom = 8 * (most - least)
+        ceiling = most + headroom / max(1, self.surprise) ** 1.5
+        ceiling = max(ceiling, min(rewards.max(), most + headroom))
+        all_or_nothing = (spread / (usual - least) / (most - usual)) ** 0.5
+        prize = all_or_nothing * (usual - least) * (ceiling - usual) * (self.high <= usual)
+
+        mean, rows = members.mean(0), self.noise / members.var(0)
+        neglect = np.log(self.plays.sum() / self.parameters / rows).clip(0)
+        unseen = np.exp(-rows * abs(mean - self.low.clip(max=ceiling)) / (ceiling - least))
+        doubt = (24 * prize * unseen * neglect / self.parameters / self.noise) ** 0.5
+        hopeful = np.maximum(self.temperature, np.maximum(0.4 * neglect, doubt))
+        narrowed = mean + self.temperature * (members - mean)
+        lift = (hopeful - self.temperature) * (members - mean).clip(0)
+        room = (ceiling - narrowed).clip(1e-100)
+        return narrowed + lift * room / (lift + room)
 
     def predict(self, x, arm):
         """Each network's (networks, rows) means and (networks, rows, rows) covariances."""
-        pairs = list(zip(self.last.design(x, arm), self.last.posteriors, strict=True))
+        pairs = list(zip(self.last.design(x, arm, False), self.last.posteriors, strict=True))
         means = [self.last.to_reward(design @ theta) for design, (theta, _) in pairs]
         return np.array(means), self.last.unit**2 * np.array([d @ c @ d.T for d, (_, c) in pairs])
 
@@ -169,7 +185,7 @@ def scale_of(values, weight):
     low, high = (low, high) if low < high else ordered[[0, -1]]
     low, high = low - (high - low) / 2, high + (high - low) / 2
     clipped = values.clip(low, high)
-    mean = np.average(clipped, weights=weight)
+    mean = np.average(clipped, weights=weight).clip(low, high)
     deviation = np.average((clipped - mean) ** 2, weights=weight) ** 0.5 * (low < high)
     spread = np.ptp(clipped) if len(set(values)) == 2 else deviation
     return low, high, mean, deviation, 1 / spread if spread else 0

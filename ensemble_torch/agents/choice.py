@@ -10,32 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ensemble_torch._arrays import Array, Either, clamp, library
-
-
-def narrowed(samples: Any, temperature: Any, mean: Any = None, least: Any = None) -> Any:
-    """mean + temperature × (sample − mean). The mean is by default that of the samples.
-
-    A mean below the `least` reward so far is an extrapolation, which only a play can correct. So it
-    is raised towards that, by a share of the samples' deviation, which the temperature gains too.
-    Arms, which have a temperature each, get at most 1 between them: where most arms pay the least
-    reward, half of those lie below it by chance. A candidate's score ignores the other candidates.
-    """
-    if isinstance(temperature, float) and temperature == 1:
-        return samples
-    mean = _mean(samples) if mean is None else mean
-    deviations = samples - mean
-    if least is None:
-        return mean + temperature * deviations
-    spread = _mean(deviations * deviations) ** 0.5
-    share = clamp((least - mean) / (spread + 1e-300), 0, 1)
-    if temperature.shape[-1] > 1:
-        share = share / clamp(share.sum(-1)[..., None], 1, math.inf)
-    return mean + share * spread + (temperature + share) * deviations
-
-
-def _mean(samples: Any) -> Any:
-    return samples.sum(-2)[..., None, :] / samples.shape[-2]
+from ensemble_torch._arrays import Array, Either, library
 
 
 def explore(scores: Either, exploring: Either) -> Either:

@@ -118,6 +118,8 @@ class Hypermodel(Sampler, NetworkAgent, PointEstimateAgent):
     as prior draws and are trained by the same kind of solver as f.
     """
 
+    _default_temperature = 1.0
+
     def __init__(self, members: int = 10, scale: float = 1.0, **settings: Any) -> None:
         super().__init__(**settings)
         self.columns = _checks.whole("members", members)
@@ -128,7 +130,8 @@ class Hypermodel(Sampler, NetworkAgent, PointEstimateAgent):
         mean = self.model.head.forward(self.model.solver.weights, rows).flatten(2)
         columns = self._solvers().factor.outputs(rows).flatten(2)
         zeta = random.normal(self.runs, count, self.columns).to(mean.dtype)
-        return self.tempered(mean + self.scale / math.sqrt(self.columns) * (zeta @ columns), mean)
+        factor = self.scale / math.sqrt(self.columns) * columns
+        return self._tempered_draws(mean + zeta @ factor, mean, lambda: factor.norm(2, 1, True))
 
     def _make_solver(self, streams: Streams) -> Solver:
         solver = build_solver(super()._make_solver(streams), "adam")

@@ -19,6 +19,8 @@ class IDS(KnownLawAgent, ModelAgent):
     mask forbids the action drawn, a random member chooses among the allowed ones.
     """
 
+    _default_temperature = 1.0
+
     def __init__(self, members: int = 100, **settings: Any) -> None:
         super().__init__(**settings)
         self.members = _checks.whole("members", members, 2)
@@ -27,7 +29,7 @@ class IDS(KnownLawAgent, ModelAgent):
         return super().bytes_per_run(task, steps) + 64 * task.actions**2
 
     def _policy(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        rewards = self.tempered(self.model.to_reward(self.outputs(x)))
+        rewards = self._tempered_rewards(self.model.to_reward(self.outputs(x)))
         return best_mixture(expected_regret(rewards), information(rewards)), rewards
 
 

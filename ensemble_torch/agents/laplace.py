@@ -47,7 +47,7 @@ class LinearisedAgent(NetworkAgent, PointEstimateAgent):
     def learn(self, x: Tensor, action: Tensor, reward: Tensor) -> None:
         super().learn(x, action, reward)
         row, arm = self.played_row(x, action)
-        gradient = _linearised(self.model, self.model.embed(row), arm)[1]
+        gradient = _linearised(self.model, self.model.embed_played(row), arm)[1]
         gradient = gradient / self.model.likelihood.std_of(arm)
         if self.diagonal:
             self.curvature += gradient[:, 0].square()
@@ -76,10 +76,12 @@ class LinearisedAgent(NetworkAgent, PointEstimateAgent):
 class Laplace(Sampler, LinearisedAgent):
     """NeuralTS (Zhang, Zhou, Li and Gu, 2021): each action draws from N(f, scale² gᵀΣg)."""
 
+    _default_temperature = 1.0
+
     def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
         mean, deviation = (part.unsqueeze(1) for part in self._marginals(x))
         unit = random.normal(self.runs, count, self.task.actions)
-        return self.tempered(mean + deviation * unit, mean)
+        return self._tempered_draws(mean + deviation * unit, mean, lambda: deviation)
 
 
 class NeuralUCB(LinearisedAgent):

@@ -24,11 +24,17 @@ class ExactPosterior(PointEstimateAgent):
     def loadings(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.exact_solver.loadings(self.model.embed(self.as_rows(x)))
 
+    def _std(self, x: Tensor) -> Tensor:
+        """(runs, 1, actions): the posterior's deviation of each action's score."""
+        std: Tensor = torch.linalg.vector_norm(torch.cat(self.loadings(x), 3), dim=3)
+        return std.flatten(1).unsqueeze(1)
+
 
 class PosteriorSampler(Sampler, ExactPosterior):
     """Plays the best action of a fresh draw from that posterior. `scale` widens the draw."""
 
     scale = 1.0
+    _default_temperature = 1.0
 
     def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
         mean, (own, common) = self.outputs(x), self.loadings(x)
@@ -37,7 +43,8 @@ class PosteriorSampler(Sampler, ExactPosterior):
         draws = own @ random.normal(*own.shape[:2], own.shape[3], count).to(own.dtype)
         if common.numel():
             draws += common @ random.normal(self.runs, 1, common.shape[3], count)
-        return self.tempered(mean + self.scale * draws.flatten(1, 2).mT, mean)
+        draws = mean + self.scale * draws.flatten(1, 2).mT
+        return self._tempered_draws(draws, mean, lambda: self.scale * self._std(x))
 
 
 class LinearPosterior(ExactPosterior):
@@ -64,7 +71,6 @@ class LinUCB(LinearPosterior):
         self.alpha = _checks.number("alpha", alpha, 0)
 
     def scores(self, x: Tensor) -> Tensor:
-        deviation = torch.linalg.vector_norm(torch.cat(self.loadings(x), 3), dim=3).flatten(1)
-        return self.outputs(x).squeeze(1) + self.alpha * deviation
+        return (self.outputs(x) + self.alpha * self._std(x)).squeeze(1)
 
     score_samples = only_sample

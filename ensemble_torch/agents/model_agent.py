@@ -1,15 +1,13 @@
 """The bases of agents that learn a head."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ensemble_torch import _checks, _kinds
-from ensemble_torch._arrays import like
 from ensemble_torch.agents.base import Agent
-from ensemble_torch.agents.choice import narrowed
 from ensemble_torch.data import Task
 from ensemble_torch.ensemble import MEMBERS, Ensemble
 from ensemble_torch.heads import Head
@@ -18,6 +16,7 @@ from ensemble_torch.model.draws import Draws
 from ensemble_torch.solvers import Solver
 from ensemble_torch.streams import Streams
 from ensemble_torch.tuning.constants import Constants
+from ensemble_torch.tuning.exploration import explored, sample_mean, temperatures
 
 
 class ModelAgent(Agent):
@@ -36,6 +35,7 @@ class ModelAgent(Agent):
     _may_add_members = False  # Whether `members` is a default, which the model may raise.
     _constants = Constants()
     _has_temperature = True
+    _default_temperature: ClassVar[float | str] = "auto"
     _default_head = "linear"
 
     def __init__(
@@ -48,14 +48,16 @@ class ModelAgent(Agent):
         forgetting: float = 0.0,
         *,
         networks: int | None = None,
-        temperature: float | None = None,
+        temperature: float | str | None = None,
         optimizer: _kinds.Spec = None,
     ) -> None:
         if temperature is not None and not self._has_temperature:
             raise ValueError(f"{type(self).__name__} takes no temperature")
-        self._temperature = (
-            None if temperature is None else _checks.number("temperature", temperature, 0)
-        )
+        given = self._default_temperature if temperature is None else temperature
+        if isinstance(given, str) and given != "auto":
+            raise ValueError(f'temperature must be a number or "auto", not {given!r}')
+        self._temperature = None if given == "auto" else _checks.number("temperature", given, 0)
+        """None leaves it to the model."""
         self._networks, self._optimizer = networks, optimizer
         self.head, self.noise_std, self.solver = head, noise_std, solver
         self.dtype, self.likelihood, self.forgetting = dtype, likelihood, forgetting
@@ -92,9 +94,10 @@ class ModelAgent(Agent):
         """(runs, members, actions) in the head's own units; only (runs,) `member`'s if given."""
         return self.model.outputs(self.as_rows(x), member).flatten(2)
 
-    def tempered(self, samples: Tensor, mean: Tensor | None = None) -> Tensor:
-        """(runs, ..., samples, actions) values, moved towards their mean by the temperature."""
-        return self._tempered(samples, mean, are_rewards=False)
+    def tempered(self, scores: Tensor) -> Tensor:
+        """All the members' `outputs`, moved towards their mean by the agent's temperature."""
+        mean = scores.mean(-2, keepdim=True)
+        return self._tempered_draws(scores, mean, lambda: scores.std(-2, False, True))
 
     def played_row(self, x: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """The (runs, 1, features) input and the (runs, 1) output that an action stands for."""
@@ -141,14 +144,32 @@ class ModelAgent(Agent):
         unseen = 0 if model.user_units else 4 * steps * (widest + model.members)
         return model.solver.bytes_per_run(steps) + 8 * activations + unseen
 
-    def _tempered(self, samples: Tensor, mean: Tensor | None, are_rewards: bool) -> Tensor:
+    def _tempered_draws(self, draws: Tensor, mean: Tensor, std: Callable[[], Tensor]) -> Tensor:
+        """(runs, count, actions) draws from a law with this mean, all in the head's own units.
+
+        `std` gives the law's deviation, which only a temperature of "auto" needs.
+        """
         if self._temperature is not None or (tuner := self.model.tuner) is None:
-            return narrowed(samples, 1.0 if self._temperature is None else self._temperature, mean)
+            return self._at_fixed_temperature(draws, mean)
         if not self.model.count:
-            return 0 * samples  # Nothing is known, and a tie spreads a first batch most evenly.
-        place = np.s_[:, None] if samples.ndim == 3 else np.s_[:, None, None]
-        least = like(tuner.least, samples)[place] if are_rewards else None
-        return narrowed(samples, like(tuner.arm_temperatures, samples)[place], mean, least)
+            return 0 * draws
+        rewards, centre, upper = map(self.model.to_reward, (draws, mean, mean + std()))
+        forecast = rewards - centre, centre, (upper - centre).square()
+        return mean + temperatures(*forecast, tuner.exploration, tuner.constants) * (draws - mean)
+
+    def _tempered_rewards(self, members: Any) -> Any:
+        """All the members' (runs, ..., members, actions) rewards, as a tensor or an array."""
+        if self._temperature is not None or (tuner := self.model.tuner) is None:
+            return self._at_fixed_temperature(members)
+        if not self.model.count:
+            return 0 * members  # Nothing is known, and a tie spreads a first batch most evenly.
+        return explored(members, tuner.exploration, tuner.constants)
+
+    def _at_fixed_temperature(self, samples: Any, mean: Any = None) -> Any:
+        if self._temperature is None or self._temperature == 1:
+            return samples
+        mean = sample_mean(samples) if mean is None else mean
+        return mean + self._temperature * (samples - mean)
 
     def _figures(self) -> dict[str, Tensor]:
         """The diagnostics that need no x."""
@@ -156,7 +177,7 @@ class ModelAgent(Agent):
         if not (self._has_temperature and self.model.count):
             return figures
         if self._temperature is None and tuner:
-            return figures | {"temperature": tuner.temperature[:, 0]}
+            return figures | {"temperature": tuner.exploration.temperature[:, 0]}
         given = 1.0 if self._temperature is None else self._temperature
         return figures | {"temperature": torch.full_like(self.run, given, dtype=torch.float64)}
 

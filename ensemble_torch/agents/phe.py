@@ -26,6 +26,7 @@ class PHE(Sampler, LinearPosterior):
     """
 
     _saved = {"past_x": "past_x", "past_arms": "past_arms"}
+    _default_temperature = 1.0
 
     def __init__(
         self, pseudo_rewards: int = 1, warm_up: int | None = None, **settings: Any
@@ -64,7 +65,8 @@ class PHE(Sampler, LinearPosterior):
         scores = mean.expand(-1, count, -1)
         if self.model.count:
             shift = self._shift(x, root, self._coins(random, count), is_arm)
-            scores = self.tempered(mean + shift, mean)
+            scale = math.sqrt(self.pseudo_rewards)
+            scores = self._tempered_draws(mean + shift, mean, lambda: scale * self._std(x))
         warm_up = root.shape[2] if self.warm_up is None else self.warm_up
         return scores.masked_fill(is_arm.sum(1, keepdim=True) < warm_up, math.inf)
 
@@ -76,8 +78,8 @@ class PHE(Sampler, LinearPosterior):
     def _shift(self, x: Tensor, root: Tensor, coins: Tensor, is_arm: Tensor) -> Tensor:
         """(runs, count, actions): φᵀ Σ Σₛ φₛ coinsₛ / σ, which the coins add to the scores."""
         past, rows = (
-            self.exact_solver.features(self.model.embed(part)).double()
-            for part in (self.past_x, self.as_rows(x))
+            self.exact_solver.features(part).double()
+            for part in (self.model.embed_played(self.past_x), self.model.embed(self.as_rows(x)))
         )
         directions = (rows.unsqueeze(1) @ (root @ root.mT).double()).flatten(1, 2).mT
         coins = coins / self.model.likelihood.std_of(self.past_arms)

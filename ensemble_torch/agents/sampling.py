@@ -67,7 +67,7 @@ class ES(ModelAgent):
         return super().diagnostics(x) | own
 
     def _member_scores(self, outputs: Tensor) -> Tensor:
-        return self._tempered(self.model.to_reward(outputs), None, are_rewards=True)
+        return self._tempered_rewards(self.model.to_reward(outputs))
 
     def _scores_as_rewards(self, scores: Tensor) -> Tensor:
         return scores
@@ -83,6 +83,8 @@ class Bootstrap(NetworkAgent, ES):
     of perturbed rewards. Their spread follows the rewards' real noise, and not `noise_std`.
     """
 
+    _default_temperature = 1.0
+
     def __init__(
         self, members: int = 10, *, perturbation: Law | str = "signs", **settings: Any
     ) -> None:
@@ -97,6 +99,8 @@ class EnsemblePlusPlus(Sampler, ModelAgent):
     that of ensemble sampling with perturbations on a sphere, less the mean's.
     """
 
+    _default_temperature = 1.0
+
     def __init__(self, members: int = 10, **settings: Any) -> None:
         super().__init__(**settings)
         self.members = _checks.whole("members", members) + 1
@@ -109,7 +113,8 @@ class EnsemblePlusPlus(Sampler, ModelAgent):
     def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
         mean, columns = self.outputs(x).tensor_split([1], 1)
         zeta = random.normal(self.runs, count, self.members - 1).to(mean.dtype)
-        return self.tempered(mean + zeta @ (columns - mean) / math.sqrt(self.members - 1), mean)
+        factor = (columns - mean) / math.sqrt(self.members - 1)
+        return self._tempered_draws(mean + zeta @ factor, mean, lambda: factor.norm(2, 1, True))
 
     def _draw_settings(self) -> Draws:
         return Draws(perturbation=_sphere_after_the_mean, anchor=_gaussian_after_the_mean)

@@ -114,10 +114,14 @@ def _poisson(log_rate: Tensor, reward: Tensor) -> Tensor:
     return log_rate.exp() - reward * log_rate
 
 
+def _rate(log_rate: Tensor) -> Tensor:
+    return log_rate.clamp(max=80).exp()  # A far-off question must not give ∞ − ∞.
+
+
 FAMILIES = {
     "gaussian": None,
     "bernoulli": Family("bernoulli", _bernoulli, torch.sigmoid, torch.logit, (0.0, 1.0)),
-    "poisson": Family("poisson", _poisson, torch.exp, torch.log, (0.0, math.inf)),
+    "poisson": Family("poisson", _poisson, _rate, torch.log, (0.0, math.inf)),
 }
 
 

@@ -10,7 +10,7 @@ from ensemble_torch._arrays import cast, clamp, library, like
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import Head
 from ensemble_torch.storage.state import Stateful
-from ensemble_torch.tuning.scales import Scales
+from ensemble_torch.tuning.scales import Scales, for_questions, for_rows
 
 
 class Scaler(Stateful):
@@ -29,8 +29,12 @@ class Scaler(Stateful):
         return self.head.encode(x)
 
     def embed(self, encoded: Tensor) -> Tensor:
-        """The rest of the way."""
+        """The rest of the way, for a question."""
         return self.head.embed(cast(encoded, self.input_dtype))
+
+    def embed_played(self, encoded: Tensor) -> Tensor:
+        """The rest of the way, for inputs as they are learned."""
+        return self.embed(encoded)
 
     def rows(self, encoded: Tensor, arm: Tensor, reward: Tensor, noise: Tensor) -> Rows:
         return Rows(self.embed(encoded), arm, cast(reward, self.dtype), cast(noise, self.dtype))
@@ -53,6 +57,8 @@ class FollowingScaler(Scaler):
 
     Rows are stored as they came, so they are always read in the scales of the moment. The rows of
     some saved agents exist only embedded, and `fixed` then holds the scales that led to them.
+
+    A row's outliers are clipped. A question's are not, unless they equal one of the `codes`.
     """
 
     _saved = {"scales": "scales", "fixed_scales": "fixed"}
@@ -70,10 +76,13 @@ class FollowingScaler(Scaler):
             self.follows &= is_real.to(device)
         self.scales.gain[..., :-1] = ~self.follows
         self.scales_rewards, self.fixed = scales_rewards, ()
+        self.codes: tuple[Tensor, ...] = ()
         self.restored()
 
     def restored(self) -> None:
-        self.columns = Scales(*(part[..., :-1] for part in self.scales))
+        self.of_rows = for_rows(self.scales)
+        self.columns = Scales(*(part[..., :-1] for part in self.of_rows))
+        self.of_questions = Scales(*(part[..., :-1] for part in for_questions(self.scales)))
         self.offset, self.size = self.scales.centre[..., -1:], 1 / self.scales.gain[..., -1:]
 
     def follow(self, found: Scales, columns_too: bool) -> None:
@@ -90,6 +99,12 @@ class FollowingScaler(Scaler):
         return encoded
 
     def embed(self, encoded: Tensor) -> Tensor:
+        for code in self.codes:
+            clipped = clamp(encoded, *(like(limit, encoded) for limit in self.columns[:2]))
+            encoded = library(encoded).where(encoded == like(code, encoded), clipped, encoded)
+        return self._embed_scaled(cast(scaled(encoded, self.of_questions), self.input_dtype))
+
+    def embed_played(self, encoded: Tensor) -> Tensor:
         return self._embed_scaled(cast(scaled(encoded, self.columns), self.input_dtype))
 
     def rows(self, encoded: Tensor, arm: Tensor, reward: Tensor, noise: Tensor) -> Rows:
@@ -97,7 +112,7 @@ class FollowingScaler(Scaler):
         return self.stored_rows(table, arm, noise)
 
     def stored_rows(self, table: Tensor, arm: Tensor, noise: Tensor) -> Rows:
-        own = cast(scaled(table, self.scales), self.input_dtype)
+        own = cast(scaled(table, self.of_rows), self.input_dtype)
         x, reward = self._embed_scaled(own[..., :-1]), cast(own[..., -1], self.dtype)
         return Rows(x, arm, reward, cast(noise, self.dtype), raw=table)
 

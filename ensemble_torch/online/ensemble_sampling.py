@@ -38,8 +38,8 @@ class EnsembleSampling(OnlineAgent):
         dtype: float32 for the solvers that take gradient steps and float64 for the others.
         device: where the members live.
         networks: how many separate networks the "last-layer" solver spreads the members over; 5.
-        temperature: `act` uses mean + temperature × (member − mean), and `predict` never does. It
-            is 1 with `noise_std` or a prior, and is otherwise chosen by the agent.
+        temperature: `act` uses mean + temperature × (member − mean), and `predict` never does. By
+            default it is "auto": 1 with `noise_std` or a prior, and otherwise chosen by the agent.
         likelihood: "gaussian"; "bernoulli" for rewards between 0 and 1, such as clicks; "poisson"
             for counts; or a function from outputs and rewards to negative log likelihoods.
         optimizer: a function from a network's named parameters to a `torch.optim` optimiser, or to
@@ -69,7 +69,7 @@ class EnsembleSampling(OnlineAgent):
         device: torch.device | str | None = None,
         *,
         networks: int | None = None,
-        temperature: float | None = None,
+        temperature: float | str | None = None,
         likelihood: Any = "gaussian",
         optimizer: _kinds.Spec = None,
         forgetting: float = 0.0,

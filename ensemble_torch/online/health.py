@@ -89,7 +89,8 @@ class Health(Stateful):
             return
         stride = max(self.interval, len(rows[0]) // self.window)  # One verdict for a batch.
         played, actions, rewards = (part[first::stride] for part in rows)
-        predictions = as_array(model.to_reward(model.outputs(chooser.handed(played))))[0]
+        outputs = model.solver.outputs(model.embed_played(chooser.handed(played)))
+        predictions = as_array(model.to_reward(outputs))[0]
         noise = float(model.noise_std)
         for row, action, reward in zip(predictions.swapaxes(0, 1), actions, rewards, strict=True):
             members = row[:, action if arms else 0].tolist()

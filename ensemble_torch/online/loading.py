@@ -10,7 +10,7 @@ from ensemble_torch import _checks, _kinds, _modes, agents
 from ensemble_torch.heads import Head
 from ensemble_torch.heads.kinds import build_head
 from ensemble_torch.model.draws import Law
-from ensemble_torch.online import saving, version_1, version_2
+from ensemble_torch.online import saving, version_1, version_2, version_3
 from ensemble_torch.online.agent import OnlineAgent
 from ensemble_torch.online.ensemble_sampling import EnsembleSampling
 from ensemble_torch.storage import files, state, trees
@@ -42,6 +42,8 @@ def load(
     header = version_1.header(header) if version == 1 else _with_arrays(header, tensors)
     if version == 2:
         header["sizes"] = version_2.sizes(saved)
+    if version <= 3:
+        header["settings"] = version_3.settings(header)
     given = {"agent": agent, "head": head, "solver": solver, "perturbation": perturbation}
     given |= {"likelihood": likelihood, "optimizer": optimizer}
     for name, part in given.items():
@@ -56,7 +58,9 @@ def load(
     loaded = _build(header, parts, place)
     if saving.shapes(loaded._agent) != header["shapes"]:
         raise ValueError(f"{path} was saved with a head of another shape: {header['shapes']}")
-    if version < saving.VERSION:
+    if version == 3:
+        saved = version_3.migrate(saved)
+    elif version < 3:
         fresh: Any = _build(header, parts, torch.device("cpu"))
         saved = version_1.as_version_2(saved, fresh._model) if version == 1 else saved
         saved = version_2.migrate(saved, fresh, version_1.FORMER_NAMES if version == 1 else {})

@@ -15,7 +15,7 @@ from ensemble_torch.solvers import Solver
 from ensemble_torch.solvers.kinds import KINDS as SOLVERS
 from ensemble_torch.storage import files, state, trees
 
-VERSION = 3
+VERSION = 4
 PARTS = ("head", "solver", "perturbation", "likelihood", "optimizer")
 """The settings that may be the user's own code. A file holds none, so `load` asks for them."""
 _LONGEST_LIST = 100

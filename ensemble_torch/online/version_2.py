@@ -15,6 +15,7 @@ from torch import Tensor
 from ensemble_torch.agents import ModelAgent
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.model.loss import widen
+from ensemble_torch.online import version_3
 from ensemble_torch.online.agent import OnlineAgent
 from ensemble_torch.solvers import ClosedForm, LastLayer, Solver
 from ensemble_torch.solvers.exact import ExactSolver
@@ -240,7 +241,7 @@ def _folded(products: Tensor, units: Fields, solver: ExactSolver) -> Tensor:
 def _migrate_tuning(new: Fields, old: Fields, model: Ensemble, readout: Any) -> None:
     tuner, noise, units = new["tuner"], old["noise"], old["units"]
     record: Record = tuner["record"]
-    temperature = tuner["arm_temperatures"]
+    temperature = torch.ones_like(record.plays)
     if "seen" in units:
         low, high = (units["seen"][name] + units["origin"] for name in ("low", "high"))
         record = Record(noise["errors"], noise["rows"], noise["plays"], low, high, record.trials)
@@ -255,7 +256,7 @@ def _migrate_tuning(new: Fields, old: Fields, model: Ensemble, readout: Any) -> 
         new["solver"]["factor_likelihood"]["std"] = new["likelihood"]["std"]
     former = widen(old["solver"].get("weights_at_refit", {}), old["loss"]["anchors"])
     tuner |= {"record": record, "former": former}
-    tuner |= {"arm_temperatures": temperature, "temperature": temperature.amin(1, keepdim=True)}
+    tuner["experience"] = version_3.experience(record, temperature.amin(1, keepdim=True))
     if readout is None:
         return
     saved = new["solver"]["members"]["root_and_members"]

@@ -56,18 +56,17 @@ class Constants:
     adam_rate: float = 0.003
     """The rate of whole members, which at the usual 0.01 learn the noise."""
 
-    # Temperature.
+    # Exploration.
     temperature: float = 0.7
     """Over the cube root of the parameters that an arm fits. Thompson sampling explores every
     uncertain direction, which is too much where there are many."""
-    warm_up: float = 48.0
-    """The temperature's floor falls from 1, and has halved after this many rows. An arm that is
-    narrowed too soon sees only the contexts where it first did well, and learns only those."""
     assumed_parameters: float = 12.0
     """For a solver that cannot count them."""
-    neglect: float = 0.5
-    """Times the log of an arm's shortfall in plays. One that was unlucky is then tried again."""
-    prize: float = 10.0
-    """While one arm always pays most, another may hide a rare reward of this many gaps."""
-    patience: float = 400.0
-    """The rows after which that doubt has halved."""
+    neglect: float = 0.4
+    """Times the log of a forecast's variance over the typical one, it is that action's least
+    temperature. So as the others are played more, an action that was unlucky is tried again."""
+    doubt: float = 24.0
+    """The weight of the rare large rewards that may yet come. It buys a few hundred plays for an
+    action that has never paid, where the other pays one time in five."""
+    headroom: float = 8.0
+    """The most by which such a reward is thought to exceed those seen, in ranges of the rewards."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from ensemble_torch.tuning.constants import Constants
 
 _ENDS = 8  # Distinct values that are kept at each end of a column: more than can be clipped.
+_FARTHEST = 1e6  # Deviations. A question is held within these, so that its squares fit a float32.
 
 
 class Summary(NamedTuple):
@@ -102,6 +103,38 @@ def find_scales(summary: Summary, rows: float, constants: Constants) -> tuple[Sc
     spread = torch.where(is_input, spread, constants.deviations * variance.sqrt())
     gain = torch.where(spread > 0, 1 / spread, ~is_input)
     return Scales(low, high, mean.clamp(least, most), gain), variance[..., -1]
+
+
+def for_rows(scales: Scales) -> Scales:
+    """Where an input has never varied, any other value counts as ±1, whatever the units.
+
+    Its weight then keeps its prior, so what has not been seen is uncertain.
+    """
+    centre, flat = scales.centre, scales.gain == 0
+    step = (centre.abs() * 2**-40).clamp(min=2**-100)
+    signs = centre - step, centre + step, centre, 1 / (centre + step - centre)
+    return Scales(*map(torch.where, [flat] * 4, signs, scales))
+
+
+def for_questions(scales: Scales) -> Scales:
+    """Without the clipping, so that a model extrapolates, and its members part ways."""
+    low, high, centre, gain = for_rows(scales)
+    reach = torch.where(scales.gain == 0, 0, _FARTHEST / gain)
+    return Scales(low.minimum(centre - reach), high.maximum(centre + reach), centre, gain)
+
+
+def find_codes(summary: Summary, scales: Scales, constants: Constants) -> tuple[Tensor, ...]:
+    """The far-off values, such as 99999 for "unknown", that keep coming at an end of an input.
+
+    There is a (runs, 1, inputs) tensor for each end that has any. Other columns have ∞.
+    """
+    values, weights = (part[..., :-1] for part in summary[:2])
+    low, high = scales.low[..., :-1], scales.high[..., :-1]
+    others = (high - low) / (1 + 2 * constants.margin)
+    least_gap = (constants.code_distance - constants.margin) * others
+    ends = (gap > least_gap for gap in (low - values, values - high))
+    codes = (values.where(far & (weights > 1), math.inf).amin(1, keepdim=True) for far in ends)
+    return tuple(code for code in codes if not code.is_cpu or code.isfinite().any())
 
 
 def share_scales(scales: Scales, channels: Sequence[Tensor]) -> Scales:

@@ -19,6 +19,5 @@ ABLATIONS = {
     "no-clipping": _with(company=math.inf, code_distance=math.inf),
     "no-neglect": _with(neglect=0.0),
     "no-room": _with(unexplained=0.0),
-    "no-warm-up": _with(warm_up=0.0),
-    "no-prize": _with(prize=0.0),
+    "no-prize": _with(doubt=0.0),
 }

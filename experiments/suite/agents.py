@@ -21,7 +21,7 @@ USUAL = {
     "linear": Entry([{"kind": "es", "head": "linear"}]),
     "adam": Entry([DEFAULT | {"solver": "adam"}]),
     "greedy": Entry([{"kind": "greedy", "head": "mlp"}], baseline=True),
-    "neural-linear": Entry([{"kind": "neural-linear"}], baseline=True),
+    "neural-linear": Entry([{"kind": "neural-linear", "temperature": "auto"}], baseline=True),
     "linucb": Entry(_LINUCB, baseline=True),
 }
 ON_REQUEST = {

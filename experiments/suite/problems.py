@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import from_files
 import synthetic
+import traps
 
 from ensemble_torch.environments import H1, H2, H3, Bernoulli, Environment, Wheel
 
@@ -17,6 +18,8 @@ class Problem(NamedTuple):
     steps: int = 10_000
     runs: int = 6
     file: str | None = None
+    stuck_at: float | None = None
+    """A run is stuck if it loses more than this in a step, on average over its last quarter."""
 
     def environment(self, data: Path | None) -> Environment:
         return self.make(data / self.file) if data and self.file else self.make()
@@ -63,6 +66,19 @@ EXTRA = {
     "abn": Problem(partial(Bernoulli, [0.02, 0.0225, 0.025, 0.03]), 50_000, runs=200),
 }
 
+# A mean over a few runs hides those that settle on a mistake, so these have many.
+_SALES, _MAILING = ([3, 60], [0.15, 0.02]), ([0, 25], [0, 0.05], 0.6)
+TRAPS = {
+    "dear-offer": Problem(partial(traps.Offers, *_SALES), 8_000, 100, stuck_at=0.25),
+    "dear-offer-ids": Problem(partial(traps.OffersAsIds, *_SALES), 8_000, 100, stuck_at=0.25),
+    "mailing": Problem(partial(traps.Offers, *_MAILING), 4_000, 100, stuck_at=0.2),
+    "mailing-context": Problem(partial(traps.Offers, *_MAILING, 3), 4_000, 100, stuck_at=0.2),
+    "rare-segment": Problem(traps.RareSegment, 8_000, 100, stuck_at=0.02),
+    "item-ids": Problem(partial(traps.Catalogue, 16), 6_000, 100, stuck_at=0.1),
+    "new-item": Problem(partial(traps.Catalogue, 16, launch=1_000), 4_000, 100, stuck_at=0.3),
+    "fixed-pool": Problem(partial(traps.FixedPool, 16, 80), 8_000, 100, stuck_at=0.1),
+}
+
 # The protocol of Zhang et al., "Neural Thompson Sampling", which other papers' tables follow.
 PUBLISHED = {
     f"{name}-coded": Problem(from_files.coded_table, steps, runs=8, file=SCORED[name].file)
@@ -74,5 +90,5 @@ PUBLISHED = {
     }.items()
 }
 
-GROUPS = {"scored": SCORED, "extra": EXTRA, "published": PUBLISHED}
-PROBLEMS = SCORED | EXTRA | PUBLISHED
+GROUPS = {"scored": SCORED, "extra": EXTRA, "traps": TRAPS, "published": PUBLISHED}
+PROBLEMS = SCORED | EXTRA | TRAPS | PUBLISHED

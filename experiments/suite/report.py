@@ -3,12 +3,10 @@
 from statistics import geometric_mean
 
 from ablations import ABLATIONS
-from cells import AGENTS
-from problems import GROUPS
+from cells import AGENTS, Outcome
+from problems import GROUPS, PROBLEMS
 
-import ensemble_torch as et
-
-Results = dict[str, dict[str, et.Result]]
+Results = dict[str, dict[str, Outcome]]
 """By problem, and then by agent."""
 
 
@@ -26,7 +24,7 @@ def _tables(results: Results, agents: list[str]) -> list[str]:
     # Without a baseline there are no scores, and a column is all that an ablation can get.
     shown = [name for name in agents if name not in ABLATIONS or not baselines]
     columns = {"Regret": list(results)}
-    columns |= {name: [_figure(row[name]) for row in results.values()] for name in shown}
+    columns |= {name: [_figure(p, row[name]) for p, row in results.items()] for name in shown}
     if not baselines:
         return [_markdown(columns)]
 
@@ -42,15 +40,18 @@ def _tables(results: Results, agents: list[str]) -> list[str]:
     return [_markdown(columns), _markdown(scores)]
 
 
-def _ratio(row: dict[str, et.Result], name: str, baselines: list[str]) -> float:
+def _ratio(row: dict[str, Outcome], name: str, baselines: list[str]) -> float:
     tiny = 1e-9  # A very short run can have no regret at all.
-    return (row[name].regret + tiny) / (min(row[other].regret for other in baselines) + tiny)
+    best = min(row[other].result.regret for other in baselines)
+    return (row[name].result.regret + tiny) / (best + tiny)
 
 
-def _figure(result: et.Result) -> str:
+def _figure(problem: str, outcome: Outcome) -> str:
+    (result, late), limit = outcome, PROBLEMS[problem].stuck_at
+    stuck = "" if limit is None else f", {(late > limit).double().mean():.0%}"
     digits = 1 if result.regret < 100 else 0
     error = f" ± {result.regret_se:,.{digits}f}" if len(result.regrets) > 1 else ""
-    return f"{result.regret:,.{digits}f}{error}"
+    return f"{result.regret:,.{digits}f}{error}{stuck}"
 
 
 def _markdown(columns: dict[str, list[str]]) -> str:

@@ -1,7 +1,9 @@
 """Plays agents on the regret suite, and prints their regrets and scores.
 
 An agent's score is the geometric mean, over a group's problems, of its regret divided by that of
-the best baseline played. Without DATA_FOLDER, only the synthetic problems are played; problems.py
+the best baseline played. The "traps" also show the share of runs that are stuck.
+
+Without DATA_FOLDER, only the synthetic problems are played; problems.py
 names the files. Finished cells are kept in --out, so the same command continues a stopped one.
 After changing the library, a problem or an ablation, delete the cells that it affects.
 """
@@ -16,11 +18,9 @@ from functools import partial
 from pathlib import Path
 
 from agents import USUAL
-from cells import AGENTS, Cell
+from cells import AGENTS, Cell, Outcome
 from problems import GROUPS, PROBLEMS
 from report import report
-
-import ensemble_torch as et
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,8 +46,9 @@ def compare(args: argparse.Namespace) -> str:
         steps, runs = args.steps or PROBLEMS[problem].steps, args.runs or PROBLEMS[problem].runs
         return [Cell(problem, agent, c, steps, runs, args.seed) for c in AGENTS[agent].choices]
 
-    def best(problem: str, agent: str) -> et.Result:
-        return min((c.result(args.out) for c in cells(problem, agent)), key=lambda r: r.regret)
+    def best(problem: str, agent: str) -> Outcome:
+        outcomes = (cell.outcome(args.out) for cell in cells(problem, agent))
+        return min(outcomes, key=lambda outcome: outcome.result.regret)
 
     _play([cell for p in problems for agent in agents for cell in cells(p, agent)], args)
     return report({p: {agent: best(p, agent) for agent in agents} for p in problems}, agents)

@@ -1,27 +1,17 @@
 """The regret suite in experiments/suite: its problems, and the command that plays them."""
 
-import importlib
 import math
 import re
-import sys
-from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from scipy import stats
+from suite import ablations, agents, cells, problems, run, vowpal
 
 import ensemble_torch as et
 from ensemble_torch.tuning.constants import Constants
-
-with mock.patch.object(
-    sys, "path", [str(Path(__file__).parents[2] / "experiments/suite"), *sys.path]
-):
-    ablations, agents, cells, problems, run, vowpal = map(
-        importlib.import_module, ["ablations", "agents", "cells", "problems", "run", "vowpal"]
-    )
 
 SYNTHETIC = [name for name, problem in problems.PROBLEMS.items() if not problem.file]
 
@@ -124,6 +114,15 @@ def test_the_table_and_the_scores_equal_figures_computed_directly(command):
     assert f"| default | {score:.2f} | {ratios[worst]:.2f} ({worst}) |" in report
 
 
+def test_a_trap_shows_the_share_of_runs_that_lose_much_in_their_last_quarter(command):
+    _, report, _ = command("--problems new-item dear-offer --agents linear --steps 40 --runs 20")
+    environment = problems.PROBLEMS["dear-offer"].environment(None)
+    early, whole = (et.simulate(environment, et.agents.ES(), n, 20) for n in (30, 40))
+    stuck = ((whole.regrets - early.regrets) / 10 > 0.25).double().mean()
+    assert 0 < stuck < 1
+    assert f"| dear-offer | {whole.regret:.1f} ± {whole.regret_se:.1f}, {stuck:.0%} |" in report
+
+
 def test_a_stopped_command_continues_and_other_settings_do_not(command, tmp_path):
     flags = "--problems wheel clicks --agents linear linucb --steps 10"
     _, report, progress = command(flags)
@@ -143,7 +142,7 @@ def test_every_usual_agent_plays_arms_candidates_and_no_context(command):
 
 
 def test_without_a_folder_the_synthetic_problems_are_played(command):
-    status, report, _ = command("--problems scored extra --agents linear --steps 2")
+    status, report, _ = command("--problems scored extra traps --agents linear --steps 2")
     played = [name for name in problems.PROBLEMS if f"\n| {name} | " in report]
     assert status == 0 and played == SYNTHETIC
 

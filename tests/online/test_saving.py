@@ -16,11 +16,12 @@ import safetensors.torch
 import torch
 
 import ensemble_torch as et
+from ensemble_torch.online import saving
 from ensemble_torch.solvers import Adam, ReplaySolver, Rows
 from ensemble_torch.storage import files
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "agents" / "version-1"
-FIXTURES = RELEASED.with_name("version-3")
+FIXTURES = RELEASED.with_name("version-4")
 PEOPLE = pd.DataFrame({"age": np.arange(40.0) % 7, "town": ["Oslo", "Rome"] * 20})
 
 AGENTS = {
@@ -105,7 +106,8 @@ def test_a_reloaded_agent_continues_bit_for_bit(name, steps, tmp_path):
 
 @pytest.mark.parametrize(
     ("version", "name"),
-    [(1, name) for name in VERSION_1] + [(v, name) for v in (2, 3) for name in [*AGENTS, *OTHERS]],
+    [(1, name) for name in VERSION_1]
+    + [(v, name) for v in (2, 3, 4) for name in [*AGENTS, *OTHERS]],
 )
 def test_stored_files_open_with_their_mean_weights_and_go_on(version, name, tmp_path):
     path = RELEASED.with_name(f"version-{version}") / f"{name}.safetensors"
@@ -120,6 +122,13 @@ def test_stored_files_open_with_their_mean_weights_and_go_on(version, name, tmp_
     if name in ("linear", "known-forgetting"):  # With noise_std, every member stays as it was.
         assert found["before"] == pytest.approx(expected["before"], abs=1e-5)
     assert np.isfinite(found["after"]).all() and agent.diagnostics()["rewards"] == 70
+
+
+@pytest.mark.parametrize("version", [2, 3, 4])
+def test_a_baseline_keeps_the_temperature_that_it_was_saved_with(version):
+    agent = et.load(RELEASED.with_name(f"version-{version}") / "neural-linear.safetensors")
+    play(agent, 30, seed=1)
+    assert (agent.diagnostics()["temperature"] == 1) == (version == 4)
 
 
 @pytest.mark.parametrize("name", ["linear", "mlp", "unstandardised", "own-solver"])
@@ -150,7 +159,7 @@ class Momentum(et.solvers.GradientSolver):
 
 
 def rewrite(path, change):
-    header, tensors, version = files.read(path, "agent", 3)
+    header, tensors, version = files.read(path, "agent", saving.VERSION)
     text = json.dumps(header)
     assert change(text) != text
     files.write(path, "agent", version, json.loads(change(text)), tensors)
@@ -214,7 +223,7 @@ def test_a_large_prior_is_not_in_the_header(form, tmp_path):
     cov = np.eye(150) + 0.5
     agent = et.EnsembleSampling(et.LinearHead(150, prior_cov=form(cov)), 2, 1.0, "sgd", seed=0)
     agent.save(tmp_path / "agent")
-    assert len(json.dumps(files.read(tmp_path / "agent", "agent", 3)[0])) < cov.size
+    assert len(json.dumps(files.read(tmp_path / "agent", "agent", saving.VERSION)[0])) < cov.size
     loaded = et.load(tmp_path / "agent")
     for each in (agent, loaded):
         each.observe(np.ones((3, 1, 150)), [0] * 3, [1.0] * 3)
@@ -248,7 +257,7 @@ def test_a_damaged_or_newer_file_gets_a_clear_error(tmp_path):
     trained("mlp").save(path)
     whole = path.read_bytes()
     with safetensors.safe_open(path, "pt") as file:
-        newer = safetensors.torch.save({}, file.metadata() | {"format_version": "4"})
+        newer = safetensors.torch.save({}, file.metadata() | {"format_version": "99"})
     for content, message in [
         (b"", "damaged"),
         (whole[:-10], "damaged"),

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import ensemble_torch as et
-from ensemble_torch.agents.choice import narrowed
 from ensemble_torch.tuning.constants import Constants
 
 HEADS = {"linear": et.LinearHead, "mlp": lambda features, arms: et.MLPHead(features, arms, (8,))}
@@ -173,14 +172,14 @@ def test_wide_inputs_reach_the_last_layer_by_their_main_directions(monkeypatch):
 
 
 def test_an_early_prize_that_is_later_clipped_does_not_end_the_search_for_more():
-    rng, chances = np.random.default_rng(0), []
+    rng, chances, arms = np.random.default_rng(0), [], np.arange(256) % 32 == 1
     for first in (1.0, 50.0):
-        agent, arms = et.EnsembleSampling(et.LinearHead(2, 2), 400, seed=0), np.arange(256) % 2
+        agent = et.EnsembleSampling(et.LinearHead(2, 2), 400, seed=0)
         rewards = 1.2 - 0.2 * arms + 0.01 * rng.normal(size=256)
         rewards[1] = first
-        stream(agent, rng.normal(size=(256, 2)), arms, rewards, size=8)
+        stream(agent, rng.normal(size=(256, 2)), arms.astype(int), rewards, size=8)
         chances.append(agent.probabilities(rng.normal(size=(50, 2)))[:, 1].mean())
-    assert chances[1] > chances[0] / 2 > 0.05
+    assert chances[1] > chances[0] / 2 > 0.02
 
 
 def test_an_arm_that_always_pays_the_same_says_nothing_of_the_others_slopes(monkeypatch):
@@ -199,23 +198,11 @@ def test_an_arm_that_always_pays_the_same_says_nothing_of_the_others_slopes(monk
     assert with_room > 5 > 2 > hoped_for_effect()
 
 
-@pytest.mark.parametrize("kind", [np.array, torch.tensor])
-def test_a_mean_below_the_least_reward_is_raised_and_narrowed_less(kind):
-    # Their means and deviations are 0 ± 0, −0.2 ± 0.3, −0.5 ± 0.1 and 1 ± 0.5.
-    members = kind(np.array([[0, 0.1, -0.4, 1.5], [0, -0.5, -0.6, 0.5]]))
-    candidates = narrowed(members, kind([0.1]), least=kind([0.0]))
-    expected = [[0, 0.23, -0.29, 1.05], [0, -0.23, -0.51, 0.95]]
-    np.testing.assert_allclose(candidates, expected, atol=1e-6)
-    # Arms scale those shares, of ⅔ and 1, to 0.4 and 0.6.
-    arms = narrowed(members, kind([0.1] * 4), least=kind([0.0]))
-    np.testing.assert_allclose(arms, [[0, 0.07, -0.37, 1.05], [0, -0.23, -0.51, 0.95]], atol=1e-6)
-
-
 def test_rewards_that_keep_falling_leave_the_ranking_alone():
     agent, rng = et.EnsembleSampling(et.LinearHead(1, 2), seed=0), np.random.default_rng(0)
     x, arm = np.linspace(0, 3, 256)[:, None], np.arange(256) % 2
     agent.fit(x, arm, -x[:, 0] - 0.5 * arm + rng.normal(0, 0.1, 256))
-    assert agent.predict([4.0]).max() < agent._model.tuner.least
+    assert agent.predict([4.0]).max() < agent._model.tuner.record.low.min()
     assert agent.probabilities([4.0]).tolist() == [1, 0]
 
 

@@ -89,7 +89,7 @@ def test_a_sentinel_does_not_blind_a_column(name, place):
     x[place, 0] = 99_999
     agent.observe(x, arms, paid)
     assert has_learned(agent)
-    assert torch.equal(agent.predict([1e3, 0, 0]), agent.predict([1e6, 0, 0]))
+    assert agent.predict([50.0, 0, 0]).std(0)[0] > 2 * agent.predict([10.0, 0, 0]).std(0)[0]
 
 
 def test_a_rare_category_counts_no_more_than_a_common_one():
@@ -219,6 +219,7 @@ def test_an_interval_is_students_and_for_clicks_lies_between_0_and_1():
         (lambda: make("last layer", members=3, networks=4), "at most members"),
         (lambda: make("adam", networks=2), "only the .last-layer. solver"),
         (lambda: make("linear", temperature=-1), "temperature must be"),
+        (lambda: make("linear", temperature="hot"), 'a number or "auto"'),
         (lambda: et.agents.LinUCB(temperature=0.5), "takes no temperature"),
         (lambda: make("linear").interval(PROBE, 1), "level between 0 and 1"),
         (lambda: make("linear", members=1).interval(PROBE), "two members"),
@@ -250,7 +251,7 @@ def pooled_noise(found, *others, find_noise=record.find_noise):
 @pytest.mark.parametrize(
     ("environment", "head", "steps", "runs", "mechanism"),
     [
-        (Wheel(0.9), "linear", 1000, 64, (ES, "_constants", Constants(prize=0))),
+        (Wheel(0.9), "linear", 1000, 64, (ES, "_constants", Constants(doubt=0))),
         (SteadyOrBetter(), "linear", 1000, 400, (record, "find_noise", pooled_noise)),
     ],
     ids=["rare prizes", "each arm's noise"],

@@ -67,7 +67,9 @@ def largest_gap(head, rows, **settings):
         for arm in range(3):
             gaps.append(found[..., arm].T.numpy() - reference.predict(PROBE, np.full(4, arm))[0])
         gaps += [figures[name] - getattr(reference, name) for name in ("noise_std", "temperature")]
-        gaps.append(agent._model.tuner.arm_temperatures[0].numpy() - reference.arm_temperatures)
+        members = agent.predict(PROBE)
+        scores = agent._agent._tempered_rewards(members[None])[0].numpy()
+        gaps.append(scores - [*map(reference.scores, members.numpy())])
     return max(np.abs(gap).max() for gap in gaps)
 
 
@@ -81,10 +83,11 @@ def test_means_noise_and_temperatures_are_the_references(head):
 def test_so_they_are_where_one_arm_always_pays_most():
     def beaten(rows):
         x, arm, reward = log(rows)
-        return x, arm, np.tanh(reward) - 3 * arm
+        return x, arm, np.tanh(reward) / 10 - arm
 
-    *_, (_, reference) = side_by_side(et.LinearHead(3, 3), 96, beaten)
-    assert reference.arm_temperatures.min() > 1
+    *_, (agent, reference) = side_by_side(et.LinearHead(3, 3), 96, beaten)
+    members = agent.predict(PROBE[0]).numpy()
+    assert reference.scores(members)[:, 2].max() > members[:, 2].max()
     assert largest_gap(et.LinearHead(3, 3), 96, data=beaten) < 1e-5
 
 

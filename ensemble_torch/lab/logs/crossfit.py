@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 
 from ensemble_torch import _modes
-from ensemble_torch.agents.choice import narrowed, vote_share
+from ensemble_torch.agents.choice import vote_share
 from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.heads import LinearHead, MLPHead
 from ensemble_torch.lab.logs.estimators import Array
@@ -13,6 +13,7 @@ from ensemble_torch.lab.logs.log import Log
 from ensemble_torch.online.observation import Observation
 from ensemble_torch.streams import Streams
 from ensemble_torch.tables import limits
+from ensemble_torch.tuning.exploration import explored
 
 HEADS: dict[str, type[LinearHead | MLPHead]] = {"mlp": MLPHead, "linear": LinearHead}
 FOLDS = 5
@@ -49,7 +50,6 @@ def cross_fit(x: Array, log: Log, head: str, seed: int) -> tuple[Array, Array]:
 
     chances, expected = np.empty((2, *log.mask.shape))
     assert model.tuner is not None
-    settings = [part.numpy()[:, None] for part in (model.tuner.arm_temperatures, model.tuner.least)]
     allowed = log.mask & log.tried
     step = _BLOCK if log.candidates is None else max(1, _BLOCK // allowed.shape[1])
     for start in range(0, scored.shape[1], step):
@@ -57,9 +57,8 @@ def cross_fit(x: Array, log: Log, head: str, seed: int) -> tuple[Array, Array]:
         candidates = None if log.candidates is None else log.candidates[rows]
         seen = Observation(True, x[rows], candidates, allowed[rows])
         values = _values(model, seen)
-        expected[rows] = values.mean(1)
-        temperature, least = (part.repeat(len(rows) // FOLDS, 0) for part in settings)
-        values = narrowed(values, temperature, least=least)
+        expected[rows] = np.concatenate(values).mean(1)
+        values = np.concatenate(explored(values, model.tuner.exploration, model.tuner.constants))
         if log.offsets is not None:
             values += log.offsets[rows, None]
         chances[rows] = vote_share(seen.masked(values))
@@ -78,8 +77,8 @@ def _head(kind: str, context: int, log: Log) -> LinearHead | MLPHead:
 
 
 def _values(model: Ensemble, seen: Observation) -> Array:
-    """(rows, members, actions) expected rewards, for rows that come fold after fold."""
+    """(folds, rows, members, actions) expected rewards, for rows that come fold after fold."""
     x = torch.from_numpy(seen.x).flatten(0, -2).unflatten(0, (FOLDS, -1))
     values = model.to_reward(model.outputs(x))
     values = values.reshape(FOLDS, model.members, seen.rows // FOLDS, -1)
-    return values.swapaxes(1, 2).flatten(0, 1).numpy()
+    return values.swapaxes(1, 2).numpy()

@@ -1,0 +1,146 @@
+"""How far `act` explores: a temperature for each member's deviation from each action's mean.
+
+Everything here is in reward units. An action's temperature depends on its own forecast alone, so
+the rule is the same for arms, candidates and contexts, and ignores what else is on offer.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ensemble_torch._arrays import clamp, library, like
+from ensemble_torch.tuning.constants import Constants
+from ensemble_torch.tuning.record import Record
+from ensemble_torch.tuning.scales import Summary, moments
+
+_TINY = 1e-150
+
+
+class Rewards(NamedTuple):
+    """All are (runs, 1), and all but the `largest` leave out the outliers."""
+
+    least: Tensor
+    most: Tensor
+    mean: Tensor
+    variance: Tensor
+    largest: Tensor
+
+    @classmethod
+    def of(cls, record: Record, summary: Summary) -> "Rewards":
+        least, most = record.low.amin(1, keepdim=True), record.high.amax(1, keepdim=True)
+        least, most = (end.where(least <= most, 0) for end in (least, most))
+        values, weights, others = (part[..., -1:] for part in summary)
+        tame = values.clamp(least.unsqueeze(2), most.unsqueeze(2))
+        _, mean, variance = moments(tame, weights, others).unbind(1)
+        return cls(least, most, mean.clamp(least, most), variance, values.amax(1))
+
+    @property
+    def span(self) -> Tensor:
+        """Their range, or 1 until two have differed."""
+        return torch.where(self.least < self.most, self.most - self.least, 1)
+
+
+class Experience(NamedTuple):
+    """What the refits have measured for the rule. All are (runs, 1)."""
+
+    parameters: Tensor
+    """The effective number that a typical row's arm fits, and at least 1."""
+    leverage: Tensor
+    """The variance of the forecast for a typical played row, over the noise's."""
+    surprise: Tensor
+    """The sum of the forecasts' squared errors, each over the squared range of the rewards."""
+
+
+class Exploration(NamedTuple):
+    """The rule's settings between two refits. Each is (runs, 1) or (runs, outputs)."""
+
+    temperature: Tensor
+    """That of an action which is known as well as the usual ones."""
+    typical: Tensor
+    """The variance of such an action's forecast."""
+    hidden: Tensor
+    """The variance of the rare large rewards, or prizes, that may yet come, over the noise's."""
+    low: Tensor
+    """The least that the arm has paid."""
+    one_prize: Tensor
+    """The noise's variance over the size of a prize."""
+    ceiling: Tensor
+    """The most that any action is hoped to pay."""
+
+
+def explored(members: Any, exploration: Exploration, constants: Constants) -> Any:
+    """The scores that `act` goes by, for all the (runs, ..., members, actions) predictions."""
+    mean = sample_mean(members)
+    deviations = members - mean
+    variance = sample_mean(deviations * deviations)
+    return mean + temperatures(deviations, mean, variance, exploration, constants) * deviations
+
+
+def sample_mean(samples: Any) -> Any:
+    """(..., 1, actions) for (..., samples, actions). NumPy's own `mean` is slower."""
+    return samples.sum(-2)[..., None, :] / samples.shape[-2]
+
+
+def temperatures(
+    deviations: Any, mean: Any, variance: Any, exploration: Exploration, constants: Constants
+) -> Any:
+    """One for each of the (runs, ..., samples, actions) deviations, as an array or a tensor.
+
+    The forecasts' `mean` and `variance` have one sample. Only a hopeful deviation gains from
+    neglect, and the gain shrinks as the score nears the ceiling.
+    """
+    place = (slice(None), *[None] * (deviations.ndim - 2))
+    usual, typical, hidden, low, one_prize, ceiling = (like(p, mean)[place] for p in exploration)
+    arrays, variance = library(mean), variance + _TINY
+    neglect = arrays.log(clamp(variance / typical, 1, math.inf))
+    # A forecast rests on noise / variance rows, so its mean implies that so many prizes have come.
+    prizes = abs(mean - low) * one_prize / variance
+    hopeful = arrays.maximum(
+        constants.neglect * neglect, arrays.sqrt(hidden * neglect * arrays.exp(-prizes))
+    )
+    gain = arrays.maximum(hopeful, usual) - usual
+    room = clamp(ceiling - mean - usual * deviations, _TINY, math.inf)
+    return usual + gain * (deviations > 0) / (1 + gain * abs(deviations) / room)
+
+
+def find_exploration(
+    experience: Experience, record: Record, summary: Summary, noise: Tensor, constants: Constants
+) -> Exploration:
+    """`noise` is the (runs, outputs) variance of each arm's rewards around its forecasts."""
+    rewards = Rewards.of(record, summary)
+    ceiling = find_ceiling(rewards, experience.surprise, constants)
+    # An arm that has beaten the mean has shown what it can pay. Candidates have no such record.
+    is_suspect = (record.high <= rewards.mean) | (noise.shape[1] == 1)
+    # All the parameters share the doubt, so that a thousand arms cost no more than two.
+    parameters = (experience.leverage * record.plays.sum(1, keepdim=True)).clamp(min=1)
+    return Exploration(
+        constants.temperature * experience.parameters ** (-1 / 3),
+        experience.leverage * noise,
+        is_suspect * constants.doubt * prize_variance(rewards, ceiling) / (parameters * noise),
+        record.low.minimum(ceiling),
+        noise / (ceiling - rewards.least),
+        ceiling,
+    )
+
+
+def find_ceiling(rewards: Rewards, surprise: Tensor, constants: Constants) -> Tensor:
+    """Forecasts that have seldom missed have seen too little to rule out far larger rewards.
+
+    One that was clipped as an outlier is not believed yet, but is worth looking for again.
+    """
+    headroom = constants.headroom * rewards.span
+    clipped = rewards.largest.minimum(rewards.most + headroom)
+    return clipped.maximum(rewards.most + headroom / surprise.clamp(min=1) ** 1.5)
+
+
+def prize_variance(rewards: Rewards, ceiling: Tensor) -> Tensor:
+    """That of an action with the mean reward, which pays either the least or the ceiling.
+
+    It counts as far as the rewards are all or nothing, by their deviation over the largest that
+    their range allows. That is 1 for clicks, and about 0.3 for Gaussian noise.
+    """
+    below, above = rewards.mean - rewards.least, rewards.most - rewards.mean
+    share = (rewards.variance / (below * above)).nan_to_num(0).clamp(max=1).sqrt()
+    return share * below * (ceiling - rewards.mean)
