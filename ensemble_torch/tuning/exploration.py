@@ -19,13 +19,15 @@ _TINY = 1e-150
 
 
 class Rewards(NamedTuple):
-    """All are (runs, 1), and all but the `largest` leave out the outliers."""
+    """All are (runs, 1), and the first four leave out the outliers."""
 
     least: Tensor
     most: Tensor
     mean: Tensor
     variance: Tensor
     largest: Tensor
+    repeats: Tensor
+    """The share that equal an earlier one, as a visit with no sale does."""
 
     @classmethod
     def of(cls, record: Record, summary: Summary) -> "Rewards":
@@ -33,8 +35,9 @@ class Rewards(NamedTuple):
         least, most = (end.where(least <= most, 0) for end in (least, most))
         values, weights, others = (part[..., -1:] for part in summary)
         tame = values.clamp(least.unsqueeze(2), most.unsqueeze(2))
-        _, mean, variance = moments(tame, weights, others).unbind(1)
-        return cls(least, most, mean.clamp(least, most), variance, values.amax(1))
+        count, mean, variance = moments(tame, weights, others).unbind(1)
+        repeats = (weights - 1).clamp(min=0).sum(1) / count.clamp(min=1)
+        return cls(least, most, mean.clamp(least, most), variance, values.amax(1), repeats)
 
     @property
     def span(self) -> Tensor:
@@ -111,14 +114,15 @@ def find_exploration(
     """`noise` is the (runs, outputs) variance of each arm's rewards around its forecasts."""
     rewards = Rewards.of(record, summary)
     ceiling = find_ceiling(rewards, experience.surprise, constants)
-    # An arm that has beaten the mean has shown what it can pay. Candidates have no such record.
-    is_suspect = (record.high <= rewards.mean) | (noise.shape[1] == 1)
+    # An arm that has beaten the mean has shown what it can pay. No record can clear a candidate,
+    # so those are suspected only as far as rewards repeat, which noise that has shown never does.
+    suspicion = record.high <= rewards.mean if noise.shape[1] > 1 else rewards.repeats
     # All the parameters share the doubt, so that a thousand arms cost no more than two.
     parameters = (experience.leverage * record.plays.sum(1, keepdim=True)).clamp(min=1)
     return Exploration(
         constants.temperature * experience.parameters ** (-1 / 3),
         experience.leverage * noise,
-        is_suspect * constants.doubt * prize_variance(rewards, ceiling) / (parameters * noise),
+        suspicion * constants.doubt * prize_variance(rewards, ceiling) / (parameters * noise),
         record.low.minimum(ceiling),
         noise / (ceiling - rewards.least),
         ceiling,
@@ -136,11 +140,11 @@ def find_ceiling(rewards: Rewards, surprise: Tensor, constants: Constants) -> Te
 
 
 def prize_variance(rewards: Rewards, ceiling: Tensor) -> Tensor:
-    """That of an action with the mean reward, which pays either the least or the ceiling.
+    """That of an action with the mean reward, if it paid only the least or the ceiling.
 
-    It counts as far as the rewards are all or nothing, by their deviation over the largest that
-    their range allows. That is 1 for clicks, and about 0.3 for Gaussian noise.
+    It counts as far as the rewards so far are all or nothing, by their deviation over the largest
+    that their range and mean allow. That is 1 for clicks, and about 0.3 for Gaussian noise.
     """
     below, above = rewards.mean - rewards.least, rewards.most - rewards.mean
-    share = (rewards.variance / (below * above)).nan_to_num(0).clamp(max=1).sqrt()
-    return share * below * (ceiling - rewards.mean)
+    all_or_nothing = (rewards.variance / (below * above)).nan_to_num(0).clamp(max=1).sqrt()
+    return all_or_nothing * below * (ceiling - rewards.mean)

@@ -13,7 +13,7 @@ import ensemble_torch as et
 from ensemble_torch.model import draws
 from ensemble_torch.solvers import ClosedForm, LastLayer, closed_form
 from ensemble_torch.solvers.exact import ExactSolver
-from ensemble_torch.tuning import evidence, priors
+from ensemble_torch.tuning import evidence, exploration, priors
 from ensemble_torch.tuning.schedule import refits_in
 
 PROBE = np.random.default_rng(1).normal(size=(4, 3)) * [1, 10, 1] + [0, 100, 0]
@@ -80,15 +80,15 @@ def test_means_noise_and_temperatures_are_the_references(head):
     assert largest_gap(head, 320) < 1e-5
 
 
-def test_so_they_are_where_one_arm_always_pays_most():
+def test_so_they_are_where_arms_that_never_paid_much_are_neglected(monkeypatch):
     def beaten(rows):
         x, arm, reward = log(rows)
+        arm = arm * (np.arange(rows) < 20)
         return x, arm, np.tanh(reward) / 10 - arm
 
-    *_, (agent, reference) = side_by_side(et.LinearHead(3, 3), 96, beaten)
-    members = agent.predict(PROBE[0]).numpy()
-    assert reference.scores(members)[:, 2].max() > members[:, 2].max()
     assert largest_gap(et.LinearHead(3, 3), 96, data=beaten) < 1e-5
+    plant(monkeypatch, exploration, "temperatures", "arrays.exp(-prizes)", "1")
+    assert largest_gap(et.LinearHead(3, 3), 96, data=beaten) > 1e-3
 
 
 def test_rows_that_are_folded_into_sums_count_in_full(monkeypatch):

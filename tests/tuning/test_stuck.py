@@ -18,9 +18,9 @@ TRAPS = {
     "offers as ids": (traps.OffersAsIds([2, 20], [0.2, 0.06]), 1500, 0.4, NO_PRIZES),
     "a mailing": (traps.Offers([0, 15], [0, 0.1], 0.5, features=2), 1000, 0.5, NO_PRIZES),
     "a rare segment": (traps.RareSegment(), 3000, 0.04, NO_RULE),
-    "ids": (traps.Catalogue(10), 1000, 0.2, NO_RULE),
+    "ids": (traps.Catalogue(16), 1000, 0.15, NO_RULE),
     "a new id": (traps.Catalogue(10, launch=200), 1000, 0.5, NO_RULE),
-    "a fixed pool": (traps.FixedPool(8, 30), 1000, 0.15, NO_RULE),
+    "a fixed pool": (traps.FixedPool(12, 50), 1000, 0.15, NO_RULE),
 }
 RUNS = 100
 
@@ -72,8 +72,8 @@ def test_a_neglected_action_keeps_gaining_in_chance(candidates):
     def observe(action, mean, rows):
         agent.observe(np.tile(x, (rows, *[1] * x.ndim)), [action] * rows, rng.normal(mean, 1, rows))
 
-    observe(1, -1.5, 10)
-    for rows in (118, 896, 7168):
+    observe(1, -1, 10)
+    for rows in (54, 448, 3584):
         observe(0, 0, rows)
         chances.append(agent.probabilities(x)[1].item())
     errors = np.sqrt(np.array(chances[1:]) / 4000)
