@@ -154,18 +154,21 @@ class Reference:
         """What `act` goes by, for the (members, arms) predictions."""
         (rewards, weight), least, most = self.remembered, self.low.min(), self.high.max()
         usual = np.average(rewards.clip(least, most), weights=weight)
-        spread = np.average((rewards.clip(least, most) - usual) ** 2, weights=weight)
         headroom = 8 * (most - least)
         ceiling = most + headroom / max(1, self.surprise) ** 1.5
         ceiling = max(ceiling, min(rewards.max(), most + headroom))
-        all_or_nothing = (spread / (usual - least) / (most - usual)) ** 0.5
-        prize = all_or_nothing * (usual - least) * (ceiling - usual) * (self.high <= usual)
+        suspects = self.high <= usual
+        times = np.bincount(np.unique(rewards, return_inverse=True)[1], weight)
+        repeats = (times - 1).clip(0).sum() / weight.sum()
+        suspicion = suspects * max(repeats, max(1, suspects.sum()) ** -0.5)
+        prize = suspicion * (usual - least) * (ceiling - usual)
 
         mean, rows = members.mean(0), self.noise / members.var(0)
         neglect = np.log(self.plays.sum() / self.parameters / rows).clip(0)
-        unseen = np.exp(-rows * abs(mean - self.low.clip(max=ceiling)) / (ceiling - least))
+        above_its_least = np.nan_to_num(abs(mean - self.low), posinf=0)
+        unseen = np.exp(-rows * above_its_least / (ceiling - least))
         doubt = (24 * prize * unseen * neglect / self.parameters / self.noise) ** 0.5
-        hopeful = np.maximum(self.temperature, np.maximum(0.4 * neglect, doubt))
+        hopeful = np.maximum(self.temperature + 0.28 * neglect, doubt)
         narrowed = mean + self.temperature * (members - mean)
         lift = (hopeful - self.temperature) * (members - mean).clip(0)
         room = (ceiling - narrowed).clip(1e-100)

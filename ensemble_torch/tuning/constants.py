@@ -62,9 +62,9 @@ class Constants:
     uncertain direction, which is too much where there are many."""
     assumed_parameters: float = 12.0
     """For a solver that cannot count them."""
-    neglect: float = 0.4
-    """Times the log of a forecast's variance over the typical one, it is that action's least
-    temperature. So as the others are played more, an action that was unlucky is tried again."""
+    neglect: float = 0.28
+    """Times the log of a forecast's variance over the typical one, it is added to the temperature.
+    So as the others are played more, an action that was unlucky is tried again."""
     doubt: float = 24.0
     """The weight of the rare large rewards that may yet come. It buys a few hundred plays for an
     action that has never paid, where the other pays one time in five."""

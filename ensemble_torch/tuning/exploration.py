@@ -19,15 +19,14 @@ _TINY = 1e-150
 
 
 class Rewards(NamedTuple):
-    """All are (runs, 1), and the first four leave out the outliers."""
+    """All are (runs, 1), and the first three leave out the outliers."""
 
     least: Tensor
     most: Tensor
     mean: Tensor
-    variance: Tensor
     largest: Tensor
     repeats: Tensor
-    """The share that equal an earlier one, as a visit with no sale does."""
+    """The share that equal an earlier one."""
 
     @classmethod
     def of(cls, record: Record, summary: Summary) -> "Rewards":
@@ -35,9 +34,9 @@ class Rewards(NamedTuple):
         least, most = (end.where(least <= most, 0) for end in (least, most))
         values, weights, others = (part[..., -1:] for part in summary)
         tame = values.clamp(least.unsqueeze(2), most.unsqueeze(2))
-        count, mean, variance = moments(tame, weights, others).unbind(1)
+        count, mean, _ = moments(tame, weights, others).unbind(1)
         repeats = (weights - 1).clamp(min=0).sum(1) / count.clamp(min=1)
-        return cls(least, most, mean.clamp(least, most), variance, values.amax(1), repeats)
+        return cls(least, most, mean.clamp(least, most), values.amax(1), repeats)
 
     @property
     def span(self) -> Tensor:
@@ -68,7 +67,7 @@ class Exploration(NamedTuple):
     low: Tensor
     """The least that the arm has paid."""
     one_prize: Tensor
-    """The noise's variance over the size of a prize."""
+    """The noise's variance over the size of a prize, or 0 for an arm that has paid nothing."""
     ceiling: Tensor
     """The most that any action is hoped to pay."""
 
@@ -100,10 +99,8 @@ def temperatures(
     neglect = arrays.log(clamp(variance / typical, 1, math.inf))
     # A forecast rests on noise / variance rows, so its mean implies that so many prizes have come.
     prizes = abs(mean - low) * one_prize / variance
-    hopeful = arrays.maximum(
-        constants.neglect * neglect, arrays.sqrt(hidden * neglect * arrays.exp(-prizes))
-    )
-    gain = arrays.maximum(hopeful, usual) - usual
+    for_prizes = arrays.sqrt(hidden * neglect * arrays.exp(-prizes))
+    gain = arrays.maximum(constants.neglect * neglect, for_prizes - usual)
     room = clamp(ceiling - mean - usual * deviations, _TINY, math.inf)
     return usual + gain * (deviations > 0) / (1 + gain * abs(deviations) / room)
 
@@ -114,18 +111,32 @@ def find_exploration(
     """`noise` is the (runs, outputs) variance of each arm's rewards around its forecasts."""
     rewards = Rewards.of(record, summary)
     ceiling = find_ceiling(rewards, experience.surprise, constants)
-    # An arm that has beaten the mean has shown what it can pay. No record can clear a candidate,
-    # so those are suspected only as far as rewards repeat, which noise that has shown never does.
-    suspicion = record.high <= rewards.mean if noise.shape[1] > 1 else rewards.repeats
     # All the parameters share the doubt, so that a thousand arms cost no more than two.
     parameters = (experience.leverage * record.plays.sum(1, keepdim=True)).clamp(min=1)
+    # An action as good as the usual ones has this variance if it pays the least or the ceiling.
+    widest = (rewards.mean - rewards.least) * (ceiling - rewards.mean)
     return Exploration(
         constants.temperature * experience.parameters ** (-1 / 3),
         experience.leverage * noise,
-        suspicion * constants.doubt * prize_variance(rewards, ceiling) / (parameters * noise),
+        constants.doubt * suspicion(record, rewards) * widest / (parameters * noise),
         record.low.minimum(ceiling),
-        noise / (ceiling - rewards.least),
+        record.low.isfinite() * noise / (ceiling - rewards.least),
         ceiling,
+    )
+
+
+def suspicion(record: Record, rewards: Rewards) -> Tensor:
+    """(runs, outputs), from 0 to 1: how far an action may be hiding prizes.
+
+    Rewards that repeat, as a visit with no sale does, tell nothing of their noise, so all are then
+    suspect. Otherwise only arms are, and the less the more of them there are. An arm that has
+    beaten the mean reward is cleared, since it has shown what it can pay.
+    """
+    if record.high.shape[1] == 1:
+        return rewards.repeats
+    is_suspect = record.high <= rewards.mean
+    return is_suspect * rewards.repeats.maximum(
+        is_suspect.double().sum(1, True).clamp(min=1) ** -0.5
     )
 
 
@@ -137,14 +148,3 @@ def find_ceiling(rewards: Rewards, surprise: Tensor, constants: Constants) -> Te
     headroom = constants.headroom * rewards.span
     clipped = rewards.largest.minimum(rewards.most + headroom)
     return clipped.maximum(rewards.most + headroom / surprise.clamp(min=1) ** 1.5)
-
-
-def prize_variance(rewards: Rewards, ceiling: Tensor) -> Tensor:
-    """That of an action with the mean reward, if it paid only the least or the ceiling.
-
-    It counts as far as the rewards so far are all or nothing, by their deviation over the largest
-    that their range and mean allow. That is 1 for clicks, and about 0.3 for Gaussian noise.
-    """
-    below, above = rewards.mean - rewards.least, rewards.most - rewards.mean
-    all_or_nothing = (rewards.variance / (below * above)).nan_to_num(0).clamp(max=1).sqrt()
-    return all_or_nothing * below * (ceiling - rewards.mean)

@@ -27,4 +27,5 @@ USUAL = {
 ON_REQUEST = {
     "vw": Entry(_VW, baseline=True),
     "thompson": Entry([{"kind": "ts"}]),  # Beta-Bernoulli on "abn", and linear elsewhere.
+    "linear-greedy": Entry([{"kind": "greedy", "head": "linear"}]),
 }
