@@ -2,6 +2,10 @@
 
 Everything here is in reward units. An action's temperature depends on its own forecast alone, so
 the rule is the same for arms, candidates and contexts, and ignores what else is on offer.
+
+Like Bernstein's bound, it has two terms. The first widens the members of an action that is known
+less well than the usual ones. The second allows for a prize: a large reward that is too rare to
+have shown in the measured noise, and so in the members.
 """
 
 import math
@@ -63,7 +67,7 @@ class Exploration(NamedTuple):
     typical: Tensor
     """The variance of such an action's forecast."""
     hidden: Tensor
-    """The variance of the rare large rewards, or prizes, that may yet come, over the noise's."""
+    """The variance of the prizes that may yet come, over the noise's."""
     low: Tensor
     """The least that the arm has paid."""
     one_prize: Tensor
@@ -95,8 +99,9 @@ def temperatures(
     """
     place = (slice(None), *[None] * (deviations.ndim - 2))
     usual, typical, hidden, low, one_prize, ceiling = (like(p, mean)[place] for p in exploration)
-    arrays, variance = library(mean), variance + _TINY
-    neglect = arrays.log(clamp(variance / typical, 1, math.inf))
+    arrays = library(mean)
+    variance = arrays.maximum(variance, typical)
+    neglect = arrays.log(variance / typical)
     # A forecast rests on noise / variance rows, so its mean implies that so many prizes have come.
     prizes = abs(mean - low) * one_prize / variance
     for_prizes = arrays.sqrt(hidden * neglect * arrays.exp(-prizes))
@@ -108,7 +113,7 @@ def temperatures(
 def find_exploration(
     experience: Experience, record: Record, summary: Summary, noise: Tensor, constants: Constants
 ) -> Exploration:
-    """`noise` is the (runs, outputs) variance of each arm's rewards around its forecasts."""
+    """The settings after a refit. `noise` is each arm's (runs, outputs) variance."""
     rewards = Rewards.of(record, summary)
     ceiling = find_ceiling(rewards, experience.surprise, constants)
     # All the parameters share the doubt, so that a thousand arms cost no more than two.
@@ -135,15 +140,15 @@ def suspicion(record: Record, rewards: Rewards) -> Tensor:
     if record.high.shape[1] == 1:
         return rewards.repeats
     is_suspect = record.high <= rewards.mean
-    return is_suspect * rewards.repeats.maximum(
-        is_suspect.double().sum(1, True).clamp(min=1) ** -0.5
-    )
+    suspects = is_suspect.double().sum(1, keepdim=True).clamp(min=1)
+    return is_suspect * rewards.repeats.maximum(suspects.rsqrt())
 
 
 def find_ceiling(rewards: Rewards, surprise: Tensor, constants: Constants) -> Tensor:
-    """Forecasts that have seldom missed have seen too little to rule out far larger rewards.
+    """(runs, 1): the most that an action is hoped to pay, which is above the most so far.
 
-    One that was clipped as an outlier is not believed yet, but is worth looking for again.
+    Forecasts that have seldom missed have seen too little to rule out far larger rewards. One that
+    was clipped as an outlier is not believed yet, but is worth looking for again.
     """
     headroom = constants.headroom * rewards.span
     clipped = rewards.largest.minimum(rewards.most + headroom)

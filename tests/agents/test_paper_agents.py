@@ -47,10 +47,10 @@ def draws(agent, x, count):
 )
 def test_each_agent_learns_with_its_defaults(kind, environment):
     def gain_in_errors(agent):
-        gain = uniform.regrets - et.simulate(environment, agent, 80, 24).regrets
+        gain = uniform.regrets - et.simulate(environment, agent, 80, 40).regrets
         return gain.mean() / gain.std() * math.sqrt(len(gain))
 
-    uniform = et.simulate(environment, agents.Uniform(), 80, 24)
+    uniform = et.simulate(environment, agents.Uniform(), 80, 40)
     agent = build_agent({"kind": kind}, environment.task)
     assert gain_in_errors(agent) > 5
     agent.learn = lambda x, action, reward: None

@@ -9,6 +9,7 @@ from torch import nn
 import ensemble_torch as et
 from ensemble_torch.environments import Classification
 from ensemble_torch.nn.global_random import seeded
+from ensemble_torch.online import saving
 from ensemble_torch.storage import files
 
 IMAGE = (1, 4, 4)
@@ -263,7 +264,7 @@ def test_loading_never_runs_a_named_factory(tmp_path):
     with pytest.raises(ValueError, match="pass load a head="):
         et.load(path)
 
-    header, tensors, version = files.read(path, "agent", 3)
+    header, tensors, version = files.read(path, "agent", saving.VERSION)
     header["head"] = {"kind": "prior-network", "features": 4, "arms": 2, "head": module}
     files.write(path, "agent", version, header, tensors)
     with pytest.raises(ValueError, match="names code"):

@@ -125,7 +125,7 @@ def test_without_probabilities_it_uses_the_actions_shares_and_says_so():
 
 def test_a_log_without_context_is_a_plain_bandit():
     log = LOG[["action", "p"]].assign(reward=LOG.action == "call")
-    assert quick(log).self_normalized.value == 1
+    assert 0.95 < quick(log).self_normalized.value <= 1  # The policy still explores a little.
 
 
 RARE = LOG.assign(reward=(LOG.index % 40 == 0))

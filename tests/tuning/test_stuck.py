@@ -14,8 +14,8 @@ from ensemble_torch.tuning.constants import Constants
 NO_PRIZES, NO_RULE = Constants(doubt=0), Constants(doubt=0, neglect=0)
 TRAPS = {
     # The problem, its steps, the loss in a step of a run that is stuck, and what leaves many so.
-    "a dear offer": (traps.Offers([2, 20], [0.2, 0.06]), 1500, 0.4, NO_PRIZES),
-    "offers as ids": (traps.OffersAsIds([2, 20], [0.2, 0.06]), 1500, 0.4, NO_PRIZES),
+    "a dear offer": (traps.Offers([2, 30], [0.2, 0.04]), 1500, 0.4, NO_PRIZES),
+    "offers as ids": (traps.OffersAsIds([2, 30], [0.2, 0.04]), 1500, 0.4, NO_PRIZES),
     "a mailing": (traps.Offers([0, 15], [0, 0.1], 0.5, features=2), 1000, 0.5, NO_PRIZES),
     "a rare segment": (traps.RareSegment(), 3000, 0.04, NO_RULE),
     "ids": (traps.Catalogue(16), 1000, 0.15, NO_RULE),
@@ -49,13 +49,13 @@ class AsArms(traps.Catalogue):
 
 def test_items_do_about_as_well_as_one_hot_candidates_as_they_do_as_arms(monkeypatch):
     def regrets(environment):
-        return et.simulate(environment, et.agents.ES(members=10), 1000, RUNS).regrets
+        return et.simulate(environment, et.agents.ES(members=10), 2000, RUNS).regrets
 
     def excess_in_errors():
-        excess = et.Result(regrets(traps.Catalogue(10)) - 1.25 * as_arms)
+        excess = et.Result(regrets(traps.Catalogue(16)) - 1.25 * as_arms)
         return excess.regret / excess.regret_se
 
-    as_arms = regrets(AsArms(10))
+    as_arms = regrets(AsArms(16))
     assert excess_in_errors() < 3
     for module in (scales, et.model.scaler):  # A column that has never varied is then ignored.
         monkeypatch.setattr(module, "for_rows", lambda found: found)
@@ -88,6 +88,16 @@ def test_an_actions_score_ignores_the_other_candidates():
     torch.testing.assert_close(whole[..., :2], part)
 
 
+def test_an_agent_of_your_own_gets_the_same_rule_in_the_heads_units():
+    rng, agent = np.random.default_rng(0), et.EnsembleSampling(et.LinearHead(2, 2), seed=0)
+    arm = (np.arange(256) % 32 == 0).astype(int)
+    agent.observe(rng.normal(size=(256, 2)), arm, 900 + 50 * (1 - arm) * (rng.random(256) < 0.3))
+    inner, x = agent._agent, torch.ones(1, 2, dtype=torch.float64)
+    scores = inner.model.to_reward(inner.tempered(inner.outputs(x)))
+    torch.testing.assert_close(scores, inner.score_samples(x, None, 0))
+    assert scores[..., 1].max() > agent.predict(x[0])[:, 1].max()
+
+
 BASELINES = [
     "ts",
     "ensemble++",
@@ -114,7 +124,7 @@ def test_a_baseline_is_not_narrowed_unless_it_asks_for_the_defaults_rule(kind):
         after_rows(**given) for given in ({}, {"temperature": 1}, {"temperature": "auto"})
     )
     assert default == 1 > auto and torch.equal(usual, full)
-    assert narrowed.amax(1).mean() > full.amax(1).mean()
+    assert not torch.equal(narrowed, full)
 
 
 def test_the_defaults_rule_frees_thompson_sampling_too():

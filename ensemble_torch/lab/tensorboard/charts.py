@@ -77,8 +77,8 @@ _CHARTS = {
     ),
     "temperature": (
         "3 ensemble/temperature",
-        "The share of the members' spread that the agent explores with. If the agent chooses it, a "
-        "healthy one falls from 1 as the model fits more parameters.",
+        "The share of the members' spread that the agent explores well-known actions with. If the "
+        "agent chooses it, a healthy one falls from 0.7 as the model fits more parameters.",
     ),
     "rewards_clipped": (
         "3 ensemble/rewards clipped",
