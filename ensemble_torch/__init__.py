@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     )
     from ensemble_torch.lab.tensorboard.watch import watch
     from ensemble_torch.online.agent import OnlineAgent
+    from ensemble_torch.online.decide import decide
     from ensemble_torch.online.decision import Decision
     from ensemble_torch.online.ensemble_sampling import EnsembleSampling
     from ensemble_torch.online.health import EnsembleWarning
@@ -52,6 +53,7 @@ __all__ = [
     "TableEncoding",
     "Task",
     "agents",
+    "decide",
     "environments",
     "heads",
     "lab",
@@ -85,6 +87,7 @@ _HOMES = {
     "Streams": "streams",
     "TableEncoding": "tables.encoding",
     "Task": "data",
+    "decide": "online.decide",
     "load": "online.loading",
     "simulate": "simulation",
     "verify": "theory.equivalence",

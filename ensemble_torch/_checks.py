@@ -50,7 +50,7 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
 def array(name: str, value: Any, limit: float = 1e100) -> NDArray[np.float64]:
     """A float64 copy of a tensor, array, list or number with no entry beyond ±limit."""
     is_ready = type(value) is ndarray and value.dtype is _DOUBLE
-    result: NDArray[np.float64] = value.copy() if is_ready else _converted(name, value)
+    result: NDArray[np.float64] = value.copy() if is_ready else numbers(name, value)
     # For one decision's numbers, a sum of squares is the quickest test. `dot` would warn of ∞.
     if result.size < 4096 and vdot(result, result) <= limit * limit:
         return result
@@ -75,7 +75,8 @@ def unwrapped(name: str, value: Any) -> Any:
     return value.toarray() if is_sparse else value
 
 
-def _converted(name: str, value: Any) -> NDArray[np.float64]:
+def numbers(name: str, value: Any) -> NDArray[np.float64]:
+    """As `array`, but the entries need not be finite."""
     value = unwrapped(name, value)
     try:
         given = np.asarray(value)
@@ -90,12 +91,12 @@ def indices(name: str, value: Any, count: int) -> NDArray[np.int64]:
     """Whole numbers from 0 to count − 1."""
     if type(value) is int and 0 <= value < count:
         return np.array(value)
-    numbers = array(name, value)
-    wrong = (numbers < 0) | (numbers >= count) | (numbers % 1 != 0)
+    given = array(name, value)
+    wrong = (given < 0) | (given >= count) | (given % 1 != 0)
     if wrong.any():
-        found = numbers[wrong].flat[0]
+        found = given[wrong].flat[0]
         raise ValueError(f"{name} must be a whole number from 0 to {count - 1}, not {found:g}")
-    return numbers.astype(np.int64)
+    return given.astype(np.int64)
 
 
 def plain(value: Any) -> Any:

@@ -12,8 +12,8 @@ from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads import builds
 from ensemble_torch.heads.base import OUTPUT_STD, Arms, Head, Weights
 from ensemble_torch.heads.user_module import Factory, UserModule
-from ensemble_torch.nn.building import own_size
 from ensemble_torch.nn.global_random import seeded
+from ensemble_torch.nn.prior import own_size
 from ensemble_torch.streams import Stream
 
 _BUILDS = 8  # From which the prior is measured.

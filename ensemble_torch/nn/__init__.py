@@ -1,4 +1,4 @@
-"""Ensemble sampling as ordinary torch modules: the method with given settings, and no tuning."""
+"""Ensemble sampling as ordinary torch modules, for a training loop of your own."""
 
 from ensemble_torch.nn.ensemble import Ensemble
 from ensemble_torch.nn.exact_linear import ExactLinear

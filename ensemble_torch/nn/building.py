@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ensemble_torch.nn.calls import dense_buffers
 from ensemble_torch.nn.global_random import seeded
+from ensemble_torch.nn.prior import Prior, find_priors
 from ensemble_torch.nn.replica import (
     Attributes,
     Replica,
@@ -29,8 +30,8 @@ class Members(NamedTuple):
     """The factory's module, with a first axis of members on its trained weights and its buffers."""
     attributes: list[Attributes]
     """For each member, its values of the plain attributes in which the builds differ."""
-    spreads: Tensor
-    """(weights,): each trained weight's prior deviation, as the initialisation implies it."""
+    priors: dict[str, Prior]
+    """Of each trained weight."""
 
 
 def build(factory: Any, other_forms: str = "") -> nn.Module:
@@ -51,7 +52,7 @@ def build(factory: Any, other_forms: str = "") -> nn.Module:
 def build_members(
     factory: Callable[[], nn.Module], members: int, prior_std: float | None, seed: int
 ) -> Members:
-    """Each member is one build, whose weights are drawn again if there is a `prior_std`.
+    """Each member is one build, with the weights at which its prior says that it starts.
 
     The factory's own modules are left as they were, since it may have used one of the user's.
     """
@@ -62,27 +63,18 @@ def build_members(
     first, builds, attributes = _build_all(factory, seeds[1:])
     draws = {name: torch.stack([own.pop(name) for own in builds]) for name in list(builds[0])}
     trained = [name for name, weight in first.named_parameters() if weight.requires_grad]
-    stacks = {name: draw[:members].clone() for name, draw in draws.items()}
-    if prior_std is not None:
-        with seeded(seeds[0]):
-            pretrained = _pretrained_layers({name: draws[name] for name in trained})
-            for name in trained:
-                if _layer_of(name) not in pretrained or not _is_fixed(draws[name]):
-                    stacks[name] = prior_std * torch.randn_like(stacks[name])
-            for member in range(members):
-                _settle(Replica(first, {n: s[member] for n, s in stacks.items()}, {}).module)
+    with seeded(seeds[0]):
+        priors = find_priors(first, {name: draws.pop(name) for name in trained}, members, prior_std)
+        stacks = {name: draw[:members].clone() for name, draw in draws.items()}
+        stacks |= {name: prior.start for name, prior in priors.items()}
+        for member in range(members if prior_std else 0):
+            _settle(Replica(first, {n: s[member] for n, s in stacks.items()}, {}).module)
     for name, weight in first.named_parameters():
         values = stacks[name] if name in stacks else weight.detach().clone()
         stacks[name] = nn.Parameter(values, weight.requires_grad)
     for name, buffer in first.named_buffers():
         stacks.setdefault(name, buffer.clone())
-    spreads = torch.tensor([_spread(draws[name]) for name in trained])
-    return Members(Replica(first, stacks, {}).module, attributes[:members], spreads)
-
-
-def own_size(weight: Tensor) -> float:
-    """The prior deviation of a weight that starts at given values: about their own size."""
-    return float(weight.abs().square().mean().sqrt()) or 1.0
+    return Members(Replica(first, stacks, {}).module, attributes[:members], priors)
 
 
 def _build_all(
@@ -170,30 +162,6 @@ def _are_equal(one: Any, other: Any) -> bool:
 def _leaves(nest: Any) -> list[Any]:
     parts = (_leaves(vars(leaf)) if is_record(leaf) else [leaf] for leaf in tree_leaves(nest))
     return [leaf for part in parts for leaf in part]
-
-
-def _spread(draws: Tensor) -> float:
-    """One deviation for all the entries of a weight's (builds, *shape) draws."""
-    if _is_fixed(draws):
-        return own_size(draws[0])
-    return float(draws.to(torch.promote_types(draws.dtype, torch.float32)).var(0).mean().sqrt())
-
-
-def _is_fixed(draws: Tensor) -> bool:
-    return bool((draws == draws[0]).all())
-
-
-def _pretrained_layers(draws: Tensors) -> set[str]:
-    """Those with a weight that is the same in every build, and is not one number throughout."""
-    return {
-        _layer_of(name)
-        for name, draw in draws.items()
-        if _is_fixed(draw) and not _is_fixed(draw.flatten())
-    }
-
-
-def _layer_of(name: str) -> str:
-    return name.rpartition(".")[0]
 
 
 @torch.no_grad()

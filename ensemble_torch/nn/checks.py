@@ -12,6 +12,11 @@ def plain(setting: Any) -> Any:
     return setting.item() if isinstance(setting, Tensor) and setting.numel() == 1 else setting
 
 
+def precision(tensor: Tensor) -> torch.dtype:
+    """At least float32, since half precision would round a perturbation or overflow a sum."""
+    return torch.promote_types(tensor.dtype, torch.float32).to_real()
+
+
 def tensor(name: str, value: Any) -> Tensor:
     """Through NumPy, since torch would round a list of floats to float32."""
     if isinstance(value, Tensor):

@@ -1,12 +1,14 @@
 """The paper's closed-form update, as a layer."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ensemble_torch import _checks, _memory, _modes
-from ensemble_torch.nn import checks, draws, recursion
+from ensemble_torch.nn import checks, draws, recursion, version_1
+from ensemble_torch.nn.buffers import Constant, Setting
 from ensemble_torch.streams import Streams
 
 
@@ -19,7 +21,6 @@ class ExactLinear(nn.Module):
 
     _state: Tensor
     """(outputs, features, features + members): one run's state in `recursion`."""
-    _keys: Tensor
     _rows: Tensor
 
     @_modes.ordinary()
@@ -36,7 +37,7 @@ class ExactLinear(nn.Module):
         self.features = _checks.whole("features", features)
         self.outputs = _checks.whole("outputs", outputs)
         self.members = _checks.whole("members", members)
-        self.noise_std = _checks.positive("noise_std", checks.plain(noise_std))
+        self._noise_std = Setting(_checks.positive("noise_std", checks.plain(noise_std)))
         prior_std = _checks.positive("prior_std", checks.plain(prior_std))
         seed = _checks.whole("seed", seed, 0)
         size = 8 * self.outputs * self.features * (self.features + self.members)
@@ -44,9 +45,14 @@ class ExactLinear(nn.Module):
         anchors = Streams(seed).open("anchors").normal(members, outputs, features).permute(1, 2, 0)
         root = torch.eye(features, dtype=torch.float64, device="cpu").expand(outputs, -1, -1)
         self.register_buffer("_state", prior_std * torch.cat([root, anchors], 2))
-        self.register_buffer("_keys", draws.member_keys(seed, members))
+        self._keys = Constant(draws.member_keys(seed, members))
         self.register_buffer("_rows", torch.tensor(0))
         self.to(torch.get_default_device())
+
+    @property
+    def noise_std(self) -> float:
+        """The deviation of the targets' noise, as it was given or loaded."""
+        return self._noise_std.number or math.nan
 
     @property
     def weight(self) -> Tensor:
@@ -94,6 +100,10 @@ class ExactLinear(nn.Module):
         names = "features", "outputs", "members", "noise_std"
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        version_1.upgrade(state, prefix, _noise_std=self._noise_std)
+        super()._load_from_state_dict(state, prefix, *others)
+
     def _with_width(self, phi: Tensor) -> Tensor:
         if phi.shape[-1:] != (self.features,):
             raise ValueError(
@@ -119,7 +129,7 @@ class ExactLinear(nn.Module):
         """(members, targets): the perturbations, in units of the noise."""
         if perturbations is None:
             ids = int(self._rows) + torch.arange(rows, device="cpu")
-            unit = draws.normal(self._keys.cpu().unsqueeze(1), ids, targets.numel() // rows)
+            unit = draws.normal(self._keys.value.unsqueeze(1), ids, targets.numel() // rows)
             return unit.flatten(1).to(targets.dtype).to(targets.device)
         given = checks.real("perturbations", perturbations, targets.device, targets.dtype).detach()
         given = checks.shaped(

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy import vdot
+from numpy.random import Generator
 from torch import Tensor
 
 from ensemble_torch._arrays import Array, as_array
@@ -75,7 +76,9 @@ class Chooser(Stateful):
         for chunk in self._chunks(seen):
             samples, epsilon = self._samples_and_epsilon(chunk, exploit)
             draws = random.numpy.random((chunk.rows, k, 2) if each else (chunk.rows, 2))
-            chunks.append((_take_turns if each else _rank)(samples, chunk, k, draws, epsilon, ties))
+            chunks.append(
+                (_take_turns if each else rank)(samples, chunk, k, draws, epsilon, ties.numpy)
+            )
         if len(chunks) == 1:
             return list(chunks[0])
         return [np.concatenate(column) for column in zip(*chunks, strict=True)]
@@ -96,7 +99,7 @@ class Chooser(Stateful):
             action = votes[member := int(turn * len(votes))]
             return action, votes.count(action) / len(votes), member
         draws = np.array([[turn, exploring]])
-        ranking, chances, members = _rank(samples, seen, 1, draws, epsilon, ties)
+        ranking, chances, members = rank(samples, seen, 1, draws, epsilon, ties.numpy)
         return ranking.item(), chances.item(), members.item()
 
     def law(self, seen: Observation, exploit: bool) -> Array:
@@ -205,24 +208,27 @@ def _eligible(samples: Array, seen: Observation) -> Array:
 
 
 def _take_turns(
-    samples: Array, seen: Observation, k: int, draws: Array, epsilon: float, ties: Any
+    samples: Array, seen: Observation, k: int, draws: Array, epsilon: float, ties: Generator
 ) -> tuple[Array, Array, Array]:
-    """As `_rank`, with two `draws` for each place."""
+    """As `rank`, with two `draws` for each place."""
     turns = (draws[..., 0] * samples.shape[1]).astype(int)
-    draws = np.stack([draws[..., 1], ties.numpy.random((seen.rows, k))], 2)
+    draws = np.stack([draws[..., 1], ties.random((seen.rows, k))], 2)
     rows = zip(seen.comparable(samples), turns, draws, strict=True)
     actions, chances = zip(*(choice.in_turns(*row, epsilon) for row in rows), strict=True)
     return np.array(actions), np.array(chances), turns
 
 
-def _rank(
-    samples: Array, seen: Observation, k: int, draws: Array, epsilon: float, ties: Any
+def rank(
+    samples: Array, seen: Observation, k: int, draws: Array, epsilon: float, ties: Generator
 ) -> tuple[Array, Array, Array]:
-    """Each row's two uniform `draws` pick the sample, and say whether to explore."""
+    """Returns the (batch, k) best actions, their probabilities, and the (batch,) samples played.
+
+    Each row's two uniform `draws` pick the sample, and say whether to explore.
+    """
     samples = _eligible(samples, seen)
     played = (draws[:, 0] * samples.shape[1]).astype(int)
     own = samples[np.arange(seen.rows), played]
     own = choice.explore(own, draws[:, 1:] < epsilon) if epsilon else own
-    ranking = choice.ranking(own, ties.numpy.random((seen.rows, k)))
+    ranking = choice.ranking(own, ties.random((seen.rows, k)))
     members = played if seen.members is None else seen.members
     return ranking, choice.place_share(samples, ranking, epsilon), members

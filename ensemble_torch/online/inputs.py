@@ -87,12 +87,9 @@ class Inputs(Stateful):
             if mask is not None:
                 mask = self.arms.allowed(mask) if self.arms else mask
                 mask = self._by_action("mask", mask, x, seen)
-                given = self._for_each_action("mask", mask, seen, "true or false")
-                if ((given != 0) & (given != 1)).any():
-                    raise ValueError("mask must be one true or false for each action")
-                allowed &= given == 1
+                allowed &= as_mask(self._for_each_action("mask", mask, seen, "true or false"))
             allowed[:, retired] = False
-            _require_allowed(allowed.sum(1).min(), least)
+            require_allowed(allowed.sum(1).min(), least)
             seen = seen._replace(mask=allowed)
         if members is not None:
             if members.shape not in ((), (seen.rows,)):
@@ -318,7 +315,14 @@ def _lengths(rows: Any) -> list[int]:
     return [len(row) if getattr(row, "ndim", hasattr(row, "__len__")) else 0 for row in rows]
 
 
-def _require_allowed(fewest: int, least: int) -> None:
+def as_mask(given: Array) -> Array:
+    """Booleans, from numbers that must each be 0 or 1."""
+    if ((given != 0) & (given != 1)).any():
+        raise ValueError("mask must be one true or false for each action")
+    return given == 1
+
+
+def require_allowed(fewest: int, least: int) -> None:
     if fewest == 0:
         raise ValueError("every action is masked or retired")
     if fewest < least:

@@ -11,12 +11,15 @@ from ensemble_torch import _checks, _kinds, _modes, reference
 from ensemble_torch._arrays import Array
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import BackboneHead, Head, LinearHead, Weights
+from ensemble_torch.model.draws import Law
 from ensemble_torch.model.loss import for_each_member
 from ensemble_torch.online.ensemble_sampling import EnsembleSampling
 from ensemble_torch.streams import Streams
+from ensemble_torch.theory import laws
 from ensemble_torch.theory.linear_forms import linear_form
 
 _BATCH = 12
+_STANDARD_ERRORS = 6
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,14 @@ class Differences:
     """The largest entry of the loss's gradient at the reference's members, at any step."""
     actions: int
     """The number of steps at which the reference gave the agent's action another probability."""
+    law: float = 0.0
+    """The largest error in a given perturbation law's means and covariances, in standard errors."""
 
     def within(self, tolerance: float) -> bool:
+        """Whether no difference exceeds the tolerance, and the actions and the law are right."""
         differences = [self.weights, self.predictions, self.gradient]
-        return self.actions == 0 and all(difference <= tolerance for difference in differences)
+        is_close = all(difference <= tolerance for difference in differences)
+        return is_close and self.actions == 0 and self.law < _STANDARD_ERRORS
 
 
 @_modes.on_the_cpu()
@@ -51,6 +58,7 @@ def verify(
     device: torch.device | str | None = None,
     *,
     networks: int | None = None,
+    perturbation: Law | str | None = None,
 ) -> Differences:
     """Plays an `EnsembleSampling` agent and `reference` side by side, in float64.
 
@@ -59,7 +67,8 @@ def verify(
     solver it may be a network: every member's last layer is then checked on the hidden layer that
     its own one of the `networks` has at the moment.
     The default head has five features, a non-zero prior mean and a full prior covariance.
-    `actions` is the number of candidates for a head without arms.
+    `actions` is the number of candidates for a head without arms. A `perturbation` law draws for
+    both sides, and must also have the moments that give the members the posterior's covariance.
     """
     random = Streams(_checks.whole("seed", seed, 0)).open("environment").numpy
     head = _awkward_head(random) if head is None else head
@@ -68,7 +77,7 @@ def verify(
         head.module.module.double()
     noise_std = _checks.positive("noise_std", noise_std)
     settings = head, members, noise_std, solver, seed, torch.float64, device
-    agent = EnsembleSampling(*settings, networks=networks)
+    agent = EnsembleSampling(*settings, networks=networks, perturbation=perturbation or "gaussian")
     twin, gaps, other_actions = _Twin(agent, noise_std, seed), [], 0
     truth = random.normal(size=twin.thetas.shape[1])
     shape = (head.features,) if head.arms else (_checks.whole("actions", actions), head.features)
@@ -88,7 +97,8 @@ def verify(
         if not np.isfinite(gaps[-1][0]):  # The solver has diverged, so the agent cannot go on.
             break
     weight_gap, prediction_gap, steepest = np.max(gaps, axis=0).tolist()
-    return Differences(weight_gap, float(gaps[-1][0]), prediction_gap, steepest, other_actions)
+    law = 0.0 if perturbation is None else laws.largest_error(twin.model.loss.randomness)
+    return Differences(weight_gap, float(gaps[-1][0]), prediction_gap, steepest, other_actions, law)
 
 
 class _Twin:

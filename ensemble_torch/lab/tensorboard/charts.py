@@ -109,6 +109,36 @@ _CHARTS = {
         "5 speed/steps per second",
         "The steps of all the runs that one process plays. A healthy run keeps its speed.",
     ),
+    "nn/data_loss": (
+        "1 loss/data term",
+        "The members' error on their perturbed targets, or their weighted nll, summed over the "
+        "members. In a healthy run it falls and levels off above 0.",
+    ),
+    "nn/anchor_loss": (
+        "1 loss/anchor term",
+        "The members' distance from their anchors, for each row of the data. It is the rest of the "
+        "loss. A healthy one levels off, as a rule below the data term.",
+    ),
+    "nn/evaluation_loss": (
+        "1 loss/data term in evaluation mode",
+        "The mean data term of the calls in evaluation mode, such as those on held-out rows. In a "
+        "healthy run it falls and levels off.",
+    ),
+    "nn/spread": (
+        "2 uncertainty/spread",
+        "The members' standard deviation on the training rows, in the outputs' units. In a "
+        "regression, a healthy one settles below the noise. Near 0, it is a collapse.",
+    ),
+    "nn/noise_std": (
+        "2 uncertainty/noise",
+        "The deviation of the targets' noise, as given or as measured. In a healthy run the "
+        "measured one falls towards the true noise, and it is too high until the members fit.",
+    ),
+    "nn/prior_std": (
+        "2 uncertainty/prior width",
+        "The prior's deviation, as a geometric mean over the weight tensors. A healthy one levels "
+        "off, or keeps rising slowly if the members can separate the classes exactly.",
+    ),
     "hellinger": ("6 mismatch/hellinger", _MISMATCH),
     "kl": ("6 mismatch/kl", _MISMATCH),
     "hellinger_floor": ("6 mismatch/hellinger floor", _FLOOR),

@@ -1,0 +1,49 @@
+"""Buffers that keep their values when a model is cast, or averaged with its earlier selves."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+
+class Uncast(nn.Module):
+    """A module whose buffers follow their model to a device, but keep their precision."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def move(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            return converted if converted.dtype is tensor.dtype else tensor.to(converted.device)
+
+        return super()._apply(move, recurse)
+
+
+class Constant(Uncast):
+    """Holds a tensor bit for bit, such as a key or a setting.
+
+    Weight averaging passes every buffer through float32, which would round a 64-bit number. So the
+    buffer has a float for each of the tensor's bytes.
+    """
+
+    bytes: Tensor
+
+    def __init__(self, value: Tensor) -> None:
+        super().__init__()
+        self.dtype = value.dtype
+        self.register_buffer("bytes", value.view(torch.uint8).float())
+
+    @property
+    def value(self) -> Tensor:
+        """The tensor, on the host."""
+        return self.bytes.cpu().round().byte().view(self.dtype)
+
+
+class Setting(Constant):
+    """Holds a positive number, or None."""
+
+    def __init__(self, number: float | None) -> None:
+        super().__init__(torch.tensor([number or 0], dtype=torch.float64, device="cpu"))
+
+    @property
+    def number(self) -> float | None:
+        return None if self.bytes.is_meta else self.value.item() or None

@@ -1,0 +1,131 @@
+"""Reads the prior, and where each member starts, from several builds of a factory's module.
+
+A weight's `builds` are its values in all of them, as (builds, *shape).
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ensemble_torch.nn.replica import Tensors
+
+# Torch's default initialisation has a variance of 1 / (3 fan-in), so a ReLU network's outputs
+# shrink at every layer, and its members agree before they have seen a row. He's has 2 / fan-in.
+HE_GAIN = 6**0.5
+# A deep residual network would start with huge outputs at He's scale, and never recover. So the
+# anchors have that scale, but at the start all the layers together gain only as much as two do.
+START_GAIN = HE_GAIN**2
+
+
+class Prior(NamedTuple):
+    """One trained weight's prior, and the members' draws from it."""
+
+    start: Tensor
+    """(members, *shape): the weight before any training."""
+    anchors: Tensor
+    """(members, *shape)"""
+    std: float
+    """The deviation that the initialisation implies."""
+    is_centred: bool
+    """Whether the anchors are random draws around zero, which a change of width multiplies."""
+
+
+def find_priors(
+    module: nn.Module, builds: Tensors, members: int, prior_std: float | None
+) -> dict[str, Prior]:
+    """Returns the prior of each of the module's trained weights. Call it under `seeded`."""
+    if prior_std is None:
+        narrow = _initialised_by_default(module, builds)
+        layers = len(set(map(_layer_of, narrow)))
+        return {
+            name: _widened(own, members, layers) if name in narrow else _as_built(own, members)
+            for name, own in builds.items()
+        }
+    pretrained = {_layer_of(name) for name, own in builds.items() if _is_pretrained(own)}
+    return {
+        name: _as_built(own, members)
+        if _layer_of(name) in pretrained and _fixed(own).all()
+        else _redrawn(own, members, prior_std)
+        for name, own in builds.items()
+    }
+
+
+def own_size(weight: Tensor) -> float:
+    """The prior deviation of a weight that starts at given values: about their own size."""
+    return _root_mean_square(weight) or 1.0
+
+
+def _as_built(builds: Tensor, members: int) -> Prior:
+    """Each member starts at its own build, and is anchored there."""
+    std = own_size(builds[0]) if _fixed(builds).all() else _spread(builds)
+    return Prior(builds[:members].clone(), builds[:members].clone(), std, _is_centred(builds))
+
+
+def _widened(builds: Tensor, members: int, layers: int) -> Prior:
+    """Widens a weight that torch drew, in a module that has this many such layers."""
+    start = min(HE_GAIN, START_GAIN ** (1 / layers)) * builds[:members]
+    return _as_built(HE_GAIN * builds, members)._replace(start=start)
+
+
+def _redrawn(builds: Tensor, members: int, prior_std: float) -> Prior:
+    """Draws the anchors with this deviation, around the place where the factory puts the weight."""
+    prior, fixed = _as_built(builds, members), _fixed(builds)
+    anchors = prior_std * torch.randn_like(prior.anchors)
+    if not prior.is_centred:
+        anchors += builds.mean(0)
+    if not fixed.all():  # Entries that were singled out, such as a padding row, stay.
+        anchors = torch.where(fixed, builds[0], anchors)
+    return prior._replace(
+        start=anchors.clone() if prior.is_centred else prior.start, anchors=anchors
+    )
+
+
+def _initialised_by_default(module: nn.Module, builds: Tensors) -> set[str]:
+    """Names the weights and biases of the linear and convolutional layers that torch drew."""
+    names = set()
+    for path, layer in module.named_modules():
+        weight, bias = (f"{path}.{part}".lstrip(".") for part in ("weight", "bias"))
+        if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd) and weight in builds:
+            bound = builds[weight].shape[2:].numel() ** -0.5
+            if _is_uniform(builds[weight], bound):
+                names |= {
+                    n for n in (weight, bias) if n in builds and _is_uniform(builds[n], bound)
+                }
+    return names
+
+
+def _is_uniform(builds: Tensor, bound: float) -> bool:
+    """Whether these look like draws between −bound and bound."""
+    rounding, six_errors = 0.01, 2.7 / builds.numel() ** 0.5
+    size = _root_mean_square(builds) * 3**0.5 / bound
+    fits = builds.abs().max() < (1 + rounding) * bound and abs(size - 1) < rounding + six_errors
+    return bool(fits) and not _fixed(builds).any()
+
+
+def _is_centred(builds: Tensor) -> bool:
+    """Whether the weight is drawn around zero, as far as so few builds can tell."""
+    has_own_values = builds[0][_fixed(builds)].any()
+    return not has_own_values and _root_mean_square(builds.mean(0)) < 2 * _spread(builds)
+
+
+def _is_pretrained(builds: Tensor) -> bool:
+    """Whether the weight is the same in every build, and is not one number throughout."""
+    return bool(_fixed(builds).all() and not _fixed(builds.flatten()))
+
+
+def _fixed(builds: Tensor) -> Tensor:
+    """Marks the entries in which all the builds agree."""
+    return (builds == builds[0]).all(0)
+
+
+def _spread(builds: Tensor) -> float:
+    return float(builds.to(torch.promote_types(builds.dtype, torch.float32)).var(0).mean().sqrt())
+
+
+def _root_mean_square(values: Tensor) -> float:
+    return float(values.abs().float().square().mean().sqrt())
+
+
+def _layer_of(name: str) -> str:
+    return name.rpartition(".")[0]
