@@ -16,6 +16,7 @@ HE_GAIN = 6**0.5
 # A deep residual network would start with huge outputs at He's scale, and never recover. So the
 # anchors have that scale, but at the start all the layers together gain only as much as two do.
 START_GAIN = HE_GAIN**2
+_SCALED_BY_FAN_IN = nn.Linear, nn.modules.conv._ConvNd
 
 
 class Prior(NamedTuple):
@@ -86,7 +87,7 @@ def _initialised_by_default(module: nn.Module, builds: Tensors) -> set[str]:
     names = set()
     for path, layer in module.named_modules():
         weight, bias = (f"{path}.{part}".lstrip(".") for part in ("weight", "bias"))
-        if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd) and weight in builds:
+        if isinstance(layer, _SCALED_BY_FAN_IN) and weight in builds and builds[weight].numel():
             bound = builds[weight].shape[2:].numel() ** -0.5
             if _is_uniform(builds[weight], bound):
                 names |= {
@@ -124,7 +125,7 @@ def _spread(builds: Tensor) -> float:
 
 
 def _root_mean_square(values: Tensor) -> float:
-    return float(values.abs().float().square().mean().sqrt())
+    return float(values.abs().float().square().sum().div(values.numel() or 1).sqrt())
 
 
 def _layer_of(name: str) -> str:

@@ -25,7 +25,8 @@ def decide(
 
     Args:
         scores: (members, actions), or (batch, members, actions) for a draw in each row.
-        mask: (actions,) or (batch, actions), true for the allowed actions.
+        mask: (actions,) or (batch, actions), true for the allowed actions. An action to which
+            all the members give −∞ is not allowed either.
         top_k: asks for that many actions, best first.
         x: the (features,) context or the (actions, features) candidates, after any batch axis.
             It only goes into the decision, where `evaluate` finds it.
@@ -40,7 +41,7 @@ def decide(
             f"scores must be (members, actions) or (batch, members, actions), not {samples.shape}"
         )
     k = 1 if top_k is None else _checks.whole("top_k", top_k)
-    seen = _observation(samples.shape, mask, x, k)
+    seen = _observation(samples, mask, x, k)
     samples = np.where(seen.mask[:, None], samples, 0)  # type: ignore[index]
     random = _numpy_generator(generator)
     draws = random.random((seen.rows, 2))
@@ -57,20 +58,19 @@ def decide(
     )
 
 
-def _observation(shape: tuple[int, ...], mask: Any, x: Any, least: int) -> Observation:
-    """Checks the mask and x against scores of this shape, and gives both a batch axis."""
-    batch, actions = shape[:-2], shape[-1]
-    rows = batch[0] if batch else 1
+def _observation(samples: Array, mask: Any, x: Any, least: int) -> Observation:
+    """Checks the mask and x against the scores, and gives both a batch axis."""
+    batch, actions = samples.shape[:-2], samples.shape[-1]
     allowed = np.ones(actions, bool) if mask is None else as_mask(_checks.array("mask", mask))
     if allowed.shape not in ((actions,), (*batch, actions)):
         raise ValueError(f"mask must be one true or false for each of the {actions} actions")
-    allowed = np.broadcast_to(allowed, (rows, actions))
+    allowed = (allowed & (samples != -np.inf).any(-2)).reshape(-1, actions)
     require_allowed(allowed.sum(1).min(initial=actions), least)
     features: Array = np.empty((*batch, 0)) if x is None else _checks.array("x", x)
     if not features.ndim or features.shape[:-1] not in (batch, (*batch, actions)):
         raise ValueError(
-            f"for scores of the shape {shape}, x must be a context or {actions} candidates, after "
-            f"any batch axis, and not {features.shape}. In scores, the batch comes before members"
+            f"for scores of the shape {samples.shape}, x must be a context or {actions} candidates "
+            f"after any batch axis, not {features.shape}. In scores, the batch comes before members"
         )
     features = features if batch else features[None]
     context, candidates = (features, None) if features.ndim == 2 else (None, features)
