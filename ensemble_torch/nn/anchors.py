@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from ensemble_torch.nn import checks
 from ensemble_torch.nn.replica import Tensors
 
 
@@ -26,18 +25,22 @@ def squared_distance(weight: Tensor, anchor: Tensor) -> Tensor:
     return nn.functional.mse_loss(_real(weight), _real(anchor), reduction="sum")
 
 
-def squared_lag(weight: Tensor, anchor: Tensor) -> Tensor:
-    """The part of `squared_distance` that rescaling the anchors would remove.
+@torch.no_grad()
+def squared_lags(pairs: list[tuple[Tensor, Tensor]], distances: list[float]) -> list[float]:
+    """The part of each weight's `squared_distance` that rescaling its anchors would remove.
 
     The optimiser needs time to follow anchors that widen. If that lag counted as evidence for a
     wide prior, they would widen without end.
     """
-    weight, anchor = _real(weight.detach()).flatten(), _real(anchor).flatten()
-    size = anchor.dot(anchor).clamp(min=torch.finfo(anchor.dtype).tiny)
-    return size * (weight.dot(anchor) / size - 1).square()
+    norms = torch._foreach_norm([_real(tensor) for pair in pairs for tensor in pair])
+    sizes = torch.stack(norms).view(-1, 2).tolist()
+    # By the law of cosines, this is the square of θ − θ₀ along θ₀.
+    return [
+        anchor and ((weight**2 - anchor**2 - distance) / (2 * anchor)) ** 2
+        for (weight, anchor), distance in zip(sizes, distances, strict=True)
+    ]
 
 
 def _real(tensor: Tensor) -> Tensor:
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).to(
-        checks.precision(tensor)
-    )
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor if tensor.itemsize >= 4 else tensor.float()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,30 +20,29 @@ class Uncast(nn.Module):
 
 
 class Constant(Uncast):
-    """Holds a tensor bit for bit, such as a key or a setting.
+    """Holds an array bit for bit, such as a key or a setting.
 
     Weight averaging passes every buffer through float32, which would round a 64-bit number. So the
-    buffer has a float for each of the tensor's bytes.
+    buffer has a float for each of the array's bytes.
     """
 
     bytes: Tensor
 
-    def __init__(self, value: Tensor) -> None:
+    def __init__(self, value: np.ndarray) -> None:
         super().__init__()
         self.dtype = value.dtype
-        self.register_buffer("bytes", value.view(torch.uint8).float())
+        self.register_buffer("bytes", torch.from_numpy(value.view(np.uint8).astype(np.float32)))
 
     @property
-    def value(self) -> Tensor:
-        """The tensor, on the host."""
-        return self.bytes.cpu().round().byte().view(self.dtype)
+    def value(self) -> np.ndarray:
+        return np.frombuffer(bytes(map(round, self.bytes.tolist())), self.dtype)
 
 
 class Setting(Constant):
     """Holds a positive number, or None."""
 
     def __init__(self, number: float | None) -> None:
-        super().__init__(torch.tensor([number or 0], dtype=torch.float64, device="cpu"))
+        super().__init__(np.array([number or 0], np.float64))
 
     @property
     def number(self) -> float | None:

@@ -1,8 +1,10 @@
 """Random numbers that are a function of a member's key and a row's id, and so are never stored.
 
-Keys and ids are int64 tensors that broadcast against each other. The draws are float64, with one
-more axis for a row's outputs. Saved modules rely on these values, so they must never change.
+The (members,) keys and the (rows,) ids are int64. The draws are float64, and are made on the host
+so that all devices agree. Saved modules rely on these values, so they must never change.
 """
+
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,31 +14,33 @@ from torch import Tensor
 _STEP = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
 _BITS = 52
+Bits = TypeVar("Bits", Tensor, np.ndarray)
 
 
-def member_keys(seed: int, members: int) -> Tensor:
+def member_keys(seed: int, members: int) -> np.ndarray:
     """(members,). A member's key does not depend on how many others there are."""
-    keys = np.random.SeedSequence(seed).generate_state(members, np.uint64)
-    return torch.from_numpy(keys.view(np.int64))
+    return np.random.SeedSequence(seed).generate_state(members, np.uint64).view(np.int64)
 
 
-def normal(keys: Tensor, ids: Tensor, outputs: int = 1) -> Tensor:
-    """(..., outputs) draws from N(0, 1)."""
+def normal(keys: np.ndarray, ids: Tensor, outputs: int = 1) -> Tensor:
+    """Returns (members, rows, outputs) draws from N(0, 1)."""
     return torch.special.ndtri(_uniform(keys, ids, outputs))
 
 
-def exponential(keys: Tensor, ids: Tensor) -> Tensor:
-    """(...) draws from Exp(1), whose mean and variance are both 1."""
+def exponential(keys: np.ndarray, ids: Tensor) -> Tensor:
+    """Returns (members, rows) draws from Exp(1), whose mean and variance are both 1."""
     return -_uniform(keys, ids, 1).squeeze(-1).log()
 
 
-def _uniform(keys: Tensor, ids: Tensor, outputs: int) -> Tensor:
+def _uniform(keys: np.ndarray, ids: Tensor, outputs: int) -> Tensor:
     """Strictly between 0 and 1. Each pair of a key and an id starts a SplitMix64 sequence."""
+    # NumPy takes a quarter of torch's time on a minibatch. Unlike `numpy`, `tolist` works inside
+    # `torch.func.grad`.
+    rows = np.array(ids.tolist(), np.int64)
     # Without the inner mixing, one member's draws would be another's at shifted ids.
-    start = keys ^ mixed(ids * _STEP)
-    steps = torch.arange(1, outputs + 1, device=start.device) * _STEP
-    bits = _shifted(mixed(start.unsqueeze(-1) + steps), 64 - _BITS)
-    return (bits.double() + 0.5) / 2**_BITS
+    start = keys[:, None] ^ mixed(rows * _STEP)
+    bits = _shifted(mixed(start[..., None] + np.arange(1, outputs + 1) * _STEP), 64 - _BITS)
+    return torch.from_numpy((bits + 0.5) / 2**_BITS)
 
 
 def row_keys(table: Tensor) -> Tensor:
@@ -45,13 +49,13 @@ def row_keys(table: Tensor) -> Tensor:
     return mixed(table.double().contiguous().view(torch.int64) + places).sum(-1)
 
 
-def mixed(bits: Tensor) -> Tensor:
+def mixed(bits: Bits) -> Bits:
     """One to one, and each bit of the input flips about half of the output's. Products wrap."""
     for shift, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
         bits = (bits ^ _shifted(bits, shift)) * multiplier
     return bits ^ _shifted(bits, 31)
 
 
-def _shifted(bits: Tensor, places: int) -> Tensor:
+def _shifted(bits: Bits, places: int) -> Bits:
     """To the right, with zeros in place of the sign."""
     return (bits >> places) & (2 ** (64 - places) - 1)

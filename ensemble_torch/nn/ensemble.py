@@ -49,6 +49,10 @@ class Ensemble(Stack):
 
     _spreads: Tensor
     """(weights,): each trained weight's initial prior deviation."""
+    _growths: Tensor
+    """(weights,): each one's `Prior.growth`, or 0 if its anchors never change."""
+    _scales: Tensor
+    """(weights,): the factor by which each one's anchors have changed so far."""
 
     @_modes.ordinary()
     def __init__(
@@ -68,12 +72,15 @@ class Ensemble(Stack):
         spreads = torch.tensor([prior.std for prior in priors.values()], device=device)
         self.register_buffer("_spreads", spreads)
         # One member has no spread to widen, and no way to tell how wide it should be.
-        centred = [prior.is_centred and members > 1 for prior in priors.values()]
-        self._centred = Constant(torch.tensor(centred)).to(device)
+        growths = [prior.growth * (prior.is_centred and members > 1) for prior in priors.values()]
+        self.register_buffer("_growths", torch.tensor(growths, device=device))
+        self.register_buffer("_scales", torch.ones_like(spreads))
         self._keys = Constant(draws.member_keys(seed, members)).to(device)
         self._noise_std = Setting(noise_std).to(device)
         self._prior_std = Setting(prior_std).to(device)
         self._evidence = evidence.Evidence().to(device)
+        self._size = sum(prior.start[0].numel() for prior in priors.values())
+        """The number of trained parameters in one member."""
         self._listeners: list[Callable[[Step], None]] = []
         self._replicas: Any = None
         """The process group, if DistributedDataParallel made the latest training call."""
@@ -91,11 +98,7 @@ class Ensemble(Stack):
     @property
     def anchors(self) -> Tensors:
         """Each trained weight's (members, ...) anchors, by its name in the factory's module."""
-        drawn, width = dict(self._anchors.named_buffers()), self._evidence.estimates.anchor_width
-        if width == 1:
-            return drawn
-        centred = dict(zip(self._stacked, self._centred.value.tolist(), strict=True))
-        return {name: width * own if centred[name] else own for name, own in drawn.items()}
+        return dict(self._anchors.named_buffers())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What the module returns for these arguments, with a first axis of members."""
@@ -110,9 +113,11 @@ class Ensemble(Stack):
         """
         width = 1 if outputs is None else _checks.whole("outputs", outputs)
         weight = next(iter(self._weights().values()))
-        noise = _placed(self.noise_std * self._unit_noise(_row_ids(ids), width), weight)
+        noise = draws.normal(self._keys.value, _row_ids(ids), width)
+        noise = _placed(self.noise_std * noise, weight)
         return noise.squeeze(2) if outputs is None else noise
 
+    @torch._disable_dynamo  # The estimates are Python numbers, which would recompile it every step.
     def loss(
         self, outputs: Any, targets: Any, ids: Any, rows: int, nll: NLL | None = None
     ) -> Tensor:
@@ -134,15 +139,17 @@ class Ensemble(Stack):
             raise ValueError("ids must name at least one row")
         known_noise, noise_std = self._noise_std.number, self.noise_std
         if nll is None:
-            terms, batch = self._squared_errors(outputs, targets, ids, noise_std)
+            data_term, batch = self._squared_errors(outputs, targets, ids, noise_std)
         else:
-            terms, batch = self._weighted_nlls(outputs, targets, ids, nll)
-        data_loss, (anchor_loss, moved) = terms.sum() / len(ids), self._anchor_term()
-        anchor_loss = anchor_loss / rows
-        if nll is None and known_noise:
-            data_loss = data_loss / noise_std**2
-        elif nll is None:  # Dividing by a σ that falls would raise the learning rate without limit.
-            anchor_loss = anchor_loss * noise_std**2
+            data_term, batch = self._weighted_nlls(outputs, targets, ids, nll)
+        variance = noise_std**2 if nll is None else 1.0
+        # Dividing by a σ that falls would raise the learning rate without limit.
+        unit = 1.0 if known_noise else variance
+        if self.training:
+            self._rescale_anchors()
+        anchor_term, moved = self._anchor_term()
+        data_loss = data_term * (unit / variance / len(ids))
+        anchor_loss = anchor_term * (unit / rows)
         if self.training:
             self._weigh_evidence(batch, moved, rows, known_noise)
         for listener in self._listeners:
@@ -158,18 +165,16 @@ class Ensemble(Stack):
         return super().__getstate__() | {"_listeners": [], "_replicas": None}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        own = {name: getattr(self, name) for name in ("_noise_std", "_prior_std", "_centred")}
-        version_1.upgrade(state, prefix, _evidence=evidence.Evidence(), **own)
+        given = {"_noise_std": self._noise_std, "_prior_std": self._prior_std}
+        if version_1.upgrade(state, prefix, _evidence=evidence.Evidence(), **given):
+            state[f"{prefix}_growths"] = self._growths.sign()  # Its anchors had none ahead of them.
+            state[f"{prefix}_scales"] = torch.ones_like(self._scales)
         super()._load_from_state_dict(state, prefix, *others)
-
-    def _unit_noise(self, ids: Tensor, outputs: int) -> Tensor:
-        """(members, batch, outputs): w / σ, drawn on the host so that all devices agree."""
-        return draws.normal(self._keys.value.unsqueeze(1), ids, outputs)
 
     def _squared_errors(
         self, outputs: Any, targets: Any, ids: Tensor, noise_std: float
     ) -> tuple[Tensor, evidence.Batch]:
-        """Returns (y + w − f)² as (members, batch, outputs), and the evidence in it."""
+        """Returns Σ (y + w − f)² over the members and the rows, and the evidence in it."""
         if not isinstance(outputs, Tensor) or not outputs.is_floating_point():
             raise ValueError("without nll, outputs must be one tensor of floating-point numbers")
         if outputs.shape[:2] != (self.members, len(ids)):
@@ -179,14 +184,16 @@ class Ensemble(Stack):
             )
         targets = checks.real("targets", targets, outputs.device, checks.precision(outputs))
         targets = checks.shaped("targets", targets, outputs.shape[1:], "of one member's outputs")
-        noise = _placed(noise_std * self._unit_noise(ids, targets[0].numel()), targets)
-        residuals = (targets - outputs).reshape(noise.shape) + noise
-        return residuals.square(), evidence.gaussian_batch(residuals.detach(), noise, noise_std)
+        noise = draws.normal(self._keys.value, ids, targets.numel() // len(ids))
+        noise = _placed(noise.mul_(noise_std), targets).view(outputs.shape)
+        outputs, perturbed = outputs.to(targets.dtype), targets + noise
+        batch = evidence.gaussian_batch(outputs.detach(), targets.detach(), noise, noise_std)
+        return nn.functional.mse_loss(outputs, perturbed, reduction="sum"), batch
 
     def _weighted_nlls(
         self, outputs: Any, targets: Any, ids: Tensor, nll: NLL
     ) -> tuple[Tensor, evidence.Batch]:
-        """Returns 2 · weight · nll as (members, batch), and the evidence in it.
+        """Returns Σ 2 · weight · nll over the members and the rows, and the evidence in it.
 
         Twice a Gaussian's nll is (y − f)² / σ², and the weights average 1.
         """
@@ -210,26 +217,37 @@ class Ensemble(Stack):
         each = (own_part(outputs, member) for member in range(self.members))
         values = [checks.tensor("nll's result", nll(output, targets)) for output in each]
         nlls = torch.stack([checks.shaped("nll's result", v, ids.shape, "of ids") for v in values])
-        weights = _placed(draws.exponential(self._keys.value.unsqueeze(1), ids), nlls)
-        return 2 * weights * nlls, evidence.weighted_batch(nlls.detach().to(weights), weights)
+        weights = _placed(draws.exponential(self._keys.value, ids), nlls)
+        batch = evidence.weighted_batch(nlls.detach().to(weights), weights)
+        return 2 * (weights * nlls).sum(), batch
 
-    def _prior_stds(self) -> Tensor:
-        """(weights,): each trained weight's prior deviation at present."""
-        spreads = self._spreads.to(checks.precision(self._spreads))
-        if prior_std := self.prior_std:
-            return torch.full_like(spreads, prior_std)
-        return spreads * self._evidence.estimates.prior_width
+    def _prior_stds(self) -> list[float]:
+        """Each trained weight's prior deviation at present."""
+        prior_std, width = self.prior_std, self._evidence.estimates.prior_width
+        return [prior_std or width * spread for spread in self._spreads.tolist()]
 
     def _steps(self) -> int:
         """The number of calls of `loss` in training mode."""
         return int(self._evidence.steps)
+
+    def _rescale_anchors(self) -> None:
+        """Gives the anchors the width that the evidence asks for, once it is 1% from theirs."""
+        found = self._evidence.estimates
+        each = zip(self._growths.tolist(), self._scales.tolist(), strict=True)
+        for index, (growth, scale) in enumerate(each):
+            wanted = found.anchor_width * growth**found.grown
+            if growth and found.grown and abs(wanted / scale - 1) > 0.01:
+                # Through `data`, since an earlier loss may still await its backward pass.
+                self._anchors.get_buffer(self._stacked[index]).data.mul_(wanted / scale)
+                self._scales[index] = wanted
 
     def _anchor_term(self) -> tuple[Tensor, float]:
         """Returns Σₘ (θₘ − θ₀ₘ)ᵀ Σ₀⁻¹ (θₘ − θ₀ₘ), and the evidence in it for the prior's width.
 
         Σ₀ has one variance for each weight tensor.
         """
-        centres, pairs = self.anchors, []
+        centres = self.anchors
+        pairs: list[tuple[Tensor, Tensor]] = []
         for name, weight in self.module.named_parameters():
             if name in centres:
                 pairs.append((weight, centres[name]))
@@ -241,21 +259,28 @@ class Ensemble(Stack):
         squares = torch.stack([anchors.squared_distance(*pair) for pair in pairs])
         if prior_std := self.prior_std:
             return squares.sum() / prior_std / prior_std, 0.0
-        lags = torch.stack([anchors.squared_lag(*pair) for pair in pairs])
-        own = squares.detach() - lags * self._centred.bytes
-        moved = float((own / self._spreads / self._spreads).sum()) / self.members
-        return (squares / self._prior_stds().square()).sum(), moved
+        spreads, width = self._spreads.tolist(), self._evidence.estimates.prior_width
+        totals = squares.tolist()
+        each = totals, anchors.squared_lags(pairs, totals), self._growths.tolist(), spreads
+        moved = sum(
+            (total - lag * bool(growth)) / spread**2
+            for total, lag, growth, spread in zip(*each, strict=True)
+        )
+        precisions = squares.new_tensor([(width * spread) ** -2 for spread in spreads])
+        return squares.dot(precisions), moved / self.members
 
     def _weigh_evidence(
         self, batch: evidence.Batch, moved: float, rows: int, known_noise: float | None
     ) -> None:
-        self._evidence.steps += 1
+        self._evidence.count_step()
+        prior_std = self.prior_std
+        if prior_std and (known_noise or not batch.outputs):
+            return
         if self._replicas is not None and torch.is_grad_enabled():
             batch = evidence.pooled(batch, self._replicas, self._spreads.device)
-        parameters = sum(anchor.numel() for anchor in self._anchors.buffers()) // self.members
         old = self._evidence.estimates
-        new = evidence.updated(old, batch, moved, rows, parameters, known_noise)
-        self._evidence.keep(new._replace(prior_width=1, anchor_width=1) if self.prior_std else new)
+        new = evidence.updated(old, batch, moved, rows, self._size, known_noise)
+        self._evidence.keep(new.without_prior() if prior_std else new)
 
 
 def _data_parallel_group() -> Any:

@@ -6,6 +6,7 @@ perturbations of that row, and γ is the sum of the leverages.
 """
 
 import math
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ _SHORTEST_WINDOW = 30
 _ANCHOR_RATE = 0.1  # The anchors move this much more slowly, so that the optimiser can follow.
 _MOST_LEVERAGE = 0.97  # Nearer to 1, the noise would be a ratio of two rounding errors.
 _LEAST_VARIANCE = 1e-30  # For targets that are all the same.
+_LARGEST = torch.finfo(torch.float32).max
 
 
 class Batch(NamedTuple):
@@ -48,6 +50,12 @@ class Estimates(NamedTuple):
     """The prior's deviation, as a multiple of the initial one."""
     anchor_width: float = 1.0
     """The same for the anchors, which follow it slowly."""
+    grown: float = 0.0
+    """From 0 to 1: how far anchors that started narrower than the initial prior have caught up."""
+
+    def without_prior(self) -> "Estimates":
+        """Returns these for a prior that was given, and so must not change."""
+        return self._replace(prior_width=1.0, anchor_width=1.0, grown=0.0)
 
 
 class Evidence(Uncast):
@@ -65,29 +73,30 @@ class Evidence(Uncast):
     def estimates(self) -> Estimates:
         return Estimates() if self.running.is_meta else Estimates(*self.running.tolist())
 
+    def count_step(self) -> None:
+        with suppress(RuntimeError):  # Inside `torch.func.grad`, a buffer is read-only.
+            self.steps.add_(1)
+
     def keep(self, estimates: Estimates) -> None:
         """Stores them, unless a step that overflowed has spoiled them."""
-        values = torch.tensor(estimates, dtype=torch.float32, device="cpu")
-        if values.isfinite().all():
-            self.running.copy_(values)
+        if all(abs(value) < _LARGEST for value in estimates):
+            self.running.copy_(torch.tensor(estimates, dtype=torch.float32, device="cpu"))
 
 
-def gaussian_batch(residuals: Tensor, noise: Tensor, noise_std: float) -> Batch:
-    """Measures a batch from its residuals y + w − f and its perturbations w.
-
-    Both are (members, batch, outputs).
-    """
-    members, size, outputs = residuals.shape
-    noise, mean = noise - noise.mean(0), residuals.mean(0)
-    deviations = noise - (residuals - mean)  # Those of f.
-    sums = deviations * noise, noise.square(), deviations.square(), mean.square()
-    followed, offered, spread, error = torch.stack([terms.sum() for terms in sums]).tolist()
+def gaussian_batch(outputs: Tensor, targets: Tensor, noise: Tensor, noise_std: float) -> Batch:
+    """Measures a batch's targets against its (members, batch, ...) outputs and perturbations."""
+    (members, size), width = outputs.shape[:2], targets.numel() // len(targets)
+    mean, mean_noise = outputs.mean(0), noise.mean(0)
+    deviations, noise = (outputs - mean).flatten(), (noise - mean_noise).flatten()
+    errors = (targets - mean + mean_noise).flatten()
+    sums = deviations.dot(noise), noise.dot(noise), deviations.dot(deviations), errors.dot(errors)
+    followed, offered, spread, error = torch.stack(sums).tolist()
     # The mean residual also holds the mean of the perturbations.
-    squared_error = error / size / outputs / (1 + 1 / members)
+    squared_error = error / size / width / (1 + 1 / members)
     if not offered:  # One member has nothing to differ from.
-        return Batch(size, 0.0, outputs, squared_error, outputs * noise_std**2)
+        return Batch(size, 0.0, width, squared_error, width * noise_std**2)
     variance = spread / size / (members - 1)
-    return Batch(size, outputs * followed / offered, outputs, squared_error, variance)
+    return Batch(size, width * followed / offered, width, squared_error, variance)
 
 
 def weighted_batch(nlls: Tensor, weights: Tensor) -> Batch:
@@ -137,8 +146,8 @@ def updated(
     # A wide prior only frees the weights, but wide anchors move them. So both counts must agree.
     target = _clip(1, min(widths), max(widths))
     anchor_width = old.anchor_width * (target / old.anchor_width) ** (_ANCHOR_RATE * rate)
-    means = leverage, squared_error, variance
-    return Estimates(seen, *means, noise_std or old.noise_std, widths[0], anchor_width)
+    means, grown = (leverage, squared_error, variance), _mix(old.grown, 1, _ANCHOR_RATE * rate)
+    return Estimates(seen, *means, noise_std or old.noise_std, widths[0], anchor_width, grown)
 
 
 def _noise_std(squared_error: float, leverage: float) -> float:

@@ -129,7 +129,7 @@ class ExactLinear(nn.Module):
         """(members, targets): the perturbations, in units of the noise."""
         if perturbations is None:
             ids = int(self._rows) + torch.arange(rows, device="cpu")
-            unit = draws.normal(self._keys.value.unsqueeze(1), ids, targets.numel() // rows)
+            unit = draws.normal(self._keys.value, ids, targets.numel() // rows)
             return unit.flatten(1).to(targets.dtype).to(targets.device)
         given = checks.real("perturbations", perturbations, targets.device, targets.dtype).detach()
         given = checks.shaped(

@@ -14,7 +14,7 @@ from ensemble_torch.nn.replica import Tensors
 # shrink at every layer, and its members agree before they have seen a row. He's has 2 / fan-in.
 HE_GAIN = 6**0.5
 # A deep residual network would start with huge outputs at He's scale, and never recover. So the
-# anchors have that scale, but at the start all the layers together gain only as much as two do.
+# layers together start with the gain of two, and their anchors grow to He's scale in training.
 START_GAIN = HE_GAIN**2
 _SCALED_BY_FAN_IN = nn.Linear, nn.modules.conv._ConvNd
 
@@ -30,6 +30,8 @@ class Prior(NamedTuple):
     """The deviation that the initialisation implies."""
     is_centred: bool
     """Whether the anchors are random draws around zero, which a change of width multiplies."""
+    growth: float = 1.0
+    """The factor by which the anchors have yet to grow to have that deviation."""
 
 
 def find_priors(
@@ -65,8 +67,9 @@ def _as_built(builds: Tensor, members: int) -> Prior:
 
 def _widened(builds: Tensor, members: int, layers: int) -> Prior:
     """Widens a weight that torch drew, in a module that has this many such layers."""
-    start = min(HE_GAIN, START_GAIN ** (1 / layers)) * builds[:members]
-    return _as_built(HE_GAIN * builds, members)._replace(start=start)
+    gain = min(HE_GAIN, START_GAIN ** (1 / layers))
+    prior = _as_built(gain * builds, members)
+    return prior._replace(std=prior.std * HE_GAIN / gain, growth=HE_GAIN / gain)
 
 
 def _redrawn(builds: Tensor, members: int, prior_std: float) -> Prior:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, geometric_mean
 
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -35,8 +35,9 @@ class TrainingWatcher(Watcher):
         if "nn/evaluation_loss" in self._figures:
             self._write_point()
         self._step = ensemble._steps()
-        figures = {"nn/data_loss": step.data_loss, "nn/anchor_loss": step.anchor_loss}
-        figures |= {"nn/prior_std": ensemble._prior_stds().log().mean().exp()}
+        figures: dict[str, Tensor | float] = {"nn/data_loss": step.data_loss}
+        figures |= {"nn/anchor_loss": step.anchor_loss}
+        figures |= {"nn/prior_std": geometric_mean(ensemble._prior_stds())}
         for name, figure in (figures | _spread(step.outputs)).items():
             self._figures[name].append(float(figure))
         if step.has_noise:
