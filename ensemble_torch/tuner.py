@@ -1,5 +1,6 @@
 """The refit of a model that finds its own settings."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -45,7 +46,12 @@ class Tuner(Stateful):
         self.restored()
 
     def restored(self) -> None:
-        self.scaler.codes = scales.find_codes(self.summary, self.scaler.scales, self.constants)
+        codes = scales.find_codes(self.summary, self.scaler.scales, self.constants)
+        # A few rows may understate a column's scale many times over. A rate would then be
+        # extrapolated to its bound, so it is followed for one deviation for each row.
+        is_rate = self.loss.likelihood.bounds[0] > -math.inf
+        rows = self.record.plays.sum(1)[:, None, None]
+        self.scaler.limit_questions(codes, rows if is_rate else math.inf)
         known = self.experience, self.record, self.summary, self._reward_noise()
         self.exploration = find_exploration(*known, self.constants)
 

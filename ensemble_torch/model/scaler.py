@@ -58,7 +58,8 @@ class FollowingScaler(Scaler):
     Rows are stored as they came, so they are always read in the scales of the moment. The rows of
     some saved agents exist only embedded, and `fixed` then holds the scales that led to them.
 
-    A row's outliers are clipped. A question's are not, unless they equal one of the `codes`.
+    A row's outliers are clipped. A question's are not, unless they equal one of the `codes`, or lie
+    more than `reach` deviations away.
     """
 
     _saved = {"scales": "scales", "fixed_scales": "fixed"}
@@ -77,13 +78,19 @@ class FollowingScaler(Scaler):
         self.scales.gain[..., :-1] = ~self.follows
         self.scales_rewards, self.fixed = scales_rewards, ()
         self.codes: tuple[Tensor, ...] = ()
+        self.reach: Tensor | float = math.inf
         self.restored()
 
     def restored(self) -> None:
         self.of_rows = for_rows(self.scales)
         self.columns = Scales(*(part[..., :-1] for part in self.of_rows))
-        self.of_questions = Scales(*(part[..., :-1] for part in for_questions(self.scales)))
+        questions = for_questions(self.scales, self.reach)
+        self.of_questions = Scales(*(part[..., :-1] for part in questions))
         self.offset, self.size = self.scales.centre[..., -1:], 1 / self.scales.gain[..., -1:]
+
+    def limit_questions(self, codes: tuple[Tensor, ...], reach: Tensor | float) -> None:
+        self.codes, self.reach = codes, reach
+        self.restored()
 
     def follow(self, found: Scales, columns_too: bool) -> None:
         """Takes on those of the scales that it may change."""

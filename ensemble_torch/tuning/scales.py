@@ -116,10 +116,10 @@ def for_rows(scales: Scales) -> Scales:
     return Scales(*map(torch.where, [flat] * 4, signs, scales))
 
 
-def for_questions(scales: Scales) -> Scales:
-    """Without the clipping, so that a model extrapolates, and its members part ways."""
+def for_questions(scales: Scales, deviations: Tensor | float) -> Scales:
+    """Clips only beyond this many deviations, so that the members extrapolate and part ways."""
     low, high, centre, gain = for_rows(scales)
-    reach = torch.where(scales.gain == 0, 0, _FARTHEST / gain)
+    reach = torch.where(scales.gain == 0, 0, (deviations / gain).minimum(_FARTHEST / gain))
     return Scales(low.minimum(centre - reach), high.maximum(centre + reach), centre, gain)
 
 

@@ -77,3 +77,18 @@ def test_a_code_that_repeats_is_read_as_it_was_learned_and_other_values_are_not(
     assert -1 < at_code < 3 < at_5 < at_9 - 3
     member = agent.member(0)(torch.tensor([[code]], dtype=torch.float64))
     torch.testing.assert_close(member, agent.predict([[code]])[0])
+
+
+@both_heads
+@pytest.mark.parametrize("likelihood", ["bernoulli", "poisson"])
+def test_two_rows_that_happen_to_lie_close_do_not_make_a_rate_certain(head, likelihood):
+    x, reward = np.array([[0.5], [0.501]]), np.array([0.0, 1.0])
+    rates = fitted(head, x, reward, likelihood=likelihood, members=200).predict([[0.0], [1.0]])
+    assert ((rates > 0.01) & (rates < 0.99)).double().mean() > 0.2
+
+
+def test_the_log_odds_of_many_rows_are_extrapolated():
+    x, rng = line()[0], np.random.default_rng(1)
+    agent = fitted(et.LinearHead, x, rng.random(400) < 0.3 + 0.4 * x[:, 0], likelihood="bernoulli")
+    steps = agent.predict([[0.0], [3.0], [6.0]]).logit().diff()
+    assert steps[:, 1].tolist() == pytest.approx(steps[:, 0].tolist(), rel=1e-3)
