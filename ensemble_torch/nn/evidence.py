@@ -140,7 +140,8 @@ def updated(
     # The leverages miss rows that are new, and under an nll those that are fitted exactly.
     fitted = _clip(rows * leverage, 0, parameters)
     # The initial prior counts as one fitted parameter, so that a few rows cannot narrow it much.
-    least = 1 / math.sqrt(1 + fitted)
+    # Nor can the first steps, whose leverages are chance: Adam would long remember the steep loss.
+    least = (1 + fitted) ** (-old.grown / 2)
     counts = max(fitted, min(1, most)), most
     widths = [max(least, _prior_width(moved, count, parameters)) for count in counts]
     # A wide prior only frees the weights, but wide anchors move them. So both counts must agree.

@@ -105,6 +105,37 @@ def test_a_frozen_language_model_routes_messages(load):
     assert sum(right) / 60 > 0.25 + 6 * math.sqrt(0.25 * 0.75 / 60)
 
 
+def test_lora_members_are_as_accurate_as_one_adapter(load):
+    assert len((EXPERIMENTS / "examples" / "lora.py").read_text("utf-8").splitlines()) < 60
+    pytest.importorskip("peft")
+    with torch.random.fork_rng():
+        ensemble, one = load("lora").accuracies(0)
+    assert ensemble > one - 3 * math.sqrt(0.1 * 0.9 / 60) > 0.7
+
+
+def test_the_testbed_rewards_knowing_what_is_not_known(load, monkeypatch):
+    monkeypatch.syspath_prepend(EXPERIMENTS)
+    testbed, pairs = load("testbed"), normal(4000, 2, 1)
+
+    def truth(points):
+        return (points.T > 0).double()
+
+    def coin(points):
+        return torch.full((1, len(points)), 0.5)
+
+    def unsure_of_the_sign(points):
+        return torch.cat([truth(points), 1 - truth(points)])
+
+    monkeypatch.setattr(testbed, "STEPS", 200)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        models = truth, unsure_of_the_sign, coin
+        found = [testbed.divergence(truth, f, pairs, rows) for f in models for rows in (1, 10)]
+        scores = [testbed.score(model, 2, 100, 0.1, 0)["one row"] for model in testbed.MODELS]
+    assert found == pytest.approx([bits * math.log(2) for bits in (0, 0, 1, 1, 1, 10)], abs=1e-6)
+    assert max(scores) < 0.1
+
+
 def test_the_members_disagree_more_about_unseen_digits(load, tmp_path):
     with torch.random.fork_rng(), SummaryWriter(tmp_path) as board:
         figures = load("unseen_digits").compare(0, board, epochs=8)

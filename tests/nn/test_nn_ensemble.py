@@ -105,7 +105,7 @@ def test_perturbations_are_independent_normal_draws(start, stride):
     ("name", "fault"),
     [
         ("mixed", lambda bits: bits),
-        ("member_keys", lambda seed, members: torch.arange(members) + seed),
+        ("member_keys", lambda seed, members: np.arange(members) + seed),
         ("normal", lambda *given: (draws._uniform(*given) - 0.5) * 12**0.5),
     ],
 )
@@ -131,7 +131,7 @@ def test_the_loss_is_the_manuals(shape):
 
 
 def test_targets_may_come_in_any_usual_form():
-    ensemble, y = et.nn.Ensemble(line), Y > 0
+    ensemble, y = et.nn.Ensemble(line).eval(), Y > 0
     outputs = ensemble(X)
     expected = ensemble.loss(outputs, y.float(), IDS, 8)
     for targets in (y, y.long(), y.double()[:, None], y.numpy(), y.tolist()):
@@ -173,11 +173,20 @@ def plant(monkeypatch, name, change):
 
 
 def anchored_at_zero(_, self):
-    return (self.module.weight / self.prior_std).square().sum()
+    return (self.module.weight / self.prior_std).square().sum(), 0.0
+
+
+def unperturbed(real, self, f, y, *others):
+    return (y - f).square().sum(), real(self, f, y, *others)[1]
+
+
+def mean_over_outputs(real, self, f, *others):
+    total, batch = real(self, f, *others)
+    return total / f.shape[2], batch
 
 
 FAULTS = {
-    "unperturbed": ("_squared_errors", lambda _, self, f, y, ids: ((y - f) / self.noise_std) ** 2),
+    "unperturbed": ("_squared_errors", unperturbed),
     "keyed by place": (
         "loss",
         lambda real, self, f, y, ids, rows: real(self, f, y, ids.argsort(), rows),
@@ -187,8 +196,11 @@ FAULTS = {
         lambda real, self, f, y, ids, rows: real(self, f, y, ids, len(ids)),
     ),
     "anchored at zero": ("_anchor_term", anchored_at_zero),
-    "deviation for variance": ("_anchor_term", lambda real, self: real(self) * self.prior_std),
-    "mean over outputs": ("_squared_errors", lambda real, *given: real(*given).mean(2)),
+    "deviation for variance": (
+        "_anchor_term",
+        lambda real, self: (real(self)[0] * self.prior_std, 0),
+    ),
+    "mean over outputs": ("_squared_errors", mean_over_outputs),
 }
 
 
@@ -336,17 +348,20 @@ def test_a_bad_setting_is_named(setting):
 
 # The prior
 
+HE = (2 / 3) ** 0.5  # For three inputs.
+
 
 def prior_stds(ensemble):
     """Read off the anchor term's slope, one unit from the anchors."""
-    for weight in ensemble.parameters():
-        weight.detach().add_(weight.requires_grad)
-    ensemble.loss(torch.zeros(ensemble.members, 1), [0], [0], rows=1).backward()
     weights = {name: ensemble.module.get_parameter(name) for name in ensemble.anchors}
+    for name, anchor in ensemble.anchors.items():
+        weights[name].detach().copy_(anchor + 1)
+    outputs = torch.zeros(ensemble.members, 1)
+    ensemble.eval().loss(outputs, None, [0], rows=1, nll=lambda output, _: output).backward()
     return {name: float((2 / weight.grad.mean()).sqrt()) for name, weight in weights.items()}
 
 
-def test_the_default_prior_is_the_modules_own_initialisation():
+def test_the_prior_starts_as_the_modules_own_initialisation_with_torchs_default_at_hes_scale():
     def factory():
         module = network()
         nn.init.normal_(module[3].weight, 0, 2.0).detach().add_(torch.arange(16) * 9)
@@ -354,25 +369,24 @@ def test_the_default_prior_is_the_modules_own_initialisation():
 
     ensemble = et.nn.Ensemble(factory, 200)
     assert_close(ensemble.anchors, dict(ensemble.module.named_parameters()))
-    assert ensemble.anchors["0.weight"].abs().max() <= 3**-0.5
+    assert ensemble.anchors["0.weight"].abs().max() <= 2**0.5
     assert (ensemble.anchors["1.weight"] == 1).all()
-    expected = {"0.weight": 1 / 3, "0.bias": 1 / 3, "1.weight": 1, "1.bias": 1, "3.weight": 2.0}
+    expected = {"0.weight": HE, "0.bias": HE, "1.weight": 1, "1.bias": 1, "3.weight": 2.0}
     for name, std in prior_stds(ensemble).items():
         error = (2 * ensemble.anchors[name].numel()) ** -0.5
         assert std == pytest.approx(expected.get(name, 48**-0.5), rel=4 * error)
 
 
 def test_one_member_has_a_prior_too():
-    assert prior_stds(et.nn.Ensemble(network, 1))["0.weight"] == pytest.approx(
-        1 / 3, rel=4 / 768**0.5
-    )
+    assert prior_stds(et.nn.Ensemble(network, 1))["0.weight"] == pytest.approx(HE, rel=4 / 768**0.5)
 
 
-def test_a_number_makes_every_weights_prior_a_centred_gaussian():
+def test_a_number_makes_every_weights_prior_a_gaussian_around_its_usual_place():
     ensemble = et.nn.Ensemble(network, 200, prior_std=0.4)
-    assert_close(ensemble.anchors, dict(ensemble.module.named_parameters()))
-    for anchor in ensemble.anchors.values():
-        assert stats.kstest(anchor.flatten() / 0.4, "norm").pvalue > 1e-4
+    for name, anchor in ensemble.anchors.items():
+        centre, weight = float(name == "1.weight"), ensemble.module.get_parameter(name)
+        assert stats.kstest((anchor.flatten() - centre) / 0.4, "norm").pvalue > 1e-4
+        assert (weight == (centre if name.startswith("1") else anchor)).all()
     assert list(prior_stds(ensemble).values()) == pytest.approx([0.4] * 6)
 
 
@@ -404,6 +418,46 @@ def test_a_fixed_initialisation_does_not_make_its_neighbours_pretrained():
     assert torch.equal(anchors["bias_ih"][7], factory().bias_ih)
 
 
+class Deliberate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.norm = nn.Embedding(5, 4, padding_idx=0), nn.LayerNorm(4)
+        self.identity, self.cell = nn.Linear(4, 4), nn.LSTMCell(4, 4)
+        self.orthogonal, self.small = nn.Linear(4, 4), nn.Linear(4, 4)
+        nn.init.eye_(self.identity.weight)
+        nn.init.constant_(self.cell.bias_ih[4:8], 1.0)  # The forget gate.
+        nn.init.orthogonal_(self.orthogonal.weight)
+        nn.init.normal_(self.small.weight, std=0.02)
+
+
+@pytest.mark.parametrize("prior_std", [None, 0.5])
+def test_what_the_factory_set_on_purpose_starts_there(prior_std):
+    module = et.nn.Ensemble(Deliberate, prior_std=prior_std).module
+    assert not module.words.weight[:, 0].any() and module.words.weight[:, 1:].all()
+    assert (module.norm.weight == 1).all() and not module.norm.bias.any()
+    assert (module.identity.weight == torch.eye(4)).all()
+    assert (module.cell.bias_ih[:, 4:8] == 1).all()
+
+
+def test_a_random_initialisation_that_was_chosen_is_not_widened():
+    module = et.nn.Ensemble(Deliberate, 100).module
+    weight = module.orthogonal.weight.detach()
+    assert_close(weight @ weight.mT, torch.eye(4).expand(100, 4, 4))
+    assert float(module.small.weight.detach().std()) == pytest.approx(0.02, rel=4 / 3200**0.5)
+
+
+def test_a_deep_networks_anchors_grow_from_its_start_to_hes_scale():
+    def factory():
+        return nn.Sequential(line(), nn.Linear(1, 50), *(nn.Linear(50, 50) for _ in range(10)))
+
+    ensemble = et.nn.Ensemble(factory)
+    assert_close(ensemble.anchors, dict(ensemble.module.named_parameters()))
+    assert ensemble.anchors["5.weight"].std() < 0.5 * (2 / 50) ** 0.5
+    for _ in range(100):  # An nll that tells nothing leaves the width as it was.
+        ensemble.loss(torch.zeros(10, 50), None, range(50), 50, nll=lambda output, _: output)
+    assert float(ensemble.anchors["5.weight"].std()) == pytest.approx((2 / 50) ** 0.5, rel=0.03)
+
+
 def test_a_factory_that_seeds_itself_is_warned_of():
     with pytest.warns(UserWarning, match="factory seeds torch"):
         et.nn.Ensemble(lambda: (torch.manual_seed(0), line())[1])
@@ -430,7 +484,7 @@ def test_frozen_parameters_are_held_once_and_run_once():
 
     ensemble = train(et.nn.Ensemble(lambda: nn.Sequential(encoder, Counted(), nn.Linear(2, 1))), 1)
     assert set(ensemble.anchors) == {"2.weight", "2.bias"}
-    assert sum(tensor.numel() for tensor in ensemble.state_dict().values()) < 20_100
+    assert sum(tensor.numel() for tensor in ensemble.state_dict().values()) < 20_300
     assert torch.equal(ensemble.member(4)[0].weight, encoder.weight)
     assert ensemble.member(4)[0].weight is ensemble.member(5)[0].weight
     rows.clear()
@@ -492,13 +546,13 @@ def test_a_reload_goes_on_bit_for_bit_whatever_its_own_seed(tmp_path):
     others = [loaded, assigned, whole, copy.deepcopy(ensemble)]
     train(ensemble)
     for other in others:
-        assert torch.equal(other.perturbations(IDS), ensemble.perturbations(IDS))
         assert_close(train(other).state_dict(), ensemble.state_dict(), rtol=0, atol=0)
+        assert torch.equal(other.perturbations(IDS), ensemble.perturbations(IDS))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_a_cast_reaches_the_anchors_and_keeps_the_perturbations(dtype):
-    ensemble = et.nn.Ensemble(network)
+    ensemble = train(et.nn.Ensemble(network)).eval()
     noise, loss = ensemble.perturbations(IDS), ensemble.loss(ensemble(X), Y, IDS, 8)
     outputs = ensemble.to(dtype)(X.to(dtype))
     assert {outputs.dtype, *(anchor.dtype for anchor in ensemble.anchors.values())} == {dtype}

@@ -80,11 +80,11 @@ def test_a_code_that_repeats_is_read_as_it_was_learned_and_other_values_are_not(
 
 
 @both_heads
-@pytest.mark.parametrize("likelihood", ["bernoulli", "poisson"])
-def test_two_rows_that_happen_to_lie_close_do_not_make_a_rate_certain(head, likelihood):
+@pytest.mark.parametrize(("likelihood", "most"), [("bernoulli", 0.99), ("poisson", 100)])
+def test_two_rows_that_happen_to_lie_close_do_not_make_a_rate_extreme(head, likelihood, most):
     x, reward = np.array([[0.5], [0.501]]), np.array([0.0, 1.0])
     rates = fitted(head, x, reward, likelihood=likelihood, members=200).predict([[0.0], [1.0]])
-    assert ((rates > 0.01) & (rates < 0.99)).double().mean() > 0.2
+    assert ((rates > 0.01) & (rates < most)).double().mean() > 0.2
 
 
 def test_the_log_odds_of_many_rows_are_extrapolated():
