@@ -17,6 +17,9 @@ from ensemble_torch.nn.buffers import Uncast
 _WINDOW_SHARE = 0.1  # The running means cover this share of the rows that training has used.
 _SHORTEST_WINDOW = 30
 _ANCHOR_RATE = 0.1  # The anchors move this much more slowly, so that the optimiser can follow.
+# The prior starts this many times as wide as the evidence says, and falls to it at the anchors'
+# rate. A narrow one could keep the members from learning, and would then seem to be confirmed.
+_EARLY_SLACK = 100
 _MOST_LEVERAGE = 0.97  # Nearer to 1, the noise would be a ratio of two rounding errors.
 _LEAST_VARIANCE = 1e-30  # For targets that are all the same.
 _LARGEST = torch.finfo(torch.float32).max
@@ -51,7 +54,7 @@ class Estimates(NamedTuple):
     anchor_width: float = 1.0
     """The same for the anchors, which follow it slowly."""
     grown: float = 0.0
-    """From 0 to 1: how far anchors that started narrower than the initial prior have caught up."""
+    """From 0 to 1: how far the warm-up has come, in which the anchors grow and the slack goes."""
 
     def without_prior(self) -> "Estimates":
         """Returns these for a prior that was given, and so must not change."""
@@ -140,15 +143,15 @@ def updated(
     # The leverages miss rows that are new, and under an nll those that are fitted exactly.
     fitted = _clip(rows * leverage, 0, parameters)
     # The initial prior counts as one fitted parameter, so that a few rows cannot narrow it much.
-    # Nor can the first steps, whose leverages are chance: Adam would long remember the steep loss.
-    least = (1 + fitted) ** (-old.grown / 2)
+    least = 1 / math.sqrt(1 + fitted)
     counts = max(fitted, min(1, most)), most
     widths = [max(least, _prior_width(moved, count, parameters)) for count in counts]
     # A wide prior only frees the weights, but wide anchors move them. So both counts must agree.
     target = _clip(1, min(widths), max(widths))
     anchor_width = old.anchor_width * (target / old.anchor_width) ** (_ANCHOR_RATE * rate)
     means, grown = (leverage, squared_error, variance), _mix(old.grown, 1, _ANCHOR_RATE * rate)
-    return Estimates(seen, *means, noise_std or old.noise_std, widths[0], anchor_width, grown)
+    prior_width = widths[0] * _EARLY_SLACK ** (1 - grown)
+    return Estimates(seen, *means, noise_std or old.noise_std, prior_width, anchor_width, grown)
 
 
 def _noise_std(squared_error: float, leverage: float) -> float:

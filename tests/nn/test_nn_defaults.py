@@ -166,6 +166,23 @@ def test_an_adapter_that_starts_at_zero_learns_and_its_members_part_ways():
     assert len(chances.argmax(2).unique(dim=0)) == 10
 
 
+@with_a_fault
+def test_a_narrow_initialisation_does_not_keep_the_members_from_learning(fault, monkeypatch):
+    """As on a transformer, whose new head has a deviation of 0.02 beside a zero adapter."""
+
+    def factory():
+        module = nn.Sequential(Adapted(), nn.Tanh(), nn.Linear(3, 3, bias=False))
+        nn.init.normal_(module[2].weight, std=0.001)
+        return module
+
+    if fault:
+        monkeypatch.setattr(evidence, "_EARLY_SLACK", 1)
+    x = normal(60, 8)
+    y = x[:, :3].argmax(1)
+    logits = train(et.nn.Ensemble(factory), x, y, 100, batch=12, nll=CROSS_ENTROPY)(x)
+    assert (CROSS_ENTROPY(logits.mean(0), y).mean() < 0.7) != fault  # A guess has 1.1.
+
+
 class Residual(nn.Sequential):
     def forward(self, x):
         return x + super().forward(x)
