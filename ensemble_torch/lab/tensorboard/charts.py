@@ -110,17 +110,17 @@ _CHARTS = {
         "The steps of all the runs that one process plays. A healthy run keeps its speed.",
     ),
     "nn/data_loss": (
-        "1 loss/data term",
+        "1 loss/data loss",
         "The members' error on their perturbed targets, or their weighted nll, summed over the "
         "members. In a healthy run it falls and levels off above 0.",
     ),
     "nn/anchor_loss": (
-        "1 loss/anchor term",
+        "1 loss/anchor loss",
         "The members' distance from their anchors, for each row of the data. It is the rest of the "
         "loss. A healthy one levels off, as a rule below the data term.",
     ),
     "nn/evaluation_loss": (
-        "1 loss/data term in evaluation mode",
+        "1 loss/evaluation loss",
         "The mean data term of the calls in evaluation mode, such as those on held-out rows. In a "
         "healthy run it falls and levels off.",
     ),
