@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ensemble_torch import agents, environments, heads, lab, nn, reference, solvers, theory
     from ensemble_torch.data import Task
-    from ensemble_torch.ensemble import Ensemble
     from ensemble_torch.gaussian import Gaussian
     from ensemble_torch.heads import (
         BackboneHead,
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
         RandomFeaturesHead,
     )
     from ensemble_torch.lab.tensorboard.watch import watch
+    from ensemble_torch.model.model import Model
     from ensemble_torch.online.agent import OnlineAgent
     from ensemble_torch.online.decide import decide
     from ensemble_torch.online.decision import Decision
@@ -36,12 +36,12 @@ __version__ = "0.4.0"
 __all__ = [
     "BackboneHead",
     "Decision",
-    "Ensemble",
     "EnsembleSampling",
     "EnsembleWarning",
     "Gaussian",
     "LinearHead",
     "MLPHead",
+    "Model",
     "ModuleHead",
     "OnlineAgent",
     "PriorNetworkHead",
@@ -71,7 +71,7 @@ __all__ = [
 _HOMES = {
     "BackboneHead": "heads",
     "Decision": "online.decision",
-    "Ensemble": "ensemble",
+    "Model": "model.model",
     "EnsembleSampling": "online.ensemble_sampling",
     "EnsembleWarning": "online.health",
     "Gaussian": "gaussian",

@@ -17,9 +17,9 @@ from ensemble_torch.heads.linear import linear_outputs
 from ensemble_torch.model.draws import Draws, Randomness, sphere
 from ensemble_torch.model.likelihoods import SquaredError
 from ensemble_torch.model.loss import Loss
+from ensemble_torch.model.solvers.exact import ExactSolver, readout_names, readout_prior
+from ensemble_torch.model.solvers.kinds import build_solver
 from ensemble_torch.solvers import Solver
-from ensemble_torch.solvers.exact import ExactSolver, readout_names, readout_prior
-from ensemble_torch.solvers.kinds import build_solver
 from ensemble_torch.streams import Stream, Streams
 
 

@@ -9,9 +9,9 @@ from ensemble_torch import _checks
 from ensemble_torch.agents.base import Sampler, only_sample
 from ensemble_torch.agents.model_agent import NetworkAgent, PointEstimateAgent
 from ensemble_torch.data import Task
-from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads.base import played
+from ensemble_torch.model.model import Model
 from ensemble_torch.streams import Stream, Streams
 
 _MOST_WEIGHTS = 5_000
@@ -95,12 +95,12 @@ class NeuralUCB(LinearisedAgent):
     score_samples = only_sample
 
 
-def _size(model: Ensemble) -> int:
+def _size(model: Model) -> int:
     return sum(prior.mean.numel() for prior in model.loss.priors.values())
 
 
 @torch.enable_grad()
-def _linearised(model: Ensemble, x: Tensor, arm: Tensor) -> tuple[Tensor, Tensor]:
+def _linearised(model: Model, x: Tensor, arm: Tensor) -> tuple[Tensor, Tensor]:
     """(runs, rows) outputs, and their (runs, rows, size) gradients where the prior is N(0, I).
 
     Each row is made a run, with its own copy of the weights, so that one pass gives every gradient.

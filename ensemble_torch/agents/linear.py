@@ -8,8 +8,8 @@ from torch import Tensor
 from ensemble_torch import _checks
 from ensemble_torch.agents.base import Sampler, only_sample
 from ensemble_torch.agents.model_agent import PointEstimateAgent
+from ensemble_torch.model.solvers.exact import ExactSolver
 from ensemble_torch.solvers import ClosedForm
-from ensemble_torch.solvers.exact import ExactSolver
 from ensemble_torch.streams import Stream
 
 

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from ensemble_torch import _checks, _kinds
 from ensemble_torch.agents.linear import PosteriorSampler
+from ensemble_torch.model.solvers.kinds import build_solver
 from ensemble_torch.solvers import LastLayer, Newton
-from ensemble_torch.solvers.kinds import build_solver
 from ensemble_torch.streams import Streams
 
 _NEWTON_STEPS = 8

@@ -9,18 +9,18 @@ from torch import Tensor
 from ensemble_torch import _checks, _kinds
 from ensemble_torch.agents.base import Agent
 from ensemble_torch.data import Task
-from ensemble_torch.ensemble import MEMBERS, Ensemble
 from ensemble_torch.heads import Head
 from ensemble_torch.heads.kinds import build_head
 from ensemble_torch.model.draws import Draws
+from ensemble_torch.model.model import MEMBERS, Model
+from ensemble_torch.model.tuning.constants import Constants
+from ensemble_torch.model.tuning.exploration import explored, sample_mean, temperatures
 from ensemble_torch.solvers import Solver
 from ensemble_torch.streams import Streams
-from ensemble_torch.tuning.constants import Constants
-from ensemble_torch.tuning.exploration import explored, sample_mean, temperatures
 
 
 class ModelAgent(Agent):
-    """An agent whose `model` is an `Ensemble`. A new one needs only `scores`.
+    """An agent whose `model` is an `Model`. A new one needs only `scores`.
 
     `head` is a head, its name, or a table of its "kind" and settings. The head, its prior and
     `noise_std` default to the task's true model if it has one, and otherwise to a linear head
@@ -67,7 +67,7 @@ class ModelAgent(Agent):
         self.members = self.model.members
         self.run = torch.arange(self.runs, device=self.device)
 
-    def make_model(self, task: Task, runs: int, streams: Streams) -> Ensemble:
+    def make_model(self, task: Task, runs: int, streams: Streams) -> Model:
         noise_std: Any = task.noise_std if self.noise_std is None else self.noise_std
         if self.noise_std == "auto" or (self.noise_std is None and self.likelihood != "gaussian"):
             noise_std = None
@@ -84,7 +84,7 @@ class ModelAgent(Agent):
             self._constants,
         )
         members = None if self._may_add_members and self.members == MEMBERS else self.members
-        return Ensemble(head, runs, streams, members, noise_std, solver, *settings, self._optimizer)
+        return Model(head, runs, streams, members, noise_std, solver, *settings, self._optimizer)
 
     def as_rows(self, x: Tensor) -> Tensor:
         """(runs, rows, features): the candidates, or the context as one row."""
@@ -221,7 +221,7 @@ class NetworkAgent(ModelAgent):
 
     _default_head = "mlp"
 
-    def make_model(self, task: Task, runs: int, streams: Streams) -> Ensemble:
+    def make_model(self, task: Task, runs: int, streams: Streams) -> Model:
         if self.likelihood != "gaussian":
             raise ValueError('this agent needs the Gaussian likelihood; "es" also takes clicks')
         return super().make_model(task, runs, streams)

@@ -5,8 +5,8 @@ from typing import Any
 from ensemble_torch import _checks, _kinds
 from ensemble_torch.agents.linear import PosteriorSampler
 from ensemble_torch.agents.model_agent import NetworkAgent
+from ensemble_torch.model.solvers.kinds import build_solver
 from ensemble_torch.solvers import LastLayer, ReplaySolver
-from ensemble_torch.solvers.kinds import build_solver
 from ensemble_torch.streams import Streams
 
 

@@ -11,9 +11,9 @@ from ensemble_torch import _checks, _kinds
 from ensemble_torch._arrays import as_array
 from ensemble_torch.agents.base import Sampler
 from ensemble_torch.agents.model_agent import ModelAgent, NetworkAgent
-from ensemble_torch.ensemble import MEMBERS
 from ensemble_torch.model import draws
 from ensemble_torch.model.draws import Draws, Law
+from ensemble_torch.model.model import MEMBERS
 from ensemble_torch.streams import Stream
 
 

@@ -8,8 +8,8 @@ from ensemble_torch.heads.base import Head, Weights, played
 from ensemble_torch.model.draws import Randomness
 from ensemble_torch.model.likelihoods import Likelihood
 from ensemble_torch.model.scaler import Scaler
+from ensemble_torch.model.tuning.constants import Constants
 from ensemble_torch.storage.state import Stateful
-from ensemble_torch.tuning.constants import Constants
 
 
 class Loss(Stateful):

@@ -9,8 +9,8 @@ from torch import Tensor
 from ensemble_torch._arrays import cast, clamp, library, like
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import Head
+from ensemble_torch.model.tuning.scales import Scales, for_questions, for_rows
 from ensemble_torch.storage.state import Stateful
-from ensemble_torch.tuning.scales import Scales, for_questions, for_rows
 
 
 class Scaler(Stateful):

@@ -4,7 +4,7 @@ from ensemble_torch.agents import ES, Agent, ModelAgent
 from ensemble_torch.heads import Head
 from ensemble_torch.heads.wrapper import Wrapper
 from ensemble_torch.model.likelihoods import Weighted
-from ensemble_torch.solvers.kinds import KINDS
+from ensemble_torch.model.solvers.kinds import KINDS
 
 
 def parts(agent: Agent) -> list[str]:

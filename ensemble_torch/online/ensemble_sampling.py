@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from ensemble_torch import _checks, _kinds
 from ensemble_torch._arrays import Array
 from ensemble_torch.agents import ES
-from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.gaussian import student_interval
 from ensemble_torch.heads import Head
 from ensemble_torch.model.draws import Law
+from ensemble_torch.model.model import Model
 from ensemble_torch.online.agent import OnlineAgent, exclusive
 from ensemble_torch.online.member import Member
 from ensemble_torch.online.observation import Observation
@@ -167,7 +167,7 @@ class EnsembleSampling(OnlineAgent):
         return noise * self._model.noise_level(arms[None]).T
 
     @property
-    def _model(self) -> Ensemble:
+    def _model(self) -> Model:
         return self._agent.model
 
     def _outputs(self, seen: Observation) -> Tensor:

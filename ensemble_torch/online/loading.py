@@ -10,9 +10,10 @@ from ensemble_torch import _checks, _kinds, _modes, agents
 from ensemble_torch.heads import Head
 from ensemble_torch.heads.kinds import build_head
 from ensemble_torch.model.draws import Law
-from ensemble_torch.online import saving, version_1, version_2, version_3
+from ensemble_torch.online import saving
 from ensemble_torch.online.agent import OnlineAgent
 from ensemble_torch.online.ensemble_sampling import EnsembleSampling
+from ensemble_torch.online.migrations import version_1, version_2, version_3
 from ensemble_torch.storage import files, state, trees
 
 

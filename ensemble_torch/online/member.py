@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.heads.layout import Layout
+from ensemble_torch.model.model import Model
 
 
 class Member(nn.Module):
@@ -18,7 +18,7 @@ class Member(nn.Module):
     to (..., actions). An x that is a dict or a tuple may also be given as the arguments themselves.
     """
 
-    def __init__(self, model: Ensemble, index: int) -> None:
+    def __init__(self, model: Model, index: int) -> None:
         super().__init__()
         weights, function = model.solver.member(index)
         parts = copy.deepcopy((function, model.scaler, model.likelihood))

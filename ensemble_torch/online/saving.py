@@ -11,8 +11,8 @@ from ensemble_torch import _kinds, agents
 from ensemble_torch.heads import Head
 from ensemble_torch.heads.kinds import KINDS as HEADS
 from ensemble_torch.heads.wrapper import Wrapper
+from ensemble_torch.model.solvers.kinds import KINDS as SOLVERS
 from ensemble_torch.solvers import Solver
-from ensemble_torch.solvers.kinds import KINDS as SOLVERS
 from ensemble_torch.storage import files, state, trees
 
 VERSION = 4

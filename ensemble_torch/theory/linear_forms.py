@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ensemble_torch._arrays import Array
-from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads import Weights
 from ensemble_torch.heads.base import pick
+from ensemble_torch.model.model import Model
+from ensemble_torch.model.solvers.exact import readout_prior
 from ensemble_torch.solvers import LastLayer
-from ensemble_torch.solvers.exact import readout_prior
 from ensemble_torch.streams import Stream
 
 _TRIAL_ROWS = 16
@@ -40,7 +40,7 @@ class LinearForm(ABC):
         """`weights`, with (1, members, size) `thetas` put in."""
 
 
-def linear_form(model: Ensemble, random: Stream) -> LinearForm:
+def linear_form(model: Model, random: Stream) -> LinearForm:
     if isinstance(model.solver, LastLayer):
         return Readouts(model, model.solver.names)
     # A head that claims to be linear is held to that claim, and not to its own forward pass.
@@ -50,7 +50,7 @@ def linear_form(model: Ensemble, random: Stream) -> LinearForm:
 class Readouts(LinearForm):
     """θ is the last layer's weights `names`, arm after arm. An arm's features fill its block."""
 
-    def __init__(self, model: Ensemble, names: tuple[str, ...]) -> None:
+    def __init__(self, model: Model, names: tuple[str, ...]) -> None:
         self.model, self.names, self.blocks = model, names, np.eye(model.head.outputs)
         if isinstance(model.solver, LastLayer):
             self.moves, self.networks = True, model.networks
@@ -85,7 +85,7 @@ class Jacobian(LinearForm):
     to the outputs is part of its member's offset.
     """
 
-    def __init__(self, model: Ensemble, random: Stream) -> None:
+    def __init__(self, model: Model, random: Stream) -> None:
         self.loss = model.loss
         trial = model.embed(random.normal(1, _TRIAL_ROWS, model.head.features))
         if not self._is_linear(trial, random):

@@ -5,7 +5,7 @@ from typing import Any
 
 from agents import DEFAULT, Entry
 
-from ensemble_torch.tuning.constants import Constants
+from ensemble_torch.model.tuning.constants import Constants
 
 
 def _with(**constants: Any) -> Entry:

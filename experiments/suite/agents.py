@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ensemble_torch.tuning.constants import Constants
+from ensemble_torch.model.tuning.constants import Constants
 
 
 class Entry(NamedTuple):

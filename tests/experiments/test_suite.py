@@ -11,7 +11,7 @@ from scipy import stats
 from suite import ablations, agents, cells, problems, run, vowpal
 
 import ensemble_torch as et
-from ensemble_torch.tuning.constants import Constants
+from ensemble_torch.model.tuning.constants import Constants
 
 SYNTHETIC = [name for name, problem in problems.PROBLEMS.items() if not problem.file]
 

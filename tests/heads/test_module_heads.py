@@ -80,7 +80,7 @@ def test_goes_on_bit_for_bit_after_loading_and_leaves_global_state(name, tmp_pat
 @every_head
 def test_runs_are_independent(name):
     def first_run(other_reward):
-        model = et.Ensemble(HEADS[name](), 2, et.Streams(0), members=2)
+        model = et.Model(HEADS[name](), 2, et.Streams(0), members=2)
         for step, x in enumerate(normal(4, 2, 1, 16)):
             reward = torch.tensor([[step], [other_reward * step**2]], dtype=torch.float64)
             model.learn(x, torch.zeros(2, 1, dtype=torch.long), reward)
@@ -113,7 +113,7 @@ def test_members_start_as_far_apart_whatever_the_modules_scale():
             nn.init.normal_(first.weight, std=gain)
             return nn.Sequential(first, nn.ReLU(), nn.Linear(16, 1, bias=False))
 
-        model = et.Ensemble(et.ModuleHead(factory, 4), 1, et.Streams(0))
+        model = et.Model(et.ModuleHead(factory, 4), 1, et.Streams(0))
         return model.outputs(normal(1, 5, 4)).std()
 
     torch.testing.assert_close(spread(0.001), spread(1.0))
@@ -121,7 +121,7 @@ def test_members_start_as_far_apart_whatever_the_modules_scale():
 
 @pytest.mark.parametrize("head", [HEADS["module"](), et.MLPHead(16, 2, (5, 3)), et.LinearHead(16)])
 def test_the_output_layer_multiplies_the_last_hidden_one(head):
-    model = et.Ensemble(head, 2, et.Streams(0), members=3, solver="adam")
+    model = et.Model(head, 2, et.Streams(0), members=3, solver="adam")
     x, weights = normal(2, 5, 16), model.solver.weights
     layer = torch.cat([weights[n].reshape(2, 3, head.outputs, -1) for n in head.per_arm], 3)
     hidden = model.head.last_hidden(weights, model.embed(x))

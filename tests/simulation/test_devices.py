@@ -7,8 +7,8 @@ import torch
 import ensemble_torch as et
 from ensemble_torch.agents import ES, LinearTS, Uniform
 from ensemble_torch.environments import Classification, Drifting, Linear, Network, Wheel
+from ensemble_torch.model.solvers.recursions import Discounted
 from ensemble_torch.solvers import Adam, LastLayer
-from ensemble_torch.solvers.recursions import Discounted
 from ensemble_torch.theory.posterior import RewardLaw
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

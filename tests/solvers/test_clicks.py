@@ -49,7 +49,7 @@ def test_the_posterior_check_rejects_unperturbed_clicks(monkeypatch):
 def test_a_partly_forgotten_click_counts_as_that_share_of_one(kept, scale):
     """Weights of mean u and variance u are those of u rows under the Bayesian bootstrap."""
     members = 40_000
-    model = et.Ensemble(
+    model = et.Model(
         et.LinearHead(1),
         1,
         et.Streams(0),

@@ -67,7 +67,7 @@ def test_forgetting_lowers_regret_when_rewards_drift(settings):
 def numbered_replay(runs, rows, chunk, **options):
     """The replay after rows whose input and reward are their own number, and their noise."""
     solver = Adam(capacity=12)
-    model = et.Ensemble(et.LinearHead(1), runs, et.Streams(0), 3, 0.5, solver, **options)
+    model = et.Model(et.LinearHead(1), runs, et.Streams(0), 3, 0.5, solver, **options)
     numbers = torch.arange(rows, dtype=torch.float64).expand(runs, -1)
     noise = model.randomness.noise(rows)
     for part, own in zip(numbers.split(chunk, 1), noise.split(chunk, 1), strict=True):

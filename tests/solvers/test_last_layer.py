@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import ensemble_torch as et
+from ensemble_torch.model.solvers.replay import Replay
+from ensemble_torch.model.tuning.schedule import next_refit
 from ensemble_torch.solvers import LastLayer
-from ensemble_torch.solvers.replay import Replay
-from ensemble_torch.tuning.schedule import next_refit
 
 
 def module():

@@ -72,7 +72,7 @@ def test_one_run_many_runs_and_a_batch_get_the_same_update(outputs, forgetting):
     def members(runs, size):
         head = et.LinearHead(4, outputs, [1, 0, -1, 2], 2 * np.eye(4) + 0.5)
         draws = Draws(given_anchors=np.random.default_rng(0).normal(size=(7, 5 * outputs)))
-        model = et.Ensemble(head, runs, et.Streams(0), 7, 0.6, forgetting=forgetting, draws=draws)
+        model = et.Model(head, runs, et.Streams(0), 7, 0.6, forgetting=forgetting, draws=draws)
         for piece in zip(*(part[:runs].split(size, 1) for part in rows), strict=True):
             model.learn(*piece)
         return model.solver.weights["weight"][0], model.solver.recursion.root[0]

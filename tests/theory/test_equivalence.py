@@ -205,7 +205,7 @@ def test_adam_approaches_the_reference():
 
 def test_the_fused_step_is_torchs_adam():
     """We call a private kernel, so a torch release could change it."""
-    model = et.Ensemble(et.MLPHead(3, 2), 1, et.Streams(0), 4, solver="adam", dtype="float64")
+    model = et.Model(et.MLPHead(3, 2), 1, et.Streams(0), 4, solver="adam", dtype="float64")
     solver, random = model.solver, et.Streams(1).open("gradients")
     weights = solver.flat.clone()
     optimiser = torch.optim.Adam([weights], lr=0.03, betas=(0.9, 0.99))
@@ -255,7 +255,7 @@ def test_posterior_check_rejects_planted_faults(fault):
 
 def test_newton_reaches_a_stationary_point_of_a_network():
     streams, head = et.Streams(0), et.MLPHead(2, hidden=(3,), activation="tanh")
-    model, random = et.Ensemble(head, 2, streams, 3, 0.5, "newton"), streams.open("data")
+    model, random = et.Model(head, 2, streams, 3, 0.5, "newton"), streams.open("data")
     model.fit(random.normal(2, 15, 2), torch.zeros(2, 15).long(), random.normal(2, 15))
     gradient = model.loss.gradient(model.solver.weights, model.solver.replay.everything(), 15)
     assert model.loss.flatten(gradient).abs().max() < 1e-7
@@ -273,7 +273,7 @@ def test_newton_reaches_a_stationary_point_of_a_network():
 def test_hand_written_backward_pass_equals_autograd(head, options):
     def train(autograd):
         streams, solver = et.Streams(1), Adam(batch_size=8, autograd=autograd)
-        model = et.Ensemble(head, 2, streams, 5, solver=solver, dtype="float64", **options)
+        model = et.Model(head, 2, streams, 5, solver=solver, dtype="float64", **options)
         random = streams.open("data")
         for _ in range(40):
             arm = random.integers(head.outputs, 2, 1)

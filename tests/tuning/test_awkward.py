@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ensemble_torch as et
-from ensemble_torch.tuning.constants import Constants
+from ensemble_torch.model.tuning.constants import Constants
 
 HEADS = {"linear": et.LinearHead, "mlp": lambda features, arms: et.MLPHead(features, arms, (8,))}
 both_heads = pytest.mark.parametrize("head", HEADS.values(), ids=HEADS)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import ensemble_torch as et
-from ensemble_torch.tuner import Tuner
-from ensemble_torch.tuning.schedule import EXACT_REFITS, LARGE_BATCH, REFITS, refits_in
+from ensemble_torch.model.tuner import Tuner
+from ensemble_torch.model.tuning.schedule import EXACT_REFITS, LARGE_BATCH, REFITS, refits_in
 
 NOISE = 0.3
 

@@ -9,8 +9,8 @@ import torch
 import ensemble_torch as et
 from ensemble_torch.agents import ES
 from ensemble_torch.environments import Environment, Round, Wheel
-from ensemble_torch.tuning import record
-from ensemble_torch.tuning.constants import Constants
+from ensemble_torch.model.tuning import record
+from ensemble_torch.model.tuning.constants import Constants
 
 HEADS = {
     "linear": (et.LinearHead(3, 2), None),

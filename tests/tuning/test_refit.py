@@ -11,10 +11,10 @@ from reference_refit import Reference
 
 import ensemble_torch as et
 from ensemble_torch.model import draws
+from ensemble_torch.model.solvers.exact import ExactSolver
+from ensemble_torch.model.tuning import evidence, exploration, priors
+from ensemble_torch.model.tuning.schedule import refits_in
 from ensemble_torch.solvers import ClosedForm, LastLayer, closed_form
-from ensemble_torch.solvers.exact import ExactSolver
-from ensemble_torch.tuning import evidence, exploration, priors
-from ensemble_torch.tuning.schedule import refits_in
 
 PROBE = np.random.default_rng(1).normal(size=(4, 3)) * [1, 10, 1] + [0, 100, 0]
 

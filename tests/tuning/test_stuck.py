@@ -8,8 +8,8 @@ import torch
 from suite import cells, traps
 
 import ensemble_torch as et
-from ensemble_torch.tuning import scales
-from ensemble_torch.tuning.constants import Constants
+from ensemble_torch.model.tuning import scales
+from ensemble_torch.model.tuning.constants import Constants
 
 NO_PRIZES, NO_RULE = Constants(doubt=0), Constants(doubt=0, neglect=0)
 TRAPS = {

@@ -6,14 +6,14 @@ from numpy.typing import NDArray
 
 from ensemble_torch import _modes
 from ensemble_torch.agents.choice import vote_share
-from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.heads import LinearHead, MLPHead
 from ensemble_torch.lab.logs.estimators import Array
 from ensemble_torch.lab.logs.log import Log
+from ensemble_torch.model.model import Model
+from ensemble_torch.model.tuning.exploration import explored
 from ensemble_torch.online.observation import Observation
 from ensemble_torch.streams import Streams
 from ensemble_torch.tables import limits
-from ensemble_torch.tuning.exploration import explored
 
 HEADS: dict[str, type[LinearHead | MLPHead]] = {"mlp": MLPHead, "linear": LinearHead}
 FOLDS = 5
@@ -43,7 +43,7 @@ def cross_fit(x: Array, log: Log, head: str, seed: int) -> tuple[Array, Array]:
     """
     streams, actions = Streams(seed), log.actions.arms
     trained, scored = split(len(x), streams.open("folds").numpy)
-    model = Ensemble(_head(head, x.shape[1], log), FOLDS, streams)
+    model = Model(_head(head, x.shape[1], log), FOLDS, streams)
     played = Observation(True, x, log.candidates).played(actions[:, None])[:, 0]
     arms = actions if log.candidates is None else np.zeros_like(actions)
     model.fit(*(torch.from_numpy(a[trained]) for a in (played, arms, log.rewards)))
@@ -76,7 +76,7 @@ def _head(kind: str, context: int, log: Log) -> LinearHead | MLPHead:
     return head
 
 
-def _values(model: Ensemble, seen: Observation) -> Array:
+def _values(model: Model, seen: Observation) -> Array:
     """(folds, rows, members, actions) expected rewards, for rows that come fold after fold."""
     x = torch.from_numpy(seen.x).flatten(0, -2).unflatten(0, (FOLDS, -1))
     values = model.to_reward(model.outputs(x))

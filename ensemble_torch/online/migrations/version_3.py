@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import agents
+from ensemble_torch.model.tuning.exploration import Experience
+from ensemble_torch.model.tuning.record import Record
 from ensemble_torch.storage.state import Fields
-from ensemble_torch.tuning.exploration import Experience
-from ensemble_torch.tuning.record import Record
 
 
 def settings(header: dict[str, Any]) -> dict[str, Any]:

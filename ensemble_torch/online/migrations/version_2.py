@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from ensemble_torch.agents import ModelAgent
-from ensemble_torch.ensemble import Ensemble
 from ensemble_torch.model.loss import widen
-from ensemble_torch.online import version_3
+from ensemble_torch.model.model import Model
+from ensemble_torch.model.solvers.exact import ExactSolver
+from ensemble_torch.model.tuning.posterior import inverse_root
+from ensemble_torch.model.tuning.record import Record
+from ensemble_torch.model.tuning.scales import Scales, Summary, fading, summarise
 from ensemble_torch.online.agent import OnlineAgent
+from ensemble_torch.online.migrations import version_3
 from ensemble_torch.solvers import ClosedForm, LastLayer, Solver
-from ensemble_torch.solvers.exact import ExactSolver
 from ensemble_torch.storage import state
 from ensemble_torch.storage.state import OWN, Contents, Fields
-from ensemble_torch.tuning.posterior import inverse_root
-from ensemble_torch.tuning.record import Record
-from ensemble_torch.tuning.scales import Scales, Summary, fading, summarise
 
 _UNSCALED = 1e100  # The gain of a column that had never varied.
 
@@ -69,7 +69,7 @@ def overlay(new: Any, old: Any, former_names: dict[str, str]) -> Any:
     return old
 
 
-def _migrate_model(new: Fields, old: Fields, model: Ensemble, former_names: dict[str, str]) -> None:
+def _migrate_model(new: Fields, old: Fields, model: Model, former_names: dict[str, str]) -> None:
     if isinstance(model.solver, LastLayer) and "curvature" in old["solver"]:
         old["solver"] = _as_last_layer(old["solver"])
     solver, units = old["solver"], old["units"]
@@ -136,7 +136,7 @@ def _replays(solver: Any) -> list[Fields]:
     return [replay for part in solver.values() for replay in _replays(part)]
 
 
-def _migrate_scales(new: Fields, old: Fields, model: Ensemble, replays: list[Fields]) -> None:
+def _migrate_scales(new: Fields, old: Fields, model: Model, replays: list[Fields]) -> None:
     template, units = new["scaler"]["scales"], old["units"]
     columns, reward = (Scales(*(p[..., s] for p in template)) for s in (slice(-1), slice(-1, None)))
     if old["columns"] is not None:
@@ -155,7 +155,7 @@ def _migrate_scales(new: Fields, old: Fields, model: Ensemble, replays: list[Fie
     new["scaler"]["scales"] = Scales(*(torch.cat(pair, 2) for pair in pairs))
 
 
-def _migrate_replay(replay: Fields, new: Fields, old: Fields, model: Ensemble) -> None:
+def _migrate_replay(replay: Fields, new: Fields, old: Fields, model: Model) -> None:
     x, arm, reward, noise = (replay["rows"][n] for n in ("x", "arm", "reward", "perturbations"))
     if not noise.shape[2]:  # They were drawn afresh at each refit, and not kept.
         drawn = model.randomness.noise(len(x), afresh=True).transpose(0, 1).to(x.dtype)
@@ -182,7 +182,7 @@ def _migrate_members(solver: Fields, readout: Fields, projection: Tensor | None)
 
 
 def _migrate_rows(
-    new: Fields, old: Fields, model: Ensemble, replays: list[Fields], readout: Any
+    new: Fields, old: Fields, model: Model, replays: list[Fields], readout: Any
 ) -> None:
     """Hands the solver the rows that it did not store, and summarises all the rows."""
     assert model.tuner is not None
@@ -238,7 +238,7 @@ def _folded(products: Tensor, units: Fields, solver: ExactSolver) -> Tensor:
     return moved(moved(products).mT)
 
 
-def _migrate_tuning(new: Fields, old: Fields, model: Ensemble, readout: Any) -> None:
+def _migrate_tuning(new: Fields, old: Fields, model: Model, readout: Any) -> None:
     tuner, noise, units = new["tuner"], old["noise"], old["units"]
     record: Record = tuner["record"]
     temperature = torch.ones_like(record.plays)

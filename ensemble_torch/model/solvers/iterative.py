@@ -10,9 +10,9 @@ from ensemble_torch import _checks
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import Weights
 from ensemble_torch.model.loss import widen
-from ensemble_torch.solvers.base import CAPACITY, Solver
-from ensemble_torch.solvers.replay import Replay
-from ensemble_torch.tuning.scales import horizon
+from ensemble_torch.model.solvers.base import CAPACITY, Solver
+from ensemble_torch.model.solvers.replay import Replay
+from ensemble_torch.model.tuning.scales import horizon
 
 
 class ReplaySolver(Solver):

@@ -11,15 +11,15 @@ from ensemble_torch.data import Rows
 from ensemble_torch.heads import Weights, played
 from ensemble_torch.model.likelihoods import Weighted
 from ensemble_torch.model.loss import widen
-from ensemble_torch.solvers.base import CAPACITY
-from ensemble_torch.solvers.exact import ExactSolver, as_table, readout_names, readout_prior
-from ensemble_torch.solvers.gradient import Adam
-from ensemble_torch.solvers.iterative import ReplaySolver
-from ensemble_torch.solvers.recursions import Potter
-from ensemble_torch.tuning.evidence import Block, condense, cross_products
-from ensemble_torch.tuning.posterior import inverse_root
-from ensemble_torch.tuning.priors import main_directions
-from ensemble_torch.tuning.schedule import EXACT_REFITS
+from ensemble_torch.model.solvers.base import CAPACITY
+from ensemble_torch.model.solvers.exact import ExactSolver, as_table, readout_names, readout_prior
+from ensemble_torch.model.solvers.gradient import Adam
+from ensemble_torch.model.solvers.iterative import ReplaySolver
+from ensemble_torch.model.solvers.recursions import Potter
+from ensemble_torch.model.tuning.evidence import Block, condense, cross_products
+from ensemble_torch.model.tuning.posterior import inverse_root
+from ensemble_torch.model.tuning.priors import main_directions
+from ensemble_torch.model.tuning.schedule import EXACT_REFITS
 
 _RATE = 0.02
 _CHUNK = 2**20  # Numbers in the features that a refit holds at once.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ensemble_torch.data import Rows
-from ensemble_torch.solvers.iterative import ReplaySolver
+from ensemble_torch.model.solvers.iterative import ReplaySolver
 
 _Objective = Callable[[Tensor], Tensor]
 """(runs, members) losses of (runs, members, size) weights."""

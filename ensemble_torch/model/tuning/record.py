@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ensemble_torch.tuning.constants import Constants
-from ensemble_torch.tuning.scales import Scales
+from ensemble_torch.model.tuning.constants import Constants
+from ensemble_torch.model.tuning.scales import Scales
 
 
 class Record(NamedTuple):

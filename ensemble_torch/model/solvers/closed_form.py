@@ -7,10 +7,10 @@ from ensemble_torch._arrays import append_one
 from ensemble_torch.data import Rows, join
 from ensemble_torch.heads.linear import with_products
 from ensemble_torch.model.scaler import FollowingScaler
-from ensemble_torch.solvers.base import CAPACITY
-from ensemble_torch.solvers.exact import ExactSolver, as_table
-from ensemble_torch.tuning.evidence import Block, condense, cross_products
-from ensemble_torch.tuning.scales import Scales, fading, horizon
+from ensemble_torch.model.solvers.base import CAPACITY
+from ensemble_torch.model.solvers.exact import ExactSolver, as_table
+from ensemble_torch.model.tuning.evidence import Block, condense, cross_products
+from ensemble_torch.model.tuning.scales import Scales, fading, horizon
 
 _FEWEST_KEPT = 1024
 

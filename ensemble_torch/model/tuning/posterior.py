@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ensemble_torch.tuning.evidence import Evidence
+from ensemble_torch.model.tuning.evidence import Evidence
 
 
 class Posterior:

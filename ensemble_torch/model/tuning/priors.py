@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ensemble_torch.tuning.constants import Constants
-from ensemble_torch.tuning.evidence import Evidence
-from ensemble_torch.tuning.posterior import Posterior, inverse_root
+from ensemble_torch.model.tuning.constants import Constants
+from ensemble_torch.model.tuning.evidence import Evidence
+from ensemble_torch.model.tuning.posterior import Posterior, inverse_root
 
 INTERCEPT, INPUTS, HIDDEN = range(3)
 """The groups of features. All the weights of one have the same variance."""

@@ -14,12 +14,12 @@ from ensemble_torch.heads.base import OUTPUT_STD, Weights, pick
 from ensemble_torch.heads.linear import linear_outputs
 from ensemble_torch.model.likelihoods import Weighted
 from ensemble_torch.model.loss import Loss
-from ensemble_torch.solvers.base import Solver
-from ensemble_torch.solvers.features import Features
-from ensemble_torch.solvers.recursions import Discounted, Potter
-from ensemble_torch.tuning.evidence import Block
-from ensemble_torch.tuning.posterior import Posterior
-from ensemble_torch.tuning.priors import HIDDEN, INPUTS, INTERCEPT
+from ensemble_torch.model.solvers.base import Solver
+from ensemble_torch.model.solvers.features import Features
+from ensemble_torch.model.solvers.recursions import Discounted, Potter
+from ensemble_torch.model.tuning.evidence import Block
+from ensemble_torch.model.tuning.posterior import Posterior
+from ensemble_torch.model.tuning.priors import HIDDEN, INPUTS, INTERCEPT
 
 
 class Drawn(NamedTuple):

@@ -12,10 +12,10 @@ from ensemble_torch import _checks
 from ensemble_torch.data import Rows
 from ensemble_torch.heads.base import Backprop, Weights
 from ensemble_torch.model.loss import Loss
-from ensemble_torch.solvers.iterative import ReplaySolver
-from ensemble_torch.solvers.optimizers import Optimizers
-from ensemble_torch.tuning.constants import Constants
-from ensemble_torch.tuning.schedule import LARGE_BATCH
+from ensemble_torch.model.solvers.iterative import ReplaySolver
+from ensemble_torch.model.solvers.optimizers import Optimizers
+from ensemble_torch.model.tuning.constants import Constants
+from ensemble_torch.model.tuning.schedule import LARGE_BATCH
 
 _RATE = 0.01
 _GENTLE = 0.02  # The share of a default rate that pretrained weights get.

@@ -14,17 +14,20 @@ from ensemble_torch.model import likelihoods
 from ensemble_torch.model.draws import Draws, Randomness, gaussian
 from ensemble_torch.model.loss import Loss
 from ensemble_torch.model.scaler import FollowingScaler, Scaler
+from ensemble_torch.model.solvers.base import Solver
+from ensemble_torch.model.solvers.buffer import Buffer
+from ensemble_torch.model.solvers.closed_form import ClosedForm
+from ensemble_torch.model.solvers.exact import ExactSolver
+from ensemble_torch.model.solvers.gradient import SGD, Adam, GradientSolver
+from ensemble_torch.model.solvers.kinds import build_solver
+from ensemble_torch.model.solvers.last_layer import LastLayer
+from ensemble_torch.model.solvers.optimizers import Optimizers
+from ensemble_torch.model.tuner import Tuner
+from ensemble_torch.model.tuning import schedule
+from ensemble_torch.model.tuning.constants import Constants
 from ensemble_torch.nn.draws import mixed, row_keys
-from ensemble_torch.solvers import SGD, Adam, ClosedForm, GradientSolver, LastLayer, Solver
-from ensemble_torch.solvers.buffer import Buffer
-from ensemble_torch.solvers.exact import ExactSolver
-from ensemble_torch.solvers.kinds import build_solver
-from ensemble_torch.solvers.optimizers import Optimizers
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Streams
-from ensemble_torch.tuner import Tuner
-from ensemble_torch.tuning import schedule
-from ensemble_torch.tuning.constants import Constants
 
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 MEMBERS, NETWORKS = 10, 5
@@ -35,7 +38,7 @@ _FITTED_ROWS = 8000  # `fit` trains on a shorter log as if it came again until i
 _AT_ONCE = 4000  # Rows that pass through the members together, which bounds the memory.
 
 
-class Ensemble(Stateful):
+class Model(Stateful):
     """`members` anchored models for each of `runs` runs, and all that they have learned.
 
     The settings are those of `EnsembleSampling`. Inputs and rewards are float64, in user units.

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from ensemble_torch._arrays import clamp, library, like
-from ensemble_torch.tuning.constants import Constants
-from ensemble_torch.tuning.record import Record
-from ensemble_torch.tuning.scales import Summary, moments
+from ensemble_torch.model.tuning.constants import Constants
+from ensemble_torch.model.tuning.record import Record
+from ensemble_torch.model.tuning.scales import Summary, moments
 
 _TINY = 1e-150
 

@@ -11,7 +11,7 @@ from ensemble_torch._kinds import Described
 from ensemble_torch.data import Rows
 from ensemble_torch.heads.base import Weights, pick
 from ensemble_torch.model.loss import Loss
-from ensemble_torch.solvers.buffer import Buffer
+from ensemble_torch.model.solvers.buffer import Buffer
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Stream
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ensemble_torch.tuning.constants import Constants
+from ensemble_torch.model.tuning.constants import Constants
 
 _ENDS = 8  # Distinct values that are kept at each end of a column: more than can be clipped.
 _FARTHEST = 1e6  # Deviations. A question is held within these, so that its squares fit a float32.

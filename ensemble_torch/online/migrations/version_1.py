@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ensemble_torch.data import join
-from ensemble_torch.ensemble import Ensemble
+from ensemble_torch.model.model import Model
 from ensemble_torch.storage.state import OWN, Fields
 
 FORMER_NAMES = {
@@ -30,7 +30,7 @@ def header(old: dict[str, Any]) -> dict[str, Any]:
     return old | {"agent": "ES", "online": None, "perturbation": "gaussian", "sizes": None}
 
 
-def as_version_2(old: Fields, model: Ensemble) -> Fields:
+def as_version_2(old: Fields, model: Model) -> Fields:
     """`model` is new, and has the same settings."""
     count = old["_model"]["count"]
     agent = Fields(model=_model(old["_model"], model))
@@ -52,7 +52,7 @@ def _stream(generator: Any) -> Fields:
     return Fields(generator=generator)
 
 
-def _model(old: Fields, model: Ensemble) -> Fields:
+def _model(old: Fields, model: Model) -> Fields:
     solver, likelihood, outputs = old["solver"], old["likelihood"], model.head.outputs
     new = Fields({name: old[name] for name in ("count", "head", "loss", "solver")})
     streams = Fields(anchor_stream=old["anchor_stream"], perturbation_stream=old["noise_stream"])
@@ -96,7 +96,7 @@ def _units_and_noise(old: Fields, count: int, outputs: int) -> tuple[dict[str, A
     return units, noise | {"errors": each_arm * noise["pooled"] ** 2, "rows": each_arm}
 
 
-def _readout(saved: Tensor, old: Fields, model: Ensemble) -> Fields:
+def _readout(saved: Tensor, old: Fields, model: Model) -> Fields:
     """The columns were the members with no rewards, the rewards alone, and a constant."""
     loss, units = model.loss, old["likelihood"]
     root, solutions = saved.double().tensor_split([saved.shape[2]], 3)

@@ -11,13 +11,14 @@ from ensemble_torch.heads import Weights, played
 from ensemble_torch.model.likelihoods import Weighted
 from ensemble_torch.model.loss import Loss, widen
 from ensemble_torch.model.scaler import FollowingScaler
-from ensemble_torch.solvers import LastLayer, Solver
-from ensemble_torch.solvers.buffer import Buffer
-from ensemble_torch.solvers.exact import ExactSolver, played_outputs
+from ensemble_torch.model.solvers.base import Solver
+from ensemble_torch.model.solvers.buffer import Buffer
+from ensemble_torch.model.solvers.exact import ExactSolver, played_outputs
+from ensemble_torch.model.solvers.last_layer import LastLayer
+from ensemble_torch.model.tuning import priors, record, scales
+from ensemble_torch.model.tuning.evidence import Evidence
+from ensemble_torch.model.tuning.exploration import Experience, Rewards, find_exploration
 from ensemble_torch.storage.state import Stateful
-from ensemble_torch.tuning import priors, record, scales
-from ensemble_torch.tuning.evidence import Evidence
-from ensemble_torch.tuning.exploration import Experience, Rewards, find_exploration
 
 _LATEST = 256  # Rows on which the members' spread is measured.
 

@@ -1,0 +1,1 @@
+"""The built-in solvers. `ensemble_torch.solvers` has their public names."""

@@ -1,0 +1,1 @@
+"""All that serves only saved agents of earlier format versions."""
