@@ -134,5 +134,5 @@ def simulate(
         simulation.step()
         if step % stride == 0 or step == steps:
             points[step] = torch.stack(torch.var_mean(simulation.regret, correction=0))
-    simulation.agent._refuse_nan()
+    simulation.agent.refuse_nan()
     return Result(simulation.regret.cpu(), points)

@@ -1,6 +1,7 @@
 """The one interface of agents, in simulations and in programs."""
 
 import copy
+import functools
 import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
@@ -15,11 +16,13 @@ from ensemble_torch.data import Task
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Stream, Streams
 
-# Methods that do another's work more quickly. They do not hold once a subclass changes that other.
+# Each of these methods is a shortcut for others, and describes them only as its own class has them.
 _SHORTCUTS = {
-    "scores": ("score_samples", "batch_samples", "law"),
-    "score_samples": ("batch_samples",),
-    "learn": ("learn_batch", "fit_batch"),
+    "score_samples": ("scores",),
+    "batch_samples": ("scores", "score_samples"),
+    "law": ("scores",),
+    "learn_batch": ("learn",),
+    "fit_batch": ("learn",),
 }
 
 
@@ -32,30 +35,19 @@ class Agent(Stateful, Described, ABC):
     """
 
     _saved = {"choice_stream": "random", "tie_stream": "ties"}
-    transient: ClassVar[tuple[str, ...]] = (
-        "task",
-        "runs",
-        "streams",
-        "device",
-        "_exploration_floor",
-        "_own_task",
-        "_saw_nan",
-    )
-    _exploration_floor = 0.0
-    _scores_are_values = True
+    transient: ClassVar[tuple[str, ...]] = ("task", "runs", "streams", "device")
+    transient += ("uniform_floor", "own_task", "_saw_nan")
+    uniform_floor = 0.0
+    """An `OnlineAgent`'s `exploration_floor`."""
+    scores_are_values = True
+    """Whether the scores are in reward units, and not only a way to mark the chosen action."""
+    own_task: Task | None = None
+    """What it goes by in place of all that an environment would tell it."""
     _saw_nan: Tensor | bool = False
-    _own_task: Task | None = None  # In place of what the environment tells.
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-
-        def depth(name: str) -> int:
-            return next(n for n, base in enumerate(cls.__mro__) if name in vars(base))
-
-        for method, shortcuts in _SHORTCUTS.items():
-            for name in shortcuts:
-                if depth(method) < depth(name) < cls.__mro__.index(Agent):
-                    setattr(cls, name, getattr(Agent, name))
+    def shortcut(self, name: str) -> Any:
+        """Returns the method of this name, or `Agent`'s if a subclass has outdated the class's."""
+        return _valid_shortcut(type(self), name).__get__(self)
 
     def start(self, task: Task, runs: int, streams: Streams) -> None:
         self.task = task
@@ -82,13 +74,13 @@ class Agent(Stateful, Described, ABC):
         scores = self.scores(x)
         if scores.shape != (self.runs, self.task.actions):
             raise ValueError(f"scores must be (runs, actions), not {tuple(scores.shape)}")
-        epsilon, uniform = self._total_exploration(), self.ties.uniform(self.runs)
+        epsilon, uniform = self.total_exploration(), self.ties.uniform(self.runs)
         may_be_clear = scores.is_cpu and not epsilon and self.task.actions > 1
         if may_be_clear and (best := clear_favourites(as_array(scores))) is not None:
             return torch.from_numpy(best)
         self._saw_nan = scores.isnan().any() | self._saw_nan
         if scores.is_cpu:  # Looking would stall a GPU, so there it waits for the results.
-            self._refuse_nan()
+            self.refuse_nan()
         if epsilon:
             scores = explore(scores, self.random.uniform(self.runs, 1) < epsilon)
         if scores.is_cpu:  # NumPy is quicker at this.
@@ -111,8 +103,8 @@ class Agent(Stateful, Described, ABC):
 
         It changes no state. A Monte Carlo estimate draws from `random` alone.
         """
-        samples = self.score_samples(x, random, 2000)
-        return None if samples is None else vote_share(samples, self._total_exploration())
+        samples = self.shortcut("score_samples")(x, random, 2000)
+        return None if samples is None else vote_share(samples, self.total_exploration())
 
     def diagnostics(self, x: Tensor) -> dict[str, Tensor]:
         """Named (runs,) figures worth a chart. It changes no state."""
@@ -126,11 +118,11 @@ class Agent(Stateful, Described, ABC):
 
     def batch_samples(self, x: Tensor, count: int) -> Tensor:
         """(runs, steps, samples, actions). Without `score_samples`, `scores` is called again."""
-        return torch.stack([self._samples_of_step(step, count) for step in x.unbind(1)], 1)
+        return torch.stack([self.samples_of_step(step, count) for step in x.unbind(1)], 1)
 
     def batch_estimates(self, x: Tensor, count: int) -> Tensor:
         """(runs, steps, actions): the scores to go by when not exploring."""
-        return self.batch_samples(x, count).double().mean(2)
+        return self.shortcut("batch_samples")(x, count).double().mean(2)
 
     def learn_batch(self, played: Tensor, action: Tensor, reward: Tensor) -> None:
         """Takes in (runs, steps) actions and rewards, oldest first.
@@ -145,13 +137,13 @@ class Agent(Stateful, Described, ABC):
 
     def fit_batch(self, played: Tensor, action: Tensor, reward: Tensor) -> None:
         """`learn_batch`, with as much training as the rows can use."""
-        self.learn_batch(played, action, reward)
+        self.shortcut("learn_batch")(played, action, reward)
 
     def reward_bounds(self) -> tuple[float, float]:
         """The least and the greatest reward that can be learned."""
         return -math.inf, math.inf
 
-    def _refuse_nan(self) -> None:
+    def refuse_nan(self) -> None:
         saw_nan, self._saw_nan = self._saw_nan, False
         if saw_nan:
             raise ValueError(
@@ -159,16 +151,12 @@ class Agent(Stateful, Described, ABC):
                 "own code divides 0 by 0"
             )
 
-    def _scores_as_rewards(self, scores: Tensor) -> Tensor:
-        """(runs, ...) scores in reward units."""
-        return scores
-
-    def _total_exploration(self) -> float:
+    def total_exploration(self) -> float:
         chance = self.exploration_chance()
-        return chance + (1 - chance) * self._exploration_floor
+        return chance + (1 - chance) * self.uniform_floor
 
-    def _samples_of_step(self, x: Tensor, count: int) -> Tensor:
-        if (known := self.score_samples(x, self.random, count)) is not None:
+    def samples_of_step(self, x: Tensor, count: int) -> Tensor:
+        if (known := self.shortcut("score_samples")(x, self.random, count)) is not None:
             return known
         before, first = self.random.position(), self.scores(x).detach().clone()
         repeats = 0 if self.random.position() == before else count - 1
@@ -176,8 +164,18 @@ class Agent(Stateful, Described, ABC):
 
     def _started_copy(self, task: Task, runs: int, streams: Streams) -> "Agent":
         agent = copy.deepcopy(self)
-        agent.start(self._own_task or task, runs, streams)
+        agent.start(self.own_task or task, runs, streams)
         return agent
+
+
+@functools.cache
+def _valid_shortcut(kind: type[Agent], name: str) -> Any:
+    for base in kind.__mro__:
+        if name in vars(base):
+            return vars(base)[name]
+        if not vars(base).keys().isdisjoint(_SHORTCUTS[name]):
+            break
+    return getattr(Agent, name)
 
 
 class Sampler(Agent):
@@ -195,9 +193,7 @@ class Sampler(Agent):
 
     def law(self, x: Tensor, random: Stream) -> Tensor:
         """The vote of 2,000 draws, made a few at a time to bound the memory."""
-        votes = [
-            vote_share(self._draw(x, random, 50), self._total_exploration()) for _ in range(40)
-        ]
+        votes = [vote_share(self._draw(x, random, 50), self.total_exploration()) for _ in range(40)]
         return torch.stack(votes).mean(0)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,8 +17,8 @@ from ensemble_torch.heads.linear import linear_outputs
 from ensemble_torch.model.draws import Draws, Randomness, sphere
 from ensemble_torch.model.likelihoods import SquaredError
 from ensemble_torch.model.loss import Loss
-from ensemble_torch.model.solvers.exact import ExactSolver, readout_names, readout_prior
-from ensemble_torch.model.solvers.kinds import build_solver
+from ensemble_torch.model.settings import Settings
+from ensemble_torch.model.solvers.exact import readout_names, readout_prior
 from ensemble_torch.solvers import Solver
 from ensemble_torch.streams import Stream, Streams
 
@@ -29,7 +29,7 @@ class _Column(Head):
     def __init__(self, network: Solver) -> None:
         loss, self.network = network.loss, network
         super().__init__(loss.head.features, loss.head.arms)
-        row = loss.scaler.embed(loss.scaler.encode(loss.head._any_row(loss.runs, loss.device)))
+        row = loss.scaler.embed(loss.scaler.encode(loss.head.example_row(loss.runs, loss.device)))
         loss.head.last_hidden(network.weights, row)  # A head with no such layer says so now.
         if not (names := readout_names(loss)):
             raise ValueError("a hypermodel needs a module whose output is that of an nn.Linear")
@@ -60,7 +60,6 @@ class _NetworkAndFactor(Solver):
     """
 
     _saved = {"network": "network", "draws": "draws", "anchors": "factor_loss", "factor": "factor"}
-    _saved |= {"factor_likelihood": "factor_likelihood"}
 
     def __init__(self, solver: Solver, columns: int, streams: Streams) -> None:
         self.network, self.factor, self.dtype = solver, copy.deepcopy(solver), solver.dtype
@@ -71,9 +70,8 @@ class _NetworkAndFactor(Solver):
         self.network.start(loss, self.random)
         sizes = loss.runs, self.columns, self.columns
         self.draws = Randomness(Draws(sphere), *sizes, groups=0, streams=self.streams)
-        self.factor_likelihood = _PerturbationsAlone(loss.likelihood.std)
-        parts = _Column(self.network), self.factor_likelihood, self.draws, loss.scaler
-        self.factor_loss = Loss(*parts, loss.retention, loss.tuning)
+        parts = _Column(self.network), _PerturbationsAlone(loss.likelihood.std), self.draws
+        self.factor_loss = Loss(*parts, loss.scaler, loss.retention, loss.constants)
         self.factor.start(self.factor_loss, self.streams.open("replay"))
 
     @property
@@ -88,10 +86,13 @@ class _NetworkAndFactor(Solver):
         self.network.learn(rows, passes)
         self.factor.learn(self._for_factor(rows), passes)
 
-    def refit(self, new: Rows | None) -> None:
-        self.factor_likelihood.std = self.loss.likelihood.std
+    def read_settings(self, settings: Settings) -> None:
+        super().read_settings(settings)
+        self.factor_loss.apply(settings)
+
+    def refit(self, new: Rows) -> None:
         self.network.refit(new)
-        self.factor.refit(new and self._for_factor(new))
+        self.factor.refit(self._for_factor(new))
 
     def clear(self) -> None:
         self.network.clear()
@@ -134,14 +135,12 @@ class Hypermodel(Sampler, NetworkAgent, PointEstimateAgent):
         return self._tempered_draws(mean + zeta @ factor, mean, lambda: factor.norm(2, 1, True))
 
     def _make_solver(self, streams: Streams) -> Solver:
-        solver = build_solver(super()._make_solver(streams), "adam")
-        if isinstance(solver, ExactSolver):
+        if (solver := super()._make_solver(streams)).is_exact:
             raise ValueError('a hypermodel needs a solver that takes steps, such as "adam"')
         return _NetworkAndFactor(solver, self.columns, streams.branch("factor"))
 
-    def _solver_setting(self) -> _kinds.Spec:
+    def solver_setting(self) -> _kinds.Spec:
         return self._solvers().network
 
     def _solvers(self) -> _NetworkAndFactor:
-        assert isinstance(self.model.solver, _NetworkAndFactor)
-        return self.model.solver
+        return cast(_NetworkAndFactor, self.model.solver)

@@ -29,7 +29,7 @@ class IDS(KnownLawAgent, ModelAgent):
         return super().bytes_per_run(task, steps) + 64 * task.actions**2
 
     def _policy(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        rewards = self._tempered_rewards(self.model.to_reward(self.outputs(x)))
+        rewards = self._tempered(self.outputs(x))
         return best_mixture(expected_regret(rewards), information(rewards)), rewards
 
 

@@ -17,14 +17,14 @@ class KnownLawAgent(Sampler):
     later places of a top-k decision.
     """
 
-    _scores_are_values = False
+    scores_are_values = False
 
     @abstractmethod
     def _policy(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """(runs, actions) chances, and (runs, any, actions) equally likely fallback scores."""
 
     def law(self, x: Tensor, random: Stream) -> Tensor:
-        epsilon = self._total_exploration()
+        epsilon = self.total_exploration()
         return (1 - epsilon) * self._policy(x)[0] + epsilon / self.task.actions
 
     def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:

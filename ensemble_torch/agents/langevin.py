@@ -80,6 +80,6 @@ class Langevin(NetworkAgent, PointEstimateAgent):
 
     score_samples = only_sample
 
-    def _solver_setting(self) -> _kinds.Spec:
+    def solver_setting(self) -> _kinds.Spec:
         settings = _kinds.settings_of(self.solver)
         return {name: value for name, value in settings.items() if name != "temperature"}

@@ -90,7 +90,7 @@ class NeuralUCB(LinearisedAgent):
     _has_temperature = False
 
     def scores(self, x: Tensor) -> Tensor:
-        return torch.add(*self._marginals(x))
+        return self.model.to_reward(torch.add(*self._marginals(x)))
 
     score_samples = only_sample
 

@@ -1,6 +1,6 @@
 """Agents that use a linear head's exact posterior."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,8 +18,7 @@ class ExactPosterior(PointEstimateAgent):
 
     @property
     def exact_solver(self) -> ExactSolver:
-        assert isinstance(self.model.solver, ExactSolver)
-        return self.model.solver
+        return cast(ExactSolver, self.model.solver)
 
     def loadings(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.exact_solver.loadings(self.model.embed(self.as_rows(x)))
@@ -37,7 +36,7 @@ class PosteriorSampler(Sampler, ExactPosterior):
     _default_temperature = 1.0
 
     def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
-        mean, (own, common) = self.outputs(x), self.loadings(x)
+        mean, (own, common) = self._head_outputs(x), self.loadings(x)
         if not self.task.candidates:  # An arm has one row, and so needs only one number.
             own = torch.linalg.vector_norm(own, dim=3, keepdim=True)
         draws = own @ random.normal(*own.shape[:2], own.shape[3], count).to(own.dtype)
@@ -71,6 +70,6 @@ class LinUCB(LinearPosterior):
         self.alpha = _checks.number("alpha", alpha, 0)
 
     def scores(self, x: Tensor) -> Tensor:
-        return (self.outputs(x) + self.alpha * self._std(x)).squeeze(1)
+        return self.model.to_reward(self._head_outputs(x) + self.alpha * self._std(x)).squeeze(1)
 
     score_samples = only_sample

@@ -39,11 +39,11 @@ class LogisticTS(PosteriorSampler):
         super().learn(x, action, reward)
 
     def _make_solver(self, streams: Streams) -> LastLayer:
-        solver = LastLayer(capacity=self._solver_setting().capacity, refreshes=self.refreshes)
+        solver = LastLayer(capacity=self.solver_setting().capacity, refreshes=self.refreshes)
         solver.dtype = Newton.dtype
         return solver
 
-    def _solver_setting(self) -> _kinds.Spec:
+    def solver_setting(self) -> _kinds.Spec:
         newton = build_solver(self.solver, "newton")
         if type(newton) is not Newton:
             raise ValueError('logistic-ts takes only the "newton" solver')

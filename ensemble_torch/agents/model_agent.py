@@ -13,14 +13,15 @@ from ensemble_torch.heads import Head
 from ensemble_torch.heads.kinds import build_head
 from ensemble_torch.model.draws import Draws
 from ensemble_torch.model.model import MEMBERS, Model
+from ensemble_torch.model.solvers.kinds import build_solver
 from ensemble_torch.model.tuning.constants import Constants
-from ensemble_torch.model.tuning.exploration import explored, sample_mean, temperatures
-from ensemble_torch.solvers import Solver
+from ensemble_torch.model.tuning.exploration import Exploration, explored, sample_mean
+from ensemble_torch.storage.state import replaced
 from ensemble_torch.streams import Streams
 
 
 class ModelAgent(Agent):
-    """An agent whose `model` is an `Model`. A new one needs only `scores`.
+    """An agent whose `model` is a `Model`. A new one needs only `scores`.
 
     `head` is a head, its name, or a table of its "kind" and settings. The head, its prior and
     `noise_std` default to the task's true model if it has one, and otherwise to a linear head
@@ -29,7 +30,7 @@ class ModelAgent(Agent):
 
     _saved = {"model": "model"}
     transient: ClassVar[tuple[str, ...]] = ("head", "solver", "run", "noise_std", "dtype")
-    transient += ("likelihood", "forgetting", "_networks", "_temperature", "_may_add_members")
+    transient += ("likelihood", "forgetting", "_networks", "fixed_temperature", "_may_add_members")
     transient += ("_optimizer",)
     members = 1
     _may_add_members = False  # Whether `members` is a default, which the model may raise.
@@ -56,7 +57,9 @@ class ModelAgent(Agent):
         given = self._default_temperature if temperature is None else temperature
         if isinstance(given, str) and given != "auto":
             raise ValueError(f'temperature must be a number or "auto", not {given!r}')
-        self._temperature = None if given == "auto" else _checks.number("temperature", given, 0)
+        self.fixed_temperature = (
+            None if given == "auto" else _checks.number("temperature", given, 0)
+        )
         """None leaves it to the model."""
         self._networks, self._optimizer = networks, optimizer
         self.head, self.noise_std, self.solver = head, noise_std, solver
@@ -75,29 +78,39 @@ class ModelAgent(Agent):
         clicks = self.likelihood == "bernoulli" and self.noise_std is task.noise_std is None
         head = self._make_head(task, with_prior=noise_std is not None or clicks)
         solver, draws = self._make_solver(streams), self._draw_settings()
-        settings = (
-            self.dtype,
-            self.likelihood,
-            self.forgetting,
-            draws,
-            self._networks,
-            self._constants,
-        )
+        settings = self.dtype, self.likelihood, self.forgetting, draws, self._networks
+        others = self._constants, self._optimizer
         members = None if self._may_add_members and self.members == MEMBERS else self.members
-        return Model(head, runs, streams, members, noise_std, solver, *settings, self._optimizer)
+        return Model(head, runs, streams, members, noise_std, solver, *settings, *others)
+
+    def with_sizes(self, members: int, networks: int) -> "ModelAgent":
+        """Returns an unstarted copy that has these numbers, whatever the defaults are."""
+        return replaced(self, members=members, _networks=networks, _may_add_members=False)
 
     def as_rows(self, x: Tensor) -> Tensor:
         """(runs, rows, features): the candidates, or the context as one row."""
         return x if self.task.candidates else x.unsqueeze(1)
 
     def outputs(self, x: Tensor, member: Tensor | None = None) -> Tensor:
-        """(runs, members, actions) in the head's own units; only (runs,) `member`'s if given."""
-        return self.model.outputs(self.as_rows(x), member).flatten(2)
+        """Returns the members' expected rewards, at their full spread.
+
+        Args:
+            x: as `scores` gets it.
+            member: (runs,): the only one of each run's members to evaluate.
+
+        Returns:
+            (runs, members, actions), or (runs, 1, actions) for one member.
+        """
+        return self.model.to_reward(self._head_outputs(x, member))
 
     def tempered(self, scores: Tensor) -> Tensor:
-        """All the members' `outputs`, moved towards their mean by the agent's temperature."""
-        mean = scores.mean(-2, keepdim=True)
-        return self._tempered_draws(scores, mean, lambda: scores.std(-2, False, True))
+        """Moves all the members' (runs, members, actions) scores towards their mean."""
+        if scores.ndim < 3 or scores.shape[-2] != self.members:
+            raise ValueError(
+                f"tempered needs all {self.members} members' scores, as outputs(x) gives them, but "
+                f"got the shape {tuple(scores.shape)}; pick a member afterwards"
+            )
+        return self._tempered(scores)
 
     def played_row(self, x: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """The (runs, 1, features) input and the (runs, 1) output that an action stands for."""
@@ -130,59 +143,62 @@ class ModelAgent(Agent):
         return self.model.likelihood.bounds
 
     def diagnostics(self, x: Tensor) -> dict[str, Tensor]:
-        return self._figures()
+        return self.model_figures()
 
     def bytes_per_run(self, task: Task, steps: int) -> int:
         model = self.make_model(task, 1, Streams(0))
         widest = max(max(prior.mean.shape) for prior in model.loss.priors.values())
-        rows = getattr(model.stepping, "batch_size", 1) + (task.actions if task.candidates else 1)
+        rows = getattr(model.solver.stepping, "batch_size", 1) + (
+            task.actions if task.candidates else 1
+        )
         # An exact last layer copies each network's hidden units, and into float64.
-        copies = 2 * model.members if model.stepping is model.solver else 8 * model.networks
+        copies = 2 * model.members if model.solver.stepping is model.solver else 8 * model.networks
         activations = 3 * model.members * task.actions + copies * rows * widest * (
             not model.head.linear
         )
-        unseen = 0 if model.user_units else 4 * steps * (widest + model.members)
+        unseen = 4 * steps * (widest + model.members) * bool(model.refits)
         return model.solver.bytes_per_run(steps) + 8 * activations + unseen
 
+    def model_figures(self) -> dict[str, Tensor]:
+        """Returns the diagnostics that need no x."""
+        figures, rule = self.model.diagnostics(), self._exploration
+        if self._has_temperature and self.model.count:
+            given = torch.ones_like(self.run, dtype=torch.float64) * self._plain_temperature
+            figures["temperature"] = rule.temperature[:, 0] if rule else given
+        return figures
+
+    @property
+    def _exploration(self) -> Exploration | None:
+        """The rule that sets each score's temperature, unless one number does."""
+        return self.model.settings.exploration if self.fixed_temperature is None else None
+
+    @property
+    def _plain_temperature(self) -> float:
+        return 1.0 if self.fixed_temperature is None else self.fixed_temperature
+
+    def _head_outputs(self, x: Tensor, member: Tensor | None = None) -> Tensor:
+        """`outputs` in the head's own units, in which a posterior is Gaussian."""
+        return self.model.outputs(self.as_rows(x), member).flatten(2)
+
+    def _tempered(self, rewards: Any, mean: Any = None, variance: Any = None) -> Any:
+        """Narrows (runs, ..., samples, actions) rewards, of which the moments may be known."""
+        if (rule := self._exploration) and not self.model.count:
+            return 0 * rewards  # Nothing is known, and a tie spreads a first batch most evenly.
+        if not rule and self._plain_temperature == 1:
+            return rewards
+        mean = sample_mean(rewards) if mean is None else mean
+        if rule:
+            return explored(rewards, rule, self.model.constants, mean, variance)
+        return mean + self._plain_temperature * (rewards - mean)
+
     def _tempered_draws(self, draws: Tensor, mean: Tensor, std: Callable[[], Tensor]) -> Tensor:
-        """(runs, count, actions) draws from a law with this mean, all in the head's own units.
+        """Returns scores for (runs, count, actions) draws from a law in the head's own units.
 
         `std` gives the law's deviation, which only a temperature of "auto" needs.
         """
-        if self._temperature is not None or (tuner := self.model.tuner) is None:
-            return self._at_fixed_temperature(draws, mean)
-        if not self.model.count:
-            return 0 * draws
-        rewards, centre, upper = map(self.model.to_reward, (draws, mean, mean + std()))
-        forecast = rewards - centre, centre, (upper - centre).square()
-        return mean + temperatures(*forecast, tuner.exploration, tuner.constants) * (draws - mean)
-
-    def _tempered_rewards(self, members: Any) -> Any:
-        """All the members' (runs, ..., members, actions) rewards, as a tensor or an array."""
-        if self._temperature is not None or (tuner := self.model.tuner) is None:
-            return self._at_fixed_temperature(members)
-        if not self.model.count:
-            return 0 * members  # Nothing is known, and a tie spreads a first batch most evenly.
-        return explored(members, tuner.exploration, tuner.constants)
-
-    def _at_fixed_temperature(self, samples: Any, mean: Any = None) -> Any:
-        if self._temperature is None or self._temperature == 1:
-            return samples
-        mean = sample_mean(samples) if mean is None else mean
-        return mean + self._temperature * (samples - mean)
-
-    def _figures(self) -> dict[str, Tensor]:
-        """The diagnostics that need no x."""
-        figures, tuner = self.model.diagnostics(), self.model.tuner
-        if not (self._has_temperature and self.model.count):
-            return figures
-        if self._temperature is None and tuner:
-            return figures | {"temperature": tuner.exploration.temperature[:, 0]}
-        given = 1.0 if self._temperature is None else self._temperature
-        return figures | {"temperature": torch.full_like(self.run, given, dtype=torch.float64)}
-
-    def _scores_as_rewards(self, scores: Tensor) -> Tensor:
-        return self.model.to_reward(scores)
+        rewards, centre = map(self.model.to_reward, (draws, mean))
+        upper = self.model.to_reward(mean + std()) if self._exploration else centre
+        return self._tempered(rewards, centre, (upper - centre).square())
 
     def _draw_settings(self) -> Draws:
         return Draws()
@@ -190,7 +206,7 @@ class ModelAgent(Agent):
     def _make_solver(self, streams: Streams) -> _kinds.Spec:
         return self.solver
 
-    def _solver_setting(self) -> _kinds.Spec:
+    def solver_setting(self) -> _kinds.Spec:
         """The `solver` that builds this agent again, with the defaults that it took."""
         return self.model.solver
 
@@ -231,7 +247,4 @@ class NetworkAgent(ModelAgent):
             raise ValueError('this agent cannot forget; "es" and "neural-linear" can')
 
     def _make_solver(self, streams: Streams) -> _kinds.Spec:
-        if isinstance(self.solver, Solver):
-            return self.solver
-        kind, settings = _kinds.split({} if self.solver is None else self.solver)
-        return {"kind": kind or "adam", **settings}
+        return build_solver(self.solver, "adam")

@@ -5,7 +5,6 @@ from typing import Any
 from ensemble_torch import _checks, _kinds
 from ensemble_torch.agents.linear import PosteriorSampler
 from ensemble_torch.agents.model_agent import NetworkAgent
-from ensemble_torch.model.solvers.kinds import build_solver
 from ensemble_torch.solvers import LastLayer, ReplaySolver
 from ensemble_torch.streams import Streams
 
@@ -23,13 +22,12 @@ class NeuralLinear(PosteriorSampler, NetworkAgent):
         self.refreshes = _checks.whole("refreshes", refreshes)
 
     def _make_solver(self, streams: Streams) -> LastLayer:
-        network = build_solver(super()._make_solver(streams), "adam")
+        network = super()._make_solver(streams)
         if not isinstance(network, ReplaySolver):
             raise ValueError('neural-linear needs a solver that stores rows, such as "adam"')
         solver = LastLayer(refreshes=self.refreshes)
         solver.network, solver.dtype = network, network.dtype
         return solver
 
-    def _solver_setting(self) -> _kinds.Spec:
-        assert isinstance(self.model.solver, LastLayer)
-        return self.model.solver.network
+    def solver_setting(self) -> _kinds.Spec:
+        return self.model.solver.stepping

@@ -61,8 +61,8 @@ class PHE(Sampler, LinearPosterior):
 
     def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
         is_arm = one_hot(self.past_arms, self.model.head.outputs)
-        mean, root = self.outputs(x), self.exact_solver.recursion.root
-        scores = mean.expand(-1, count, -1)
+        mean, root = self._head_outputs(x), self.exact_solver.recursion.root
+        scores = self.model.to_reward(mean).expand(-1, count, -1)
         if self.model.count:
             shift = self._shift(x, root, self._coins(random, count), is_arm)
             scale = math.sqrt(self.pseudo_rewards)

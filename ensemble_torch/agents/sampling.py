@@ -50,27 +50,21 @@ class ES(ModelAgent):
 
     def scores(self, x: Tensor) -> Tensor:
         member = self.random.integers(self.members, self.runs)
-        if self._temperature == 1 or (self._temperature is None and not self.model.tuner):
-            return self.model.to_reward(self.outputs(x, member)).squeeze(1)  # It needs no mean.
-        return self._member_scores(self.outputs(x))[self.run, member]
+        if not self._exploration and self._plain_temperature == 1:
+            return self.outputs(x, member).squeeze(1)  # It needs no mean.
+        return self._tempered(self.outputs(x))[self.run, member]
 
     def score_samples(self, x: Tensor, random: Stream, count: int) -> Tensor:
-        return self._member_scores(self.outputs(x))
+        return self._tempered(self.outputs(x))
 
     def batch_samples(self, x: Tensor, count: int) -> Tensor:
-        return self._member_scores(self.batch_outputs(x))
+        return self._tempered(self.model.to_reward(self.batch_outputs(x)))
 
     def diagnostics(self, x: Tensor) -> dict[str, Tensor]:
-        outputs = self.outputs(x)
-        spread = self.model.to_reward(outputs).var(1, correction=0).mean(1).sqrt()
-        own = {"spread": spread, "disagreement": disagreement(self._member_scores(outputs))}
+        rewards = self.outputs(x)
+        spread = rewards.var(1, correction=0).mean(1).sqrt()
+        own = {"spread": spread, "disagreement": disagreement(self._tempered(rewards))}
         return super().diagnostics(x) | own
-
-    def _member_scores(self, outputs: Tensor) -> Tensor:
-        return self._tempered_rewards(self.model.to_reward(outputs))
-
-    def _scores_as_rewards(self, scores: Tensor) -> Tensor:
-        return scores
 
     def _draw_settings(self) -> Draws:
         return self._member_draws
@@ -111,7 +105,7 @@ class EnsemblePlusPlus(Sampler, ModelAgent):
             raise ValueError('Ensemble++ needs a linear head; its neural form is "hypermodel"')
 
     def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
-        mean, columns = self.outputs(x).tensor_split([1], 1)
+        mean, columns = self._head_outputs(x).tensor_split([1], 1)
         zeta = random.normal(self.runs, count, self.members - 1).to(mean.dtype)
         factor = (columns - mean) / math.sqrt(self.members - 1)
         return self._tempered_draws(mean + zeta @ factor, mean, lambda: factor.norm(2, 1, True))

@@ -28,7 +28,7 @@ class SquareCB(KnownLawAgent, PointEstimateAgent):
         self.gamma_scale = _checks.positive("gamma_scale", gamma_scale)
 
     def _policy(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        estimates = self.model.to_reward(self.outputs(x))
+        estimates = self.outputs(x)
         return inverse_gap_weights(estimates[:, 0], self._gamma()), estimates
 
     def _gamma(self) -> Tensor | float:

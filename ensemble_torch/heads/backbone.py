@@ -11,10 +11,10 @@ from ensemble_torch import _checks, _kinds, _modes
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads import builds
 from ensemble_torch.heads.base import Arms, Backprop, Weights
-from ensemble_torch.heads.module import prior_around
 from ensemble_torch.heads.recent import Recent
 from ensemble_torch.heads.user_module import Factory, UserModule
 from ensemble_torch.heads.wrapper import Wrapper, build_inner
+from ensemble_torch.nn.building import build_many
 from ensemble_torch.nn.calls import dense_buffers
 from ensemble_torch.nn.global_random import seeded
 from ensemble_torch.streams import Stream
@@ -50,23 +50,20 @@ class BackboneHead(Wrapper):
         layouts = builds.layouts_of(features, example, context)
         self.trained, self.recent = _checks.flag("trained", trained), Recent()
         with seeded(0):
-            first, other = (_as_module(backbone, layouts) for _ in range(2))
-            own = builds.own_tensors(first) if trained else {}
-            given = (common := builds.common_names(first, other)) - own.keys()
-            self.module, trial = (
-                UserModule(first, layouts, given),
-                builds.trial_rows(layouts, False),
-            )
+            first, own, common = build_many(lambda: _as_module(backbone, layouts), [0, 1])
+            self.module = UserModule(first, layouts, common - own.keys() if trained else common)
+            trial = builds.trial_rows(layouts, False)
             width = builds.require_repeatable(self.module, trial).shape[1]
             if trained:
                 builds.require_trainable(self.module, trial)
         super().__init__(build_inner(head, width, arms))
-        self._context = _checks.shape(1, arms, sum(layout.size for layout in layouts[1:]))[3]
-        self.features = layouts[0].size + self._context
+        self.traits.context = _checks.shape(1, arms, sum(layout.size for layout in layouts[1:]))[3]
+        self.features = layouts[0].size + self.traits.context
         self._use_layouts(layouts)
         if trained and common >= own.keys():
-            self._pretrained += tuple(self._own_priors())
-        self.linear, self._is_users_network = self.inner.linear and not trained, trained
+            self.traits.pretrained += tuple(self._own_priors())
+        self.linear, self.traits.is_users_network = self.inner.linear and not trained, trained
+        self.traits.keeps_initialisation |= trained
         # It is a frozen backbone's output that is standardised. A trained one's keeps moving.
         self.standardize = self.inner.standardize and not trained
 
@@ -102,16 +99,14 @@ class BackboneHead(Wrapper):
     def backprop(self, weights: Weights, gradient: Weights, rows: int) -> Backprop | None:
         return None if self.trained else self.inner.backprop(weights, gradient, rows)
 
-    def _default_solver(self, user_units: bool) -> str:
-        own = self.inner._default_solver(user_units)
-        if not self.trained:
-            return own
-        return "adam" if user_units or own == "adam" else "last-layer"
+    def default_solver(self) -> str:
+        own = self.inner.default_solver()
+        return "last-layer" if self.trained and own != "adam" else own
 
-    def _real_columns(self) -> Tensor | None:
-        return super()._real_columns() if self.trained else None
+    def real_columns(self) -> Tensor | None:
+        return super().real_columns() if self.trained else None
 
-    def _builds(self, runs: int, networks: int, random: Stream) -> Weights:
+    def draw_builds(self, runs: int, networks: int, random: Stream) -> Weights:
         buffers = dense_buffers(self.module.module) if self.trained else {}
         if self.trained:
             like = next(iter(builds.trainable(self.module.module).values()))
@@ -120,10 +115,10 @@ class BackboneHead(Wrapper):
             _PREFIX + name: buffer.expand(runs, 1, *buffer.shape)
             for name, buffer in buffers.items()
         }
-        return own | super()._builds(runs, networks, random)
+        return own | super().draw_builds(runs, networks, random)
 
-    def _training(self) -> AbstractContextManager[None]:
-        return self.module.training() if self.trained else super()._training()
+    def training_mode(self) -> AbstractContextManager[None]:
+        return self.module.training() if self.trained else super().training_mode()
 
     def _for_inner(self, weights: Weights, x: Tensor) -> tuple[Weights, Tensor]:
         """The inner head's weights, and its (runs, rows, width) embedded rows."""
@@ -139,7 +134,7 @@ class BackboneHead(Wrapper):
 
     def _own_priors(self) -> dict[str, Gaussian]:
         weights = builds.trainable(self.module.module) if self.trained else {}
-        return {_PREFIX + name: prior_around(weight) for name, weight in weights.items()}
+        return {_PREFIX + name: builds.prior_of(weight[None]) for name, weight in weights.items()}
 
 
 def _normalised(output: Tensor, centre: Tensor, spread: Tensor, learns: bool) -> Tensor:

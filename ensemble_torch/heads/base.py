@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -39,6 +40,31 @@ class Backprop(ABC):
         """Adds scale · Σ slope · ∂output/∂weight to each weight's gradient."""
 
 
+@dataclass
+class Traits:
+    """What the library needs to know about its built-in heads. A user's head can ignore it."""
+
+    context: int = 0
+    """How many of the features, at the end of a row, are a context."""
+    arm_names: list[Any] | None = None
+    has_prior: bool = False
+    """Whether the user gave a prior, in their own units."""
+    has_intercept: bool = False
+    """Whether the last column of `last_hidden` is a constant."""
+    layouts: Sequence[Layout] = ()
+    """Those of x and of any context, where a user's module takes them."""
+    channels: Sequence[Tensor] = ()
+    """The encoded columns of each channel of an image."""
+    is_users_network: bool = False
+    """Its `last_hidden` may then be very wide, or have no `per_arm` weights above it."""
+    keeps_initialisation: bool = False
+    """Whether its networks must start exactly as they were built."""
+    untrained: tuple[str, ...] = ()
+    """The weights that no gradient reaches."""
+    pretrained: tuple[str, ...] = ()
+    """The weights that steps at the usual rate would spoil."""
+
+
 class Head(Stateful, Described, ABC):
     """A model class for the members. A new one needs `priors` and `forward`.
 
@@ -63,22 +89,11 @@ class Head(Stateful, Described, ABC):
     """The weights whose anchor is their prior's mean, and not a draw from it."""
 
     _saved = {}
-    transient: ClassVar[tuple[str, ...]] = ("_has_prior", "_has_intercept", "_arm_names")
-    transient += ("_context", "_layouts", "_channels")
-    transient += ("_is_users_network", "_untrained", "_pretrained")
-    _has_prior = False  # Whether the user gave a prior, in their own units.
-    _has_intercept = False  # Whether the last column of `last_hidden` is a constant.
-    _arm_names: list[Any] | None = None
-    _context = 0
-    _layouts: Sequence[Layout] = ()  # Of x and any context, where a user's module takes them.
-    _channels: Sequence[Tensor] = ()  # The encoded columns of each channel of an image.
-    _is_users_network = False  # Its `last_hidden` may then be very wide, or have no `per_arm`.
-    _untrained: tuple[str, ...] = ()  # The weights that no gradient reaches.
-    _pretrained: tuple[str, ...] = ()  # Those that steps at the usual rate would spoil.
+    transient: ClassVar[tuple[str, ...]] = ("traits",)
 
     def __init__(self, features: int, arms: Arms = None, context: int = 0) -> None:
-        own, self.arms, self._arm_names, self._context = _checks.shape(features, arms, context)
-        self.features = own + self._context
+        own, self.arms, names, context = _checks.shape(features, arms, context)
+        self.features, self.traits = own + context, Traits(context, names)
         self.input_shape: tuple[int, ...] = (self.features,)
 
     @property
@@ -98,7 +113,8 @@ class Head(Stateful, Described, ABC):
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
         """(runs, members, rows, outputs) from (runs, rows, width) embedded rows."""
 
-    def _default_solver(self, user_units: bool) -> str:
+    def default_solver(self) -> str:
+        """Returns the name of the solver that suits it when the model finds its own settings."""
         return "closed-form" if self.linear else "adam"
 
     def encode(self, x: Tensor) -> Tensor:
@@ -123,27 +139,27 @@ class Head(Stateful, Described, ABC):
         """
         return None
 
-    def _builds(self, runs: int, networks: int, random: Stream) -> Weights:
+    def draw_builds(self, runs: int, networks: int, random: Stream) -> Weights:
         """(runs, networks, ...): a module's buffers, and the weights that it draws for itself."""
         return {}
 
-    def _training(self) -> AbstractContextManager[None]:
+    def training_mode(self) -> AbstractContextManager[None]:
         """What a gradient step's forward pass runs in."""
         return nullcontext()
 
-    def _real_columns(self) -> Tensor | None:
+    def real_columns(self) -> Tensor | None:
         """Which encoded columns are not integers, which stay exactly as they are. None is all."""
-        is_real = np.concatenate([[True], *(layout.is_real for layout in self._layouts)])[1:]
+        is_real = np.concatenate([[True], *(layout.is_real for layout in self.traits.layouts)])[1:]
         return None if is_real.all() else torch.from_numpy(is_real)
 
-    def _any_row(self, runs: int, device: torch.device) -> Tensor:
+    def example_row(self, runs: int, device: torch.device) -> Tensor:
         """(runs, 1, features) for finding shapes. A module may refuse zeros, not its example."""
-        parts = [layout.flatten(layout.name, layout.example) for layout in self._layouts]
+        parts = [layout.flatten(layout.name, layout.example) for layout in self.traits.layouts]
         row = torch.cat(parts) if parts else torch.zeros(self.features, dtype=torch.float64)
         return row.to(device).repeat(runs, 1, 1)
 
     def _use_layouts(self, layouts: Sequence[Layout]) -> None:
-        self._layouts, self.input_shape = layouts, layouts[0].shape
+        self.traits.layouts, self.input_shape = layouts, layouts[0].shape
 
 
 def played(outputs: Tensor, arm: Tensor) -> Tensor:

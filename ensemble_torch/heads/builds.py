@@ -1,19 +1,19 @@
-"""Builds a user's module, finds out what it is made of, and refuses one that cannot serve."""
+"""Tries out a user's module, to find what it is made of and to refuse one that cannot serve."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.spectral_norm import SpectralNorm
 
 from ensemble_torch import _kinds
+from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads.base import Weights
 from ensemble_torch.heads.layout import Layout
 from ensemble_torch.heads.user_module import Factory, UserModule
 from ensemble_torch.nn import building
-from ensemble_torch.nn.calls import dense_buffers
 from ensemble_torch.nn.global_random import other_states, torch_states
+from ensemble_torch.nn.prior import initial_law
 
 
 def layouts_of(features: Any, example: Any, context: Any) -> list[Layout]:
@@ -37,18 +37,14 @@ def trial_rows(layouts: list[Layout], centred: bool) -> Tensor:
 
 
 def build(factory: Factory, layouts: list[Layout]) -> nn.Module:
-    """A new module in evaluation mode, with the weights of any lazy layers."""
+    """Returns a new module in evaluation mode, which has been called once if it has lazy layers."""
     if isinstance(factory, str) and ":" in factory:
         factory = _kinds.find("factory", factory, {})
     module = building.build(factory, ', or its name as "file.py:name"').eval()
     if is_lazy(module):
         UserModule(nn.Identity(), layouts, set()).try_rows(trial_rows(layouts, False), module)
-    for layer in module.modules():
-        # Unlike the parametrisation, the older spectral norm starts from random vectors.
-        for hook in layer._forward_pre_hooks.values():
-            for _ in range(building.POWER_ITERATIONS * isinstance(hook, SpectralNorm)):
-                hook.compute_weight(layer, do_power_iteration=True)  # type: ignore[attr-defined]
-    return module
+    building.settle(module)
+    return module.eval()
 
 
 def is_lazy(module: nn.Module) -> bool:
@@ -59,15 +55,10 @@ def trainable(module: nn.Module) -> Weights:
     return {name: p.detach() for name, p in module.named_parameters() if p.requires_grad}
 
 
-def own_tensors(module: nn.Module) -> Weights:
-    """What each member has its own of: the trained weights, and the buffers."""
-    return trainable(module) | dense_buffers(module)
-
-
-def common_names(one: nn.Module, other: nn.Module) -> set[str]:
-    """Of the tensors in which two builds agree."""
-    first, second = (dict(m.named_parameters()) | dense_buffers(m) for m in (one, other))
-    return {name for name, tensor in first.items() if torch.equal(tensor, second[name])}
+def prior_of(builds: Tensor) -> Gaussian:
+    """Returns the Gaussian prior of a weight with these (builds, *shape) initial values."""
+    mean, std = initial_law(builds)
+    return Gaussian(mean.double().cpu(), std)
 
 
 def require_repeatable(module: UserModule, rows: Tensor) -> Tensor:

@@ -41,23 +41,24 @@ class LinearHead(Head):
     ) -> None:
         super().__init__(features, arms, context)
         self.bias = arms is not None if bias is None else _checks.flag("bias", bias)
-        self._has_intercept = self.bias
-        self._has_prior = prior_mean is not None or prior_cov is not None
+        self.traits.has_intercept = self.bias
+        self.traits.has_prior = prior_mean is not None or prior_cov is not None
         if not (self.features or self.bias):
             raise ValueError("a head with no features needs its bias")
-        self.prior = _parse_prior(prior_mean, prior_cov, self._slopes, self.bias)
+        self.prior = _parse_prior(prior_mean, prior_cov, self.slopes, self.bias)
 
     @property
-    def _slopes(self) -> int:
-        return self.features + (self.features - self._context) * self._context
+    def slopes(self) -> int:
+        """The number of an arm's weights, without the intercept."""
+        return self.features + (self.features - self.traits.context) * self.traits.context
 
     def setup(
         self, runs: int, members: int, random: Stream, dtype: torch.dtype, user_units: bool
     ) -> None:
         if user_units:
             return
-        self.bias = self._has_intercept = True
-        self.prior = unit_prior(self._slopes)
+        self.bias = self.traits.has_intercept = True
+        self.prior = unit_prior(self.slopes)
 
     def priors(self) -> dict[str, Gaussian]:
         prior = self.prior
@@ -65,7 +66,7 @@ class LinearHead(Head):
         return {"weight": Gaussian(mean, prior.std, prior.correlation_root)}
 
     def embed(self, x: Tensor) -> Tensor:
-        x = with_products(x, self._context) if self._context else x
+        x = with_products(x, self.traits.context) if self.traits.context else x
         return append_one(x) if self.bias else x
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:

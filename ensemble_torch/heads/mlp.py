@@ -44,8 +44,8 @@ class MLPHead(Head):
         context: int = 0,
     ) -> None:
         super().__init__(features, arms, context)
-        self.bias = self._has_intercept = True if bias is None else _checks.flag("bias", bias)
-        self._has_prior = prior_mean is not None or prior_cov is not None
+        self.bias = self.traits.has_intercept = True if bias is None else _checks.flag("bias", bias)
+        self.traits.has_prior = prior_mean is not None or prior_cov is not None
         if isinstance(hidden, str) or not isinstance(hidden, Sequence):
             raise ValueError(f"hidden must be a list of layer widths, such as [64], not {hidden!r}")
         self.hidden = tuple(_checks.whole("a hidden width", width) for width in hidden)
@@ -66,8 +66,8 @@ class MLPHead(Head):
     ) -> None:
         if self.linear:
             self.only_layer.setup(runs, members, random, dtype, user_units)
-        self.bias = self._has_intercept = self.bias or not user_units
-        self.output_std = 1.0 if user_units else OUTPUT_STD
+        self.bias, self.output_std = (self.bias, 1.0) if user_units else (True, OUTPUT_STD)
+        self.traits.has_intercept = self.bias
 
     def priors(self) -> dict[str, Gaussian]:
         if self.linear:
@@ -125,8 +125,8 @@ class MLPHead(Head):
             output += like(weights[f"bias{layer}"], below).reshape(output.shape[0], -1, 1)
         return output
 
-    def _default_solver(self, user_units: bool) -> str:
-        return "adam" if user_units or type(self).forward is not MLPHead.forward else "last-layer"
+    def default_solver(self) -> str:
+        return "last-layer" if type(self).forward is MLPHead.forward else "adam"
 
     def backprop(self, weights: Weights, gradient: Weights, rows: int) -> Backprop | None:
         if self.linear or type(self).forward is not MLPHead.forward:

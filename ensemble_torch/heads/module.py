@@ -1,5 +1,6 @@
 """A head from the user's own torch module."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,11 +13,9 @@ from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads import builds
 from ensemble_torch.heads.base import OUTPUT_STD, Arms, Head, Weights
 from ensemble_torch.heads.user_module import Factory, UserModule
+from ensemble_torch.nn.building import FEWEST_BUILDS, Builds, build_many
 from ensemble_torch.nn.global_random import seeded
-from ensemble_torch.nn.prior import own_size
 from ensemble_torch.streams import Stream
-
-_BUILDS = 8  # From which the prior is measured.
 
 
 class ModuleHead(Head):
@@ -31,8 +30,7 @@ class ModuleHead(Head):
     """
 
     _saved = {"module": "module"}
-    transient = ("factory", "last_linear", "drawn", "buffer_names")
-    _is_users_network = True
+    transient = ("factory", "last_linear")
 
     @_modes.on_the_cpu()
     def __init__(
@@ -48,13 +46,13 @@ class ModuleHead(Head):
         layouts = builds.layouts_of(features, example, context)
         super().__init__(layouts[0].size, arms, sum(layout.size for layout in layouts[1:]))
         self._use_layouts(layouts)
+        self.traits.is_users_network = self.traits.keeps_initialisation = True
         self.factory, self.standardize = factory, _checks.flag("standardize", standardize)
         with seeded(0):  # If the factory starts CUDA, only later builds can be seeded.
-            other = builds.build(factory, layouts)
-        with seeded(1):
-            trial, first = builds.trial_rows(layouts, standardize), builds.build(factory, layouts)
-            common, own = builds.common_names(first, other), builds.own_tensors(first)
-            self.module = UserModule(first, layouts, given=common - own.keys())
+            builds.build(factory, layouts)
+            first, draws, common = self._build(range(1, 1 + FEWEST_BUILDS))
+            trial, weights = builds.trial_rows(layouts, standardize), builds.trainable(first)
+            self.module = UserModule(first, layouts, given=common - draws.keys())
             if (width := builds.require_repeatable(self.module, trial).shape[1]) != self.outputs:
                 raise ValueError(
                     f"with arms={arms} the module must give {self.outputs} outputs for each "
@@ -63,32 +61,23 @@ class ModuleHead(Head):
             builds.require_trainable(self.module, trial)
             if standardize:
                 builds.require_finite_at_the_centre(self.module)
-                self._channels = builds.image_channels(self.module, trial)
+                self.traits.channels = builds.image_channels(self.module, trial)
             self.last_linear, self.per_arm = builds.last_linear(self.module, trial)
-            weights = builds.trainable(first)
-            self.centred = tuple(name for name in weights if name in common)
-            draws = self._build(_BUILDS, [name for name in weights if name not in common])
-        if not draws:
+        if common >= weights.keys():
             raise ValueError(
                 "the factory returns the same weights every time, which leaves no prior to draw "
                 "members from; build a new module in it, or use BackboneHead for a trained one"
             )
-        self.prior = {
-            name: _prior_like(draws[name].double()) if name in draws else prior_around(weight)
-            for name, weight in weights.items()
-        }
+        self.prior = {name: builds.prior_of(draws[name]) for name in weights}
+        self.centred = tuple(name for name in weights if name in common)
+        # Otherwise they are constants, such as a norm's gains.
         if any(weights[name].min() < weights[name].max() for name in self.centred):
-            self._pretrained = self.centred  # Otherwise they are constants, such as a norm's gains.
-        self.buffer_names = [name for name in own if name not in weights]
-        self.drawn = [name for name in own if name not in common and name not in self.per_arm]
-        self._has_intercept = len(self.per_arm) == 2
+            self.traits.pretrained = self.centred
+        self.traits.has_intercept = len(self.per_arm) == 2
         if self.per_arm:
-            stacked = {
-                n: draws.get(n, w.expand(_BUILDS, *w.shape)).to(w) for n, w in weights.items()
-            }
             with torch.no_grad():
-                rows = trial[None].to(next(iter(weights.values())).device)
-                hidden = self.last_hidden({n: w[None] for n, w in stacked.items()}, rows)
+                stacked = {name: draws[name][None] for name in weights}
+                hidden = self.last_hidden(stacked, trial[None].to(draws[self.per_arm[0]].device))
             self.hidden_norm = float(hidden.square().sum(3).mean().sqrt())
 
     def setup(
@@ -118,45 +107,25 @@ class ModuleHead(Head):
         if not self.per_arm:
             return both
         hidden = both[..., : weights[self.per_arm[0]].shape[3]]
-        return append_one(hidden) if self._has_intercept else hidden
+        return append_one(hidden) if self.traits.has_intercept else hidden
 
-    def _default_solver(self, user_units: bool) -> str:
-        is_plain = type(self).forward is ModuleHead.forward
-        return "last-layer" if is_plain and not user_units else "adam"
+    def default_solver(self) -> str:
+        return "last-layer" if type(self).forward is ModuleHead.forward else "adam"
 
-    def _builds(self, runs: int, networks: int, random: Stream) -> Weights:
-        with seeded(int(random.numpy.integers(2**32))):
-            drawn = self._build(runs * networks, self.drawn)
-        tensors = self.module.tensors
-        common = {
-            name: tensors[name].expand(runs, networks, *tensors[name].shape)
-            for name in self.buffer_names
-        }
-        return common | {
-            name: draw.unflatten(0, (runs, networks)).to(tensors[name])
-            for name, draw in drawn.items()
+    def draw_builds(self, runs: int, networks: int, random: Stream) -> Weights:
+        seeds = random.numpy.integers(2**32, size=runs * networks).tolist()
+        tensors, from_prior = self.module.tensors, {*self.per_arm, *self.centred}
+        return {
+            name: draws.unflatten(0, (runs, networks)).to(tensors[name])
+            for name, draws in self._build(seeds).tensors.items()
+            if name not in from_prior
         }
 
-    def _training(self) -> AbstractContextManager[None]:
+    def training_mode(self) -> AbstractContextManager[None]:
         return self.module.training()
 
-    def _build(self, count: int, names: list[str]) -> Weights:
-        """(count, ...): these tensors of new builds, only one of which is ever in memory."""
-        each = (builds.build(self.factory, self.module.layouts) for _ in range(count * bool(names)))
-        kept = [[own[name].cpu() for name in names] for own in map(builds.own_tensors, each)]
-        return dict(zip(names, map(torch.stack, zip(*kept, strict=True)), strict=True))
-
-
-def prior_around(weight: Tensor) -> Gaussian:
-    """For a weight that starts at given values."""
-    return Gaussian(weight.double().cpu(), own_size(weight))
-
-
-def _prior_like(draws: Tensor) -> Gaussian:
-    """One mean and one deviation for all the entries of a weight's (builds, *shape) draws."""
-    # A mean inside the spread is sampling noise, which would favour some arms for good.
-    mean = float(draws.mean()) if draws.mean().abs() > draws.std() else 0.0
-    return Gaussian(torch.full_like(draws[0], mean), float((draws - mean).square().mean().sqrt()))
+    def _build(self, seeds: Sequence[int]) -> Builds:
+        return build_many(lambda: builds.build(self.factory, list(self.traits.layouts)), seeds)
 
 
 def _for_outputs(prior: Gaussian, outputs: int) -> Gaussian:

@@ -43,7 +43,7 @@ class PriorNetworkHead(Wrapper):
         super().setup(runs, members, random, dtype, user_units)
         self.shared += _frozen(self.shared)
         self.centred += _frozen(self.centred) + self.inner.per_arm
-        self._untrained = _frozen(tuple(self.inner.priors()))
+        self.traits.untrained = _frozen(tuple(self.inner.priors()))
 
     def priors(self) -> dict[str, Gaussian]:
         # p's weights are stacked and saved like any others. No gradient reaches them, and they
@@ -60,8 +60,8 @@ class PriorNetworkHead(Wrapper):
         frozen = {name: weights[_PREFIX + name].detach() for name in trained}
         return self.inner.forward(trained, x).add(self.inner.forward(frozen, x), alpha=self.scale)
 
-    def _builds(self, runs: int, networks: int, random: Stream) -> Weights:
-        trained, frozen = (self.inner._builds(runs, networks, random) for _ in range(2))
+    def draw_builds(self, runs: int, networks: int, random: Stream) -> Weights:
+        trained, frozen = (self.inner.draw_builds(runs, networks, random) for _ in range(2))
         return trained | {_PREFIX + name: tensor for name, tensor in frozen.items()}
 
 

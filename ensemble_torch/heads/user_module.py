@@ -18,7 +18,7 @@ from ensemble_torch.nn.calls import Each, Inputs, dense_buffers
 from ensemble_torch.nn.global_random import seeded
 from ensemble_torch.nn.replica import Replica
 from ensemble_torch.nn.stack import Stack
-from ensemble_torch.storage.state import Stateful
+from ensemble_torch.storage.state import Stateful, replaced
 from ensemble_torch.streams import Stream
 
 Factory = Callable[[], nn.Module] | str
@@ -46,10 +46,8 @@ class UserModule(Stateful):
         self._can_stack: dict[str | None, dict[Any, bool]] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "UserModule":
-        twin = copy.copy(self)
-        twin.module, twin.random = _twin(self.module), copy.deepcopy(self.random, memo)
-        twin._can_stack = copy.deepcopy(self._can_stack)
-        return twin
+        random, known = copy.deepcopy((self.random, self._can_stack), memo)
+        return replaced(self, module=_twin(self.module), random=random, _can_stack=known)
 
     @property
     def tensors(self) -> Weights:
@@ -149,8 +147,7 @@ class UserModule(Stateful):
             _train(module, has_statistics=rows > 1)
         if tap is not None:
             module, stacked = _Tapped(module, tap), [f"module.{name}" for name in stacked]
-        stack = Stack(module, stacked, [{}] * (runs * members))
-        stack._can_stack = self._can_stack.setdefault(tap, {})
+        stack = Stack(module, stacked, [{}] * (runs * members), self._can_stack.setdefault(tap, {}))
         x = x[0] if runs == 1 else x.repeat_interleave(members, 0)
         inputs = self._arguments(self.module, x, first.dtype)
         args, kwargs = inputs if runs == 1 else tree_map(Each, inputs)

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,11 +23,9 @@ class Wrapper(Head):
     def __init__(self, inner: Head) -> None:
         self.inner = inner
         super().__init__(inner.features, inner.arms)
-        self._arm_names, self._context = inner._arm_names, inner._context
+        self.traits = replace(inner.traits, is_users_network=False)
         self.input_shape, self.standardize = inner.input_shape, inner.standardize
-        self.per_arm, self._has_prior = inner.per_arm, inner._has_prior
-        self._layouts, self._pretrained = inner._layouts, inner._pretrained
-        self._channels = inner._channels
+        self.per_arm = inner.per_arm
 
     @property
     def arms(self) -> int | None:
@@ -41,7 +40,7 @@ class Wrapper(Head):
     ) -> None:
         self.inner.setup(runs, members, random, dtype, user_units)
         self.shared, self.centred = self.inner.shared, self.inner.centred
-        self._has_intercept = self.inner._has_intercept
+        self.traits.has_intercept = self.inner.traits.has_intercept
 
     def priors(self) -> dict[str, Gaussian]:
         return self.inner.priors()
@@ -52,14 +51,14 @@ class Wrapper(Head):
     def embed(self, x: Tensor) -> Tensor:
         return self.inner.embed(x)
 
-    def _builds(self, runs: int, networks: int, random: Stream) -> Weights:
-        return self.inner._builds(runs, networks, random)
+    def draw_builds(self, runs: int, networks: int, random: Stream) -> Weights:
+        return self.inner.draw_builds(runs, networks, random)
 
-    def _training(self) -> AbstractContextManager[None]:
-        return self.inner._training()
+    def training_mode(self) -> AbstractContextManager[None]:
+        return self.inner.training_mode()
 
-    def _real_columns(self) -> Tensor | None:
-        return self.inner._real_columns()
+    def real_columns(self) -> Tensor | None:
+        return self.inner.real_columns()
 
 
 def build_inner(spec: _kinds.Spec, features: Any, arms: Arms, context: int = 0) -> Head:

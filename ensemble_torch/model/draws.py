@@ -107,7 +107,7 @@ class Randomness(Stateful):
         At a `prior_scale` of 0, all the networks have the same.
         """
         anchors, scale = {}, self.draws.prior_scale or 0.0
-        drawn = head._builds(self.runs, self.networks, self.anchor_stream)
+        drawn = head.draw_builds(self.runs, self.networks, self.anchor_stream)
         drawn = {name: own if scale else own[:, :1].expand_as(own) for name, own in drawn.items()}
         for name, given in head.priors().items():
             count = self.members if head.linear or name in head.per_arm else self.networks

@@ -20,7 +20,10 @@ _FLAT = 1e-12  # A curvature that is lost in rounding.
 class Likelihood(Stateful, ABC):
     """`std` is σ in the output's units: a number, (runs, 1) or (runs, outputs)."""
 
-    _saved = {"std": "std"}
+    _saved = {}
+    family: "Family | None" = None
+    """None for Gaussian rewards."""
+    gain, spread = 1.0, 1.0
     squared_error = False
     """Whether the term is (r + w − f)² / σ², which a linear head can minimise exactly."""
     bounds = (-math.inf, math.inf)
@@ -30,6 +33,11 @@ class Likelihood(Stateful, ABC):
 
     def __init__(self, std: Tensor | float) -> None:
         self.std = std
+        self.base: Tensor | float = 0.0
+
+    def apply(self, std: Tensor | float, base: Tensor | float) -> None:
+        """Takes on the noise and the base of new settings."""
+        self.std, self.base = std, base
 
     def std_of(self, arm: Tensor) -> Tensor | float:
         """σ for rows with these (runs, rows) arms: a number, or (runs, 1, rows)."""
@@ -54,6 +62,14 @@ class Likelihood(Stateful, ABC):
     def slope(self, output: Tensor, rows: Rows) -> Tensor:
         """The derivative of `loss` in `output`."""
         return derivatives(lambda at: self.loss(at, rows), output, 1)[0]
+
+    def misses(self, output: Tensor, reward: Tensor) -> Tensor:
+        """Returns how far (runs, rows) rewards lie above the forecasts."""
+        return reward.unsqueeze(1) - output
+
+    def linearised(self, output: Tensor, reward: Tensor, damping: float) -> tuple[Tensor, Tensor]:
+        """Returns the targets and the weights of a squared error that stands for this loss."""
+        raise NotImplementedError("a Gaussian's rows need no linearising")
 
 
 class SquaredError(Likelihood):
@@ -151,14 +167,12 @@ class Weighted(Likelihood):
     the anchor to explore before the first click. `spread` multiplies the weights' deviation.
     """
 
-    _saved = {"base": "base"}
+    family: Family
 
     def __init__(self, family: Family, gain: float, spread: float) -> None:
         super().__init__(1.0)
         self.family, self.gain, self.spread = family, gain, spread
         self.bounds, self.knows_mean = family.bounds, family.mean is not None
-        self.base: Tensor | float = 0.0
-        """A number, or (runs, 1, 1)."""
 
     def mean(self, output: Tensor) -> Tensor:
         parameter = self.base + self.gain * output

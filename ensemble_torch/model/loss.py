@@ -1,5 +1,7 @@
 """The one loss: perturbed targets, and an anchor to each member's own prior draw."""
 
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -8,15 +10,16 @@ from ensemble_torch.heads.base import Head, Weights, played
 from ensemble_torch.model.draws import Randomness
 from ensemble_torch.model.likelihoods import Likelihood
 from ensemble_torch.model.scaler import Scaler
+from ensemble_torch.model.settings import Settings
 from ensemble_torch.model.tuning.constants import Constants
-from ensemble_torch.storage.state import Stateful
+from ensemble_torch.storage.state import Stateful, replaced
 
 
 class Loss(Stateful):
     """Lₘ(θ) = Σ_s (r_s + w_sm − f_θ(x_s))² / σ² + (θ − θ₀ₘ)ᵀ Σ₀⁻¹ (θ − θ₀ₘ), for each member m.
 
     This is Lu and Van Roy (2017), section 3. With forgetting, a row's term is multiplied by
-    `retention` for each later row. `tuning` is None where the settings are given.
+    `retention` for each later row.
     """
 
     _saved = {"anchors": "anchors"}
@@ -29,10 +32,10 @@ class Loss(Stateful):
         randomness: Randomness,
         scaler: Scaler,
         retention: float,
-        tuning: Constants | None,
+        constants: Constants,
     ) -> None:
         self.head, self.likelihood, self.randomness = head, likelihood, randomness
-        self.scaler, self.retention, self.tuning = scaler, retention, tuning
+        self.scaler, self.retention, self.constants = scaler, retention, constants
         self.runs, self.members = randomness.runs, randomness.members
         self.dtype, self.device = scaler.dtype, randomness.device
         self.anchors, self.prior_draws = randomness.anchors(head, self.dtype)
@@ -44,11 +47,42 @@ class Loss(Stateful):
     def restored(self) -> None:
         self.priors = {n: p.to(self.device, self.dtype) for n, p in self.head.priors().items()}
 
+    def apply(self, settings: Settings) -> None:
+        """Takes on new scales and a new noise."""
+        self.scaler.apply(settings)
+        self.likelihood.apply(settings.noise_std, settings.base)
+
+    def under(self, settings: Settings) -> Self:
+        """Returns a copy with these settings, and leaves this loss as it is."""
+        other = replaced(self, scaler=replaced(self.scaler), likelihood=replaced(self.likelihood))
+        other.apply(settings)
+        return other
+
+    def of_networks(self) -> Self:
+        """Returns the loss of the networks under an exact last layer, with a noise of its own.
+
+        Each network has the perturbations of its first member, and starts nearer the prior's mean.
+        """
+        is_whole = (
+            self.head.traits.keeps_initialisation or self.randomness.draws.given_anchors is not None
+        )
+        share = 1.0 if is_whole else self.constants.network_start
+        anchors = {n: p.mean.lerp(self.prior_draws[n], share) for n, p in self.priors.items()}
+        own = {"anchors": anchors, "prior_draws": self.prior_draws | anchors}
+        return replaced(
+            self, members=self.randomness.networks, likelihood=replaced(self.likelihood), **own
+        )
+
     def add_arms(self, count: int) -> None:
+        """Appends arms to the head, and draws their anchors."""
         assert self.head.arms is not None
         self.head.arms += count
         anchors, self.prior_draws = self.randomness.anchors(self.head, self.dtype)
-        self.anchors = widen(self.anchors, anchors)
+        self.widen_anchors(anchors)
+
+    def widen_anchors(self, wider: Weights) -> None:
+        """Takes from these anchors those of the arms that the head has gained."""
+        self.anchors = widen(self.anchors, wider)
         self.restored()
 
     def __call__(self, weights: Weights, rows: Rows, seen: int) -> Tensor:

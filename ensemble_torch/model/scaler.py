@@ -1,4 +1,4 @@
-"""What lies between the user's inputs and rewards, and a head's."""
+"""Converts between the user's units and those of a head."""
 
 import math
 from typing import Any
@@ -6,98 +6,105 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ensemble_torch._arrays import cast, clamp, library, like
+from ensemble_torch._arrays import append_one, cast, clamp, library, like
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import Head
-from ensemble_torch.model.tuning.scales import Scales, for_questions, for_rows
+from ensemble_torch.model.settings import Settings
+from ensemble_torch.model.tuning.scales import Scales, for_rows
 from ensemble_torch.storage.state import Stateful
 
 
 class Scaler(Stateful):
-    """Changes no units. Inputs are (runs, rows, features), and rewards (runs, rows)."""
+    """Leaves inputs and rewards in the user's units.
+
+    Inputs are (runs, rows, features), and rewards are (runs, rows).
+    """
 
     _saved = {}
+    offset: Tensor | float = 0.0
+    size: Tensor | float = 1.0
+    """A reward is offset + size · output. Each is a number, or (runs, 1, 1)."""
+    initial: Scales | None = None
+    """The scales before any rows, if they are to follow the rows."""
 
     def __init__(self, head: Head, dtype: torch.dtype) -> None:
         self.head, self.dtype = head, dtype
-        self.has_integers = any(not layout.is_real.all() for layout in head._layouts)
-        self.input_dtype = dtype if head._real_columns() is None else torch.float64
+        self.input_dtype = dtype if head.real_columns() is None else torch.float64
         """An id needs all its digits."""
+        self.stored_dtype = self.input_dtype
+        """That of the rows in replay."""
+
+    def apply(self, settings: Settings) -> None:
+        """Takes on the settings' scales."""
+
+    def adjustable(self, inputs_too: bool) -> Tensor | bool:
+        """Marks the columns, of which the reward is the last, whose scales may change."""
+        return False
 
     def encode(self, x: Tensor) -> Tensor:
-        """The part of the way to the head that never changes."""
+        """Applies the head's fixed map of raw inputs, which comes before any scaling."""
         return self.head.encode(x)
 
     def embed(self, encoded: Tensor) -> Tensor:
-        """The rest of the way, for a question."""
+        """Returns the head's input for encoded rows that it is asked about."""
         return self.head.embed(cast(encoded, self.input_dtype))
 
     def embed_played(self, encoded: Tensor) -> Tensor:
-        """The rest of the way, for inputs as they are learned."""
+        """Returns the head's input for encoded rows that it learns, whose outliers are clipped."""
         return self.embed(encoded)
 
     def rows(self, encoded: Tensor, arm: Tensor, reward: Tensor, noise: Tensor) -> Rows:
+        """Returns new rows as a solver takes them."""
         return Rows(self.embed(encoded), arm, cast(reward, self.dtype), cast(noise, self.dtype))
 
     def stored_rows(self, table: Tensor, arm: Tensor, noise: Tensor) -> Rows:
-        """The rows whose `table` was kept."""
+        """Returns the rows that replay holds as a (runs, rows, inputs + 1) table."""
         return Rows(table[..., :-1], arm, cast(table[..., -1], self.dtype), cast(noise, self.dtype))
 
     def to_reward(self, output: Tensor) -> Tensor:
-        """Float64 rewards for (runs, members, rows) outputs."""
+        """Returns float64 rewards for (runs, members, rows) outputs."""
         return cast(output, torch.float64)
-
-    def unit(self) -> Tensor | float:
-        """The size of one unit of output, in rewards: a number, or (runs, 1)."""
-        return 1.0
 
 
 class FollowingScaler(Scaler):
-    """Applies `scales` to the encoded inputs and the reward. A refit replaces them.
+    """Standardises the encoded inputs and the reward, by scales that each refit replaces.
 
-    Rows are stored as they came, so they are always read in the scales of the moment. The rows of
-    some saved agents exist only embedded, and `fixed` then holds the scales that led to them.
+    Rows are stored as they came, so they are always read in the scales of the moment.
 
-    A row's outliers are clipped. A question's are not, unless they equal one of the `codes`, or lie
-    more than `reach` deviations away.
+    Agents from before format 3 may have kept their rows only after `embed`. They cannot open whole
+    without `fixed`, which holds the scales that led to those rows.
     """
 
-    _saved = {"scales": "scales", "fixed_scales": "fixed"}
+    _saved = {"fixed_scales": "fixed"}
+    offset: Tensor
+    size: Tensor
 
     def __init__(
         self, head: Head, dtype: torch.dtype, runs: int, device: torch.device, scales_rewards: bool
     ) -> None:
         super().__init__(head, dtype)
-        row = head.encode(head._any_row(runs, device))
-        zeros = row.new_zeros(runs, 1, row.shape[2] + 1)
-        self.scales = Scales(zeros - math.inf, zeros + math.inf, zeros, zeros + 1)
+        self.stored_dtype = torch.float64  # A timestamp needs all its digits.
+        self.scales_rewards, self.fixed = scales_rewards, ()
+        row = head.encode(head.example_row(runs, device))
         self.follows = torch.full_like(row, head.standardize, dtype=torch.bool)
         """The input columns that are scaled."""
-        if (is_real := head._real_columns()) is not None:
+        if (is_real := head.real_columns()) is not None:
             self.follows &= is_real.to(device)
-        self.scales.gain[..., :-1] = ~self.follows
-        self.scales_rewards, self.fixed = scales_rewards, ()
-        self.codes: tuple[Tensor, ...] = ()
-        self.reach: Tensor | float = math.inf
-        self.restored()
+        gain = append_one((~self.follows).double())
+        self.initial = Scales(gain - math.inf, gain + math.inf, torch.zeros_like(gain), gain)
 
-    def restored(self) -> None:
+    def apply(self, settings: Settings) -> None:
+        assert settings.scales and settings.questions
+        self.scales, self.codes = settings.scales, settings.codes
         self.of_rows = for_rows(self.scales)
         self.columns = Scales(*(part[..., :-1] for part in self.of_rows))
-        questions = for_questions(self.scales, self.reach)
-        self.of_questions = Scales(*(part[..., :-1] for part in questions))
+        self.of_questions = Scales(*(part[..., :-1] for part in settings.questions))
         self.offset, self.size = self.scales.centre[..., -1:], 1 / self.scales.gain[..., -1:]
 
-    def limit_questions(self, codes: tuple[Tensor, ...], reach: Tensor | float) -> None:
-        self.codes, self.reach = codes, reach
-        self.restored()
-
-    def follow(self, found: Scales, columns_too: bool) -> None:
-        """Takes on those of the scales that it may change."""
-        takes = torch.full_like(found.gain, self.scales_rewards, dtype=torch.bool)
-        takes[..., :-1] = columns_too and not self.fixed and self.follows
-        self.scales = Scales(*map(torch.where, [takes] * 4, found, self.scales))
-        self.restored()
+    def adjustable(self, inputs_too: bool) -> Tensor:
+        marks = torch.full_like(self.scales.gain, self.scales_rewards, dtype=torch.bool)
+        marks[..., :-1] = inputs_too and not self.fixed and self.follows
+        return marks
 
     def encode(self, x: Tensor) -> Tensor:
         encoded = super().encode(x)
@@ -125,9 +132,6 @@ class FollowingScaler(Scaler):
 
     def to_reward(self, output: Tensor) -> Tensor:
         return like(self.offset, output) + like(self.size, output) * output
-
-    def unit(self) -> Tensor:
-        return self.size[:, 0]
 
     def _embed_scaled(self, x: Tensor) -> Tensor:
         return x if self.fixed else self.head.embed(x)

@@ -1,12 +1,14 @@
-"""Builds members from a user's factory, and finds their prior."""
+"""Calls a user's factory several times, for an agent's networks or an `Ensemble`'s members."""
 
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ensemble_torch.nn.calls import dense_buffers
@@ -17,12 +19,24 @@ from ensemble_torch.nn.replica import (
     Replica,
     Tensors,
     holds_data,
+    hooks,
     is_record,
     own_attributes,
 )
 
-_FEWEST_BUILDS = 8  # To measure an initialisation's spread, however few the members are.
-POWER_ITERATIONS = 15  # As many as torch's spectral norm takes when it is built.
+FEWEST_BUILDS = 8  # To measure an initialisation's spread, however few the members are.
+_POWER_ITERATIONS = 15  # As many as torch's spectral norm takes when it is built.
+
+
+class Builds(NamedTuple):
+    """What several builds of one factory have drawn."""
+
+    module: nn.Module
+    """The first build."""
+    tensors: Tensors
+    """Each trained weight and each buffer, as (builds, *shape)."""
+    common: set[str]
+    """The names of the tensors, frozen ones included, in which all the builds agree."""
 
 
 class Members(NamedTuple):
@@ -35,7 +49,7 @@ class Members(NamedTuple):
 
 
 def build(factory: Any, other_forms: str = "") -> nn.Module:
-    """A new module. Call it under `seeded`."""
+    """Calls the factory, and checks that it gives a module. Call it under `seeded`."""
     wanted = (
         "a factory is a function of no arguments that returns a new torch.nn.Module, such as "
         f"lambda: nn.Linear(4, 2){other_forms}"
@@ -49,71 +63,90 @@ def build(factory: Any, other_forms: str = "") -> nn.Module:
     return module
 
 
+def build_many(factory: Callable[[], nn.Module], seeds: Sequence[int]) -> Builds:
+    """Builds a module from each seed. Only two of them are ever in memory whole."""
+    kept: list[Tensors] = []
+    varying: set[str] = set()
+    for seed in seeds:
+        with seeded(seed):
+            module = build(factory)
+        tensors = dict(module.named_parameters()) | dense_buffers(module)
+        if not kept:
+            first, firsts = module, tensors
+        if _structure(module) != _structure(first):
+            raise ValueError("the factory must return the same layers and shapes every time")
+        same = {n for n, own in tensors.items() if own is firsts[n] or own.equal(firsts[n])}
+        varying |= tensors.keys() - same
+        kept.append({n: (firsts if n in same else tensors)[n].detach() for n in own_names(module)})
+    stacked = {
+        name: torch.stack([own[name] for own in kept])
+        if name in varying
+        else tensor.expand(len(kept), *tensor.shape)
+        for name, tensor in kept[0].items()
+    }
+    return Builds(first, stacked, firsts.keys() - varying)
+
+
+def own_names(module: nn.Module) -> list[str]:
+    """Names what each member has its own of: the trained weights, and the buffers."""
+    trained = [name for name, weight in module.named_parameters() if weight.requires_grad]
+    return [*trained, *dense_buffers(module)]
+
+
 def build_members(
     factory: Callable[[], nn.Module], members: int, prior_std: float | None, seed: int
 ) -> Members:
-    """Each member is one build, with the weights at which its prior says that it starts.
+    """Makes each member from one build, with the weights at which its prior says that it starts.
 
     The factory's own modules are left as they were, since it may have used one of the user's.
     """
-    count = max(members, _FEWEST_BUILDS)
+    count, attributes, last_seeds = max(members, FEWEST_BUILDS), [], set()
     seeds = np.random.SeedSequence(seed, spawn_key=(0,)).generate_state(count + 1).tolist()
+
+    def noted() -> nn.Module:
+        attributes.append(_plain_data(module := build(factory)))
+        last_seeds.add(torch.initial_seed())
+        return module
+
     with seeded(0):  # If the factory starts CUDA, only later builds can be seeded.
         _require_usable(build(factory))
-    first, builds, attributes = _build_all(factory, seeds[1:])
-    draws = {name: torch.stack([own.pop(name) for own in builds]) for name in list(builds[0])}
-    trained = [name for name, weight in first.named_parameters() if weight.requires_grad]
-    with seeded(seeds[0]):
-        priors = find_priors(first, {name: draws.pop(name) for name in trained}, members, prior_std)
-        stacks = {name: draw[:members].clone() for name, draw in draws.items()}
-        stacks |= {name: prior.start for name, prior in priors.items()}
-        for member in range(members if prior_std else 0):
-            _settle(Replica(first, {n: s[member] for n, s in stacks.items()}, {}).module)
-    for name, weight in first.named_parameters():
-        values = stacks[name] if name in stacks else weight.detach().clone()
-        stacks[name] = nn.Parameter(values, weight.requires_grad)
-    for name, buffer in first.named_buffers():
-        stacks.setdefault(name, buffer.clone())
-    return Members(Replica(first, stacks, {}).module, attributes[:members], priors)
-
-
-def _build_all(
-    factory: Callable[[], nn.Module], seeds: list[int]
-) -> tuple[nn.Module, list[Tensors], list[Attributes]]:
-    """The first build, and what each has of its own. Only two are ever in memory whole."""
-    builds, attributes, redrawn = [], [], set()
-    for index, seed in enumerate(seeds):
-        with seeded(seed):
-            module = build(factory)
-            seeds_itself = torch.initial_seed() != seed
-        if not index:
-            first = module
-        if _structure(module) != _structure(first):
-            raise ValueError("the factory must return the same layers and shapes every time")
-        weights = dict(module.named_parameters())
-        frozen = {name for name, weight in weights.items() if not weight.requires_grad}
-        redrawn |= {n for n in frozen if not torch.equal(weights[n], first.get_parameter(n))}
-        tensors = weights | dense_buffers(module)
-        builds.append({n: tensor.detach() for n, tensor in tensors.items() if n not in frozen})
-        attributes.append(_plain_data(module))
-    if redrawn:
+    first, draws, common = build_many(noted, seeds[1:])
+    weights = dict(first.named_parameters())
+    if redrawn := weights.keys() - draws.keys() - common:
         _warn(
             f"the factory draws the frozen parameter {min(redrawn)!r} anew each time, but all "
             "members share the first draw; to give each its own, as in a prior network, make it a "
             "buffer, and to share it, build that layer outside the factory"
         )
-    if seeds_itself and _are_equal(builds[0], builds[1]):
+    if last_seeds.isdisjoint(seeds) and common >= draws.keys():
         _warn("the factory seeds torch, so all members have one anchor; give Ensemble the seed")
-    differing = [
+    with seeded(seeds[0]):
+        trained = {name: draws.pop(name) for name in weights if name in draws}
+        priors = find_priors(first, trained, members, prior_std)
+        stacks = {name: draw[:members].clone() for name, draw in draws.items()}
+        stacks |= {name: prior.start for name, prior in priors.items()}
+        for member in range(members if prior_std else 0):
+            settle(Replica(first, {n: s[member] for n, s in stacks.items()}, {}).module)
+    for name, weight in weights.items():
+        values = stacks[name] if name in stacks else weight.detach().clone()
+        stacks[name] = nn.Parameter(values, weight.requires_grad)
+    for name, buffer in first.named_buffers():
+        stacks.setdefault(name, buffer.clone())
+    return Members(Replica(first, stacks, {}).module, _differing(attributes)[:members], priors)
+
+
+def _differing(attributes: list[Attributes]) -> list[Attributes]:
+    """Leaves out those in which all the builds agree."""
+    keys = [
         key
         for key, value in attributes[0].items()
         if not all(_are_equal(value, own.get(key)) for own in attributes)
     ]
-    return first, builds, [{key: own.get(key) for key in differing} for own in attributes]
+    return [{key: own.get(key) for key in keys} for own in attributes]
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=6)  # The line that built the ensemble.
+    warnings.warn(message, stacklevel=5)  # The line that built the ensemble.
 
 
 def _require_usable(module: nn.Module) -> None:
@@ -165,9 +198,11 @@ def _leaves(nest: Any) -> list[Any]:
 
 
 @torch.no_grad()
-def _settle(module: nn.Module) -> None:
-    """Lets a parametrisation's buffers, such as a spectral norm's, catch up with new weights."""
-    for layer in module.train().modules():
+def settle(module: nn.Module) -> None:
+    """Lets a parametrisation's buffers, such as a spectral norm's, catch up with the weights."""
+    for layer, _ in itertools.product(module.train().modules(), range(_POWER_ITERATIONS)):
         if isinstance(layer, nn.utils.parametrize.ParametrizationList):
-            for _ in range(POWER_ITERATIONS):
-                layer()
+            layer()
+        for hook in hooks(layer):
+            if isinstance(hook, SpectralNorm):  # The older form, which starts from random vectors.
+                hook.compute_weight(layer, do_power_iteration=True)

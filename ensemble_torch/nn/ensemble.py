@@ -27,8 +27,10 @@ class Step(NamedTuple):
     data_loss: Tensor
     anchor_loss: Tensor
     outputs: Any
-    has_noise: bool
-    """False under an nll."""
+    noise_std: float | None
+    """None under an nll."""
+    prior_stds: list[float]
+    """Each trained weight's prior deviation."""
 
 
 class Ensemble(Stack):
@@ -66,7 +68,7 @@ class Ensemble(Stack):
         members, seed = _checks.whole("members", members), _checks.whole("seed", seed, 0)
         noise_std, prior_std = _optional("noise_std", noise_std), _optional("prior_std", prior_std)
         module, attributes, priors = build_members(factory, members, prior_std, seed)
-        super().__init__(module, priors, attributes)
+        super().__init__(module, priors, attributes, {})
         self._anchors = anchors.holder({name: prior.anchors for name, prior in priors.items()})
         device = next(iter(priors.values())).start.device
         spreads = torch.tensor([prior.std for prior in priors.values()], device=device)
@@ -81,7 +83,8 @@ class Ensemble(Stack):
         self._evidence = evidence.Evidence().to(device)
         self._size = sum(prior.start[0].numel() for prior in priors.values())
         """The number of trained parameters in one member."""
-        self._listeners: list[Callable[[Step], None]] = []
+        self.listeners: list[Callable[[Step], None]] = []
+        """Called after each call of `loss`."""
         self._replicas: Any = None
         """The process group, if DistributedDataParallel made the latest training call."""
 
@@ -94,6 +97,16 @@ class Ensemble(Stack):
     def prior_std(self) -> float | None:
         """The deviation of every weight's prior, if one was given."""
         return self._prior_std.number
+
+    @property
+    def given(self) -> dict[str, float | None]:
+        """The `noise_std` and the `prior_std` as given. None stands for one that it finds."""
+        return {"noise_std": self._noise_std.number, "prior_std": self.prior_std}
+
+    @property
+    def steps(self) -> int:
+        """The number of calls of `loss` in training mode."""
+        return int(self._evidence.steps)
 
     @property
     def anchors(self) -> Tensors:
@@ -152,17 +165,17 @@ class Ensemble(Stack):
         anchor_loss = anchor_term * (unit / rows)
         if self.training:
             self._weigh_evidence(batch, moved, rows, known_noise)
-        for listener in self._listeners:
-            listener(Step(data_loss.detach(), anchor_loss.detach(), outputs, nll is None))
+        for listener in self.listeners:
+            found = None if nll else self.noise_std, self._prior_stds()
+            listener(Step(data_loss.detach(), anchor_loss.detach(), outputs, *found))
         return data_loss + anchor_loss
 
     def extra_repr(self) -> str:
-        given = f"noise_std={self._noise_std.number}, prior_std={self.prior_std}"
-        return f"{super().extra_repr()}, {given}"
+        return ", ".join([super().extra_repr(), *(f"{n}={v}" for n, v in self.given.items())])
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy must not write into the original's charts, or wait for its replicas."""
-        return super().__getstate__() | {"_listeners": [], "_replicas": None}
+        return super().__getstate__() | {"listeners": [], "_replicas": None}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         given = {"_noise_std": self._noise_std, "_prior_std": self._prior_std}
@@ -225,10 +238,6 @@ class Ensemble(Stack):
         """Each trained weight's prior deviation at present."""
         prior_std, width = self.prior_std, self._evidence.estimates.prior_width
         return [prior_std or width * spread for spread in self._spreads.tolist()]
-
-    def _steps(self) -> int:
-        """The number of calls of `loss` in training mode."""
-        return int(self._evidence.steps)
 
     def _rescale_anchors(self) -> None:
         """Gives the anchors the width that the evidence asks for, once it is 1% from theirs."""

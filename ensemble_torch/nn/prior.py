@@ -54,15 +54,21 @@ def find_priors(
     }
 
 
-def own_size(weight: Tensor) -> float:
-    """The prior deviation of a weight that starts at given values: about their own size."""
-    return _root_mean_square(weight) or 1.0
+def initial_law(builds: Tensor) -> tuple[Tensor, float]:
+    """Returns the mean and the one deviation of a weight's initialisation.
+
+    A weight that starts at given values has a deviation of about their own size.
+    """
+    if _fixed(builds).all():
+        return builds[0], _root_mean_square(builds[0]) or 1.0
+    # A mean inside the spread is sampling noise, which would favour some outputs for good.
+    return builds.mean(0) * (not _is_centred(builds)), _spread(builds)
 
 
 def _as_built(builds: Tensor, members: int) -> Prior:
     """Each member starts at its own build, and is anchored there."""
-    std = own_size(builds[0]) if _fixed(builds).all() else _spread(builds)
-    return Prior(builds[:members].clone(), builds[:members].clone(), std, _is_centred(builds))
+    start = builds[:members].clone()
+    return Prior(start, start.clone(), initial_law(builds)[1], _is_centred(builds))
 
 
 def _widened(builds: Tensor, members: int, layers: int) -> Prior:
@@ -76,8 +82,7 @@ def _redrawn(builds: Tensor, members: int, prior_std: float) -> Prior:
     """Draws the anchors with this deviation, around the place where the factory puts the weight."""
     prior, fixed = _as_built(builds, members), _fixed(builds)
     anchors = prior_std * torch.randn_like(prior.anchors)
-    if not prior.is_centred:
-        anchors += builds.mean(0)
+    anchors += initial_law(builds)[0]
     if not fixed.all():  # Entries that were singled out, such as a padding row, stay.
         anchors = torch.where(fixed, builds[0], anchors)
     return prior._replace(

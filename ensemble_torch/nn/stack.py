@@ -24,11 +24,16 @@ class Stack(nn.Module):
     """
 
     def __init__(
-        self, module: nn.Module, stacked: Collection[str], attributes: list[Attributes]
+        self,
+        module: nn.Module,
+        stacked: Collection[str],
+        attributes: list[Attributes],
+        can_stack: dict[Any, bool],
     ) -> None:
         super().__init__()
         self.module, self.members, self._stacked = module, len(attributes), tuple(stacked)
-        self._can_stack: dict[tuple[bool, ...], bool] = {}
+        self._can_stack = can_stack
+        """For each set of modes that has been tried, whether the members can run together."""
         self._differing: dict[tuple[str, str], set[Any]] = {}
         """The shapes of the stacked tensors in each such attribute, which a user may reset."""
         self._keep_attributes(attributes)
@@ -160,12 +165,12 @@ class Stack(nn.Module):
         for full_name, new in buffers.items():
             path, _, name = full_name.rpartition(".")
             layer = self.module.get_submodule(path)
-            if name not in layer._buffers:
+            if name not in (held := layer._buffers):
                 layer.register_buffer(name, None, persistent=False)
-            if (old := layer._buffers[name]) is not None and old.shape == new.shape:
+            if (old := held[name]) is not None and old.shape == new.shape:
                 _overwrite(old, new.detach())
             else:
-                layer._buffers[name] = new.detach().clone()
+                held[name] = new.detach().clone()
 
 
 def _overwrite(buffer: Tensor, values: Tensor) -> None:

@@ -15,7 +15,6 @@ from ensemble_torch._arrays import Array, as_array
 from ensemble_torch.agents import Agent, ModelAgent
 from ensemble_torch.agents.arms import ArmsAgent
 from ensemble_torch.data import Task
-from ensemble_torch.model.likelihoods import Weighted
 from ensemble_torch.online import datasets, description, labels, saving
 from ensemble_torch.online.arms import Arms
 from ensemble_torch.online.chooser import Chooser
@@ -68,11 +67,11 @@ class OnlineAgent(state.Stateful):
     _saved = {
         "agent": "_agent",
         "exploration_floor": "exploration_floor",
-        "inputs": "_inputs",
-        "chooser": "_chooser",
+        "inputs": "input_parser",
+        "chooser": "chooser",
         "health": "_health",
     }
-    _open_to_users = True
+    open_to_users = True
     _builds_its_agent = False
     transient = ("listeners", "encoding", "_template", "_shape", "_built", "_lock")
 
@@ -105,8 +104,8 @@ class OnlineAgent(state.Stateful):
         self.encoding, self.exploration_floor = encoding, exploration_floor
         self.listeners: list[Callable[[Array, Array], None]] = []
         """Called with the actions and rewards of each update, after it."""
-        self._inputs = self._make_inputs(names)
-        self._chooser = Chooser(self._agent, draws, is_seeded=seed is not None)
+        self.input_parser = self._make_inputs(names)
+        self.chooser = Chooser(self._agent, draws, is_seeded=seed is not None)
         self._health = Health(self._agent)
         self._built = state.needs(self._agent)
 
@@ -138,9 +137,9 @@ class OnlineAgent(state.Stateful):
         """
         k = 1 if top_k is None else _checks.whole("top_k", top_k)
         seen = self._observe(x, context, mask, offsets, member, exploit, k)
-        chooser, arms = self._chooser, self._inputs.arms
-        self._inputs.keep_columns()
-        columns = self._inputs.columns or None
+        chooser, arms = self.chooser, self.input_parser.arms
+        self.input_parser.keep_columns()
+        columns = self.input_parser.columns or None
         each = isinstance(member, str)
         if not (seen.batched or top_k or exploit or each or keep_candidates):
             action, chance, member = chooser.choose_one(seen)
@@ -179,32 +178,34 @@ class OnlineAgent(state.Stateful):
         """
         if not isinstance(decision, Decision):
             raise ValueError("update takes the Decision that act returned; for other data, observe")
-        features, arms = self._agent.task.features, self._inputs.arms
-        if 0 in decision.x.shape[:-1] and not self._inputs.rewards(reward, (0,)).size:
+        features, arms = self._agent.task.features, self.input_parser.arms
+        if 0 in decision.x.shape[:-1] and not self.input_parser.rewards(reward, (0,)).size:
             return
         if decision.x.shape[-1] != features:
             raise ValueError(f"the decision has {decision.x.shape[-1]} features, not {features}")
-        decision = decision._in_order_of(self._inputs.columns)
+        decision = decision.in_order_of(self.input_parser.columns)
         x = decision.x
         if decision.top_k and x.ndim == 2:
             reward = labels.aligned("reward", reward, decision.arm)
-        rewards = self._inputs.rewards(reward, x.shape[:-1])
+        rewards = self.input_parser.rewards(reward, x.shape[:-1])
         actions = _checks.indices("action", decision.action, len(arms.rewards) if arms else 2**53)
         if decision.arm is not None and arms and arms.named(actions) not in (None, decision.arm):
             raise ValueError("the decision was made by an agent whose arms have other names")
-        played = _checks.array("x", x, self._inputs.limit).reshape(len(rewards), features)
+        played = _checks.array("x", x, self.input_parser.limit).reshape(len(rewards), features)
         self._learn(played, actions.ravel(), rewards, perturbations)
         if decision.columns:
-            self._inputs.columns = self._inputs.columns | decision.columns
+            self.input_parser.columns = self.input_parser.columns | decision.columns
 
     @exclusive
     def observe(
         self, x: Any, action: Any, reward: Any, perturbations: Any = None, *, context: Any = None
     ) -> None:
         """Learns from data that did not come from `act`, exactly as `update` would."""
-        log = self._inputs.logged(x, context, action, reward, self.encoding, prefer_names=False)
+        log = self.input_parser.logged(
+            x, context, action, reward, self.encoding, prefer_names=False
+        )
         self._learn(*log, perturbations)
-        self._inputs.keep_columns()
+        self.input_parser.keep_columns()
 
     @exclusive
     def fit(self, x: Any, actions: Any = None, rewards: Any = None, *, context: Any = None) -> Self:
@@ -215,11 +216,11 @@ class OnlineAgent(state.Stateful):
         """
         is_column = isinstance(actions, str)
         if actions is None and rewards is None and context is None:
-            batches = datasets.batches(x, bool(self._inputs.context))
+            batches = datasets.batches(x, bool(self.input_parser.context))
         else:
             x, actions, rewards = split_frame(x, actions, rewards)
             batches = [(x, context, actions, rewards)]
-        logs = [self._inputs.logged(*batch, self.encoding, is_column) for batch in batches]
+        logs = [self.input_parser.logged(*batch, self.encoding, is_column) for batch in batches]
         played, chosen, paid = map(np.concatenate, zip(*logs, strict=True))
         if not len(paid):
             return self
@@ -227,7 +228,7 @@ class OnlineAgent(state.Stateful):
         log = played, chosen, paid
         self._teach(self._rows(*log, None), converge=True)
         self._count(*log[1:])
-        self._inputs.keep_columns()
+        self.input_parser.keep_columns()
         return self
 
     @exclusive
@@ -243,13 +244,13 @@ class OnlineAgent(state.Stateful):
     ) -> Tensor:
         """(actions,): the exact law of the next `act` with these arguments, in float64."""
         seen = self._observe(x, context, mask, offsets, member, exploit)
-        law = self._chooser.law(seen, exploit)
-        return self._chooser.tensor(law if seen.batched else law[0])
+        law = self.chooser.law(seen, exploit)
+        return self.chooser.tensor(law if seen.batched else law[0])
 
     @exclusive
     def retire_arm(self, arm: Any) -> None:
         """Stops choosing an arm. It keeps its index, and late rewards for it are still learned."""
-        if (arms := self._inputs.arms) is None:
+        if (arms := self.input_parser.arms) is None:
             raise ValueError("this agent has no arms: leave a candidate out of x instead")
         arms.retired = sorted({*arms.retired, *arms.find("arm", arm).reshape(-1).tolist()})
 
@@ -263,8 +264,8 @@ class OnlineAgent(state.Stateful):
     @exclusive
     def diagnostics(self) -> dict[str, float]:
         """The counts of rewards learned, and the agent's figures, some on the latest decision."""
-        agent, chooser, arms = self._agent, self._chooser, self._inputs.arms
-        figures = agent._figures() if isinstance(agent, ModelAgent) else {}
+        agent, chooser, arms = self._agent, self.chooser, self.input_parser.arms
+        figures = agent.model_figures() if isinstance(agent, ModelAgent) else {}
         if chooser.latest is not None:
             chooser.show(chooser.latest[None])
             figures = agent.diagnostics(chooser.tensor(chooser.latest[None]))
@@ -280,7 +281,7 @@ class OnlineAgent(state.Stateful):
 
     @property
     def features(self) -> int:
-        return self._inputs.features
+        return self.input_parser.features
 
     @property
     def arms(self) -> int | None:
@@ -289,17 +290,17 @@ class OnlineAgent(state.Stateful):
 
     @property
     def arm_names(self) -> tuple[Any, ...] | None:
-        arms = self._inputs.arms
+        arms = self.input_parser.arms
         return tuple(arms.names) if arms and arms.names else None
 
     @property
     def exploration_floor(self) -> float:
-        return self._agent._exploration_floor
+        return self._agent.uniform_floor
 
     @exploration_floor.setter
     def exploration_floor(self, value: float) -> None:
         with self._lock:
-            self._agent._exploration_floor = _checks.number("exploration_floor", value, 0, 1)
+            self._agent.uniform_floor = _checks.number("exploration_floor", value, 0, 1)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(description.parts(self._agent))})"
@@ -332,7 +333,7 @@ class OnlineAgent(state.Stateful):
                 f"was built with features={features} and arms={arms}"
             )
         agent = copy.copy(self._template)
-        agent._exploration_floor, agent._own_task = self.exploration_floor, self._task(task.actions)
+        agent.uniform_floor, agent.own_task = self.exploration_floor, self._task(task.actions)
         return agent
 
     def _started_copy(self, task: Task, runs: int, streams: Streams) -> Agent:
@@ -344,10 +345,14 @@ class OnlineAgent(state.Stateful):
         head, rounds = None, False
         if isinstance(agent, ModelAgent):
             head = agent.model.head
-            is_scaled = agent.model.tuner and head._is_users_network and head.standardize
-            rounds = bool(head._layouts and head._layouts[0].is_real.all() and not is_scaled)
-            rounds &= agent.model.dtype is torch.float32 or not head._is_users_network
-            shape = shape if agent.task.context and not head._layouts else head.input_shape
+            is_scaled = (
+                agent.model.scaler.initial and head.traits.is_users_network and head.standardize
+            )
+            rounds = bool(
+                head.traits.layouts and head.traits.layouts[0].is_real.all() and not is_scaled
+            )
+            rounds &= agent.model.dtype is torch.float32 or not head.traits.is_users_network
+            shape = shape if agent.task.context and not head.traits.layouts else head.input_shape
             # Unless the agent rescales them, the squares of inputs and rewards must stay finite.
             limit = 1e15 if agent.model.user_units and agent.model.dtype.itemsize == 4 else limit
         encoded = self.encoding.arms if self.encoding else None
@@ -360,29 +365,29 @@ class OnlineAgent(state.Stateful):
         self, x: Any, context: Any, mask: Any, offsets: Any, member: Any, exploit: bool, k: int = 1
     ) -> Observation:
         if member is not None:
-            if exploit or not self._chooser.has_members:
+            if exploit or not self.chooser.has_members:
                 raise ValueError("member= needs an ensemble that plays one member, and no exploit")
             if isinstance(member, str):
                 _checks.choice("member", member, ["each"])
                 member = None
             else:
                 member = _checks.indices("member", member, cast(ModelAgent, self._agent).members)
-        if offsets is not None and not exploit and not self._agent._scores_are_values:
+        if offsets is not None and not exploit and not self._agent.scores_are_values:
             raise ValueError("this agent's scores are not values, so it takes no offsets")
-        seen = self._inputs.observation(x, context, self.encoding)
-        return self._inputs.restrict(seen, x, mask, offsets, member, k)
+        seen = self.input_parser.observation(x, context, self.encoding)
+        return self.input_parser.restrict(seen, x, mask, offsets, member, k)
 
     def _require_learnable(self, played: Array, rewards: Array) -> None:
         """A row that the user's code refuses must not reach replay, and fail every later update."""
         if not isinstance(agent := self._agent, ModelAgent):
             return
-        model, tensor = agent.model, self._chooser.tensor
-        if isinstance(model.likelihood, Weighted) and not model.likelihood.knows_mean:
-            losses = model.likelihood.family.nll(tensor(0 * rewards), tensor(rewards.copy()))
+        model, tensor = agent.model, self.chooser.tensor
+        if (family := model.likelihood.family) and not family.mean:
+            losses = family.nll(tensor(0 * rewards), tensor(rewards.copy()))
             if not losses.isfinite().all():
                 wrong = rewards[~as_array(losses.isfinite())][0]
                 raise ValueError(f"the likelihood is not finite for a reward of {wrong:g}")
-        if model.scaler.has_integers:
+        if not all(layout.is_real.all() for layout in model.head.traits.layouts):
             try:
                 model.outputs(tensor(played[None]))
             except (IndexError, RuntimeError) as error:
@@ -394,8 +399,8 @@ class OnlineAgent(state.Stateful):
         self._require_learnable(played, rewards)
         rows = self._rows(played, actions, rewards, perturbations)
         # Members that have seen fewer rows than the batch holds are too stale to be judged on it.
-        is_stale = len(rewards) > Health.interval and len(rewards) > self._chooser.rewards
-        evidence = self._chooser, self._inputs.arms, played, actions, rewards
+        is_stale = len(rewards) > Health.interval and len(rewards) > self.chooser.rewards
+        evidence = self.chooser, self.input_parser.arms, played, actions, rewards
         if not is_stale:
             self._health.examine(*evidence)
         self._teach(rows)
@@ -414,11 +419,11 @@ class OnlineAgent(state.Stateful):
         return played, actions, rewards
 
     def _teach(self, rows: tuple[Array, ...], converge: bool = False) -> None:
-        teach = self._agent.fit_batch if converge else self._agent.learn_batch
-        teach(*[self._chooser.tensor(part[None]) for part in rows])
+        teach = self._agent.shortcut("fit_batch" if converge else "learn_batch")
+        teach(*[self.chooser.tensor(part[None]) for part in rows])
 
     def _count(self, actions: Array, rewards: Array) -> None:
-        self._chooser.rewards += len(rewards)
+        self.chooser.rewards += len(rewards)
         self._health.note(rewards.tolist())
-        if self._inputs.arms:
-            self._inputs.arms.note(actions)
+        if self.input_parser.arms:
+            self.input_parser.arms.note(actions)

@@ -48,7 +48,7 @@ class Chooser(Stateful):
         """`rewards` at the latest decisions, and as it would be once those are all answered."""
         self.latest: Array | None = None
         """The x of the latest decision."""
-        self.has_members = type(agent).batch_samples is ES.batch_samples
+        self.has_members = agent.shortcut("batch_samples").__func__ is ES.batch_samples
         self.takes_arrays = type(agent) is ES and agent.model.takes_arrays
 
     def restored(self) -> None:
@@ -140,9 +140,7 @@ class Chooser(Stateful):
             with self._looking():
                 scores = agent.batch_estimates(self.tensor(x[None]), self.draws).unsqueeze(2)
         else:
-            scores = agent.batch_samples(self.handed(x), self.draws)
-            if seen.offsets is not None:
-                scores = agent._scores_as_rewards(torch.as_tensor(scores))
+            scores = agent.shortcut("batch_samples")(self.handed(x), self.draws)
         samples = as_array(scores)[0]
         if samples.ndim != 3 or samples.shape[2] != agent.task.actions:
             raise ValueError(f"the agent's scores must be (runs, {agent.task.actions})")
@@ -187,7 +185,7 @@ class Chooser(Stateful):
         return seen.chunks(max(1, _CHUNK // (self._actions(seen) * samples)))
 
     def _samples_and_epsilon(self, seen: Observation, exploit: bool) -> tuple[Array, float]:
-        return self.samples(seen, exploit), 0.0 if exploit else self.agent._total_exploration()
+        return self.samples(seen, exploit), 0.0 if exploit else self.agent.total_exploration()
 
     @contextmanager
     def _looking(self) -> Iterator[None]:

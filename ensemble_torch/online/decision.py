@@ -86,13 +86,13 @@ class Decision:
     @classmethod
     def from_json(cls, text: str | bytes) -> "Decision":
         try:
-            return cls._from_fields(json.loads(text))
+            return cls.from_fields(json.loads(text))
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"not a decision that can be read: {cause}") from error
 
     @classmethod
-    def _from_fields(cls, fields: dict[str, Any]) -> "Decision":
+    def from_fields(cls, fields: dict[str, Any]) -> "Decision":
         if _checks.whole("format_version", fields["format_version"]) > _VERSION:
             raise ValueError("its format is newer than this release; upgrade ensemble_torch")
         action, probability, x = (
@@ -125,7 +125,7 @@ class Decision:
                 others[name] = others[name].astype(kind)
         return cls._of(action.astype(np.int64), probability, x, **others)
 
-    def _in_order_of(self, columns: Columns) -> "Decision":
+    def in_order_of(self, columns: Columns) -> "Decision":
         """With its features in the order of these labels, where it has labels of its own."""
         if not self.columns or (wanted := self.columns | columns) == self.columns:
             return self

@@ -3,7 +3,6 @@
 from ensemble_torch.agents import ES, Agent, ModelAgent
 from ensemble_torch.heads import Head
 from ensemble_torch.heads.wrapper import Wrapper
-from ensemble_torch.model.likelihoods import Weighted
 from ensemble_torch.model.solvers.kinds import KINDS
 
 
@@ -15,17 +14,14 @@ def parts(agent: Agent) -> list[str]:
     model, names = agent.model, {cls: name for name, cls in KINDS.items()}
     settings: dict[str, object] = {"members": model.members, "networks": model.networks}
     settings |= {"solver": names.get(type(model.solver), type(model.solver).__name__)}
-    if optimizers := getattr(model.stepping, "optimizers", None):
+    if optimizers := getattr(model.solver.stepping, "optimizers", None):
         settings["optimizer"] = ", ".join(
             type(part).__name__ for part in optimizers.each[0].stateful
         )
-    if isinstance(model.likelihood, Weighted):
-        settings["likelihood"] = model.likelihood.family.name
-    else:
-        settings |= {
-            "likelihood": "gaussian",
-            "noise_std": "measured" if model.tuner else model.noise_std,
-        }
+    family = model.likelihood.family
+    settings["likelihood"] = family.name if family else "gaussian"
+    if not family:
+        settings["noise_std"] = model.noise_std if model.user_units else "measured"
     if agent.forgetting:
         settings["forgetting"] = agent.forgetting
     settings |= {"dtype": str(model.dtype).removeprefix("torch."), "device": str(model.device)}
@@ -33,9 +29,9 @@ def parts(agent: Agent) -> list[str]:
 
 
 def _head(head: Head) -> str:
-    found = [f"features={head.features - head._context}", f"arms={head.arms}"]
-    if head._context:
-        found.append(f"context={head._context}")
+    found = [f"features={head.features - head.traits.context}", f"arms={head.arms}"]
+    if head.traits.context:
+        found.append(f"context={head.traits.context}")
     if module := getattr(getattr(head, "module", None), "module", None):
         found.insert(0, type(module).__name__)
     found += [f"{n}={getattr(head, n)}" for n in ("hidden", "width", "trained") if hasattr(head, n)]

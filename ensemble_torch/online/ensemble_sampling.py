@@ -11,7 +11,7 @@ from ensemble_torch import _checks, _kinds
 from ensemble_torch._arrays import Array
 from ensemble_torch.agents import ES
 from ensemble_torch.gaussian import student_interval
-from ensemble_torch.heads import Head
+from ensemble_torch.heads import Head, Weights
 from ensemble_torch.model.draws import Law
 from ensemble_torch.model.model import Model
 from ensemble_torch.online.agent import OnlineAgent, exclusive
@@ -99,14 +99,16 @@ class EnsembleSampling(OnlineAgent):
             perturbation=perturbation,
         )
         options: dict[str, Any] = {"exploration_floor": exploration_floor, "encoding": encoding}
-        features, arms = head.features - head._context, head._arm_names or head.arms
-        super().__init__(agent, features, arms, seed, device, context=head._context, **options)
+        features, arms = head.features - head.traits.context, head.traits.arm_names or head.arms
+        super().__init__(
+            agent, features, arms, seed, device, context=head.traits.context, **options
+        )
         self._perturbations = np.empty(0, int), np.empty((0, self._agent.members))
 
     @exclusive
     def predict(self, x: Any = None, *, context: Any = None) -> Tensor:
         """(members, actions): every member's expected rewards. NaN pads a ragged batch."""
-        seen = self._inputs.observation(x, context, self.encoding)
+        seen = self.input_parser.observation(x, context, self.encoding)
         rewards = self._model.to_reward(self._outputs(seen)[None])[0]
         return rewards if seen.batched else rewards[0]
 
@@ -117,7 +119,7 @@ class EnsembleSampling(OnlineAgent):
         """(low, high), each (actions,): where the expected rewards lie with chance `level`."""
         if _checks.number("level", level, 0, 1) in (0, 1) or self._model.members < 2:
             raise ValueError("an interval needs a level between 0 and 1, and two members or more")
-        seen = self._inputs.observation(x, context, self.encoding)
+        seen = self.input_parser.observation(x, context, self.encoding)
         ends = torch.stack(student_interval(self._outputs(seen), level))  # Before any link.
         low, high = self._model.to_reward(ends[None])[0]
         return (low, high) if seen.batched else (low[0], high[0])
@@ -130,7 +132,7 @@ class EnsembleSampling(OnlineAgent):
     @exclusive
     def add_arm(self, name: Any = None) -> int:
         """Adds an arm that starts at the prior, and returns its index."""
-        arms, index = self._inputs.arms, self.arms or 0
+        arms, index = self.input_parser.arms, self.arms or 0
         encoded = (self.encoding.arms if self.encoding else None) or ()
         if name is None and index < len(encoded):
             name = encoded[index]
@@ -151,30 +153,42 @@ class EnsembleSampling(OnlineAgent):
     @exclusive
     def anchors(self) -> Tensor:
         """(members, size): a copy of each member's prior draw, laid out like `weights`."""
-        return self._model.loss.flatten(self._model.anchors)[0]
+        return self._flat(self._model.solver.current_anchors())
 
     @property
     @exclusive
     def weights(self) -> Tensor:
-        """(members, size): a copy of each member's weights; for a linear head, arm after arm."""
-        return self._model.loss.flatten(self._model.solver.weights)[0]
+        """(members, size): a copy of each member's weights; for a linear head, arm after arm.
+
+        Without `noise_std`, they are for standardised inputs and rewards. An exact last layer on a
+        network then has more weights than the head, so this raises ValueError: use `member`.
+        """
+        return self._flat(self._model.solver.weights)
 
     @property
     @exclusive
     def perturbations(self) -> Tensor:
         """(rows, members): those of the latest `update` or `observe`, in reward units."""
-        arms, noise = map(self._chooser.tensor, self._perturbations)
+        arms, noise = map(self.chooser.tensor, self._perturbations)
         return noise * self._model.noise_level(arms[None]).T
 
     @property
     def _model(self) -> Model:
         return self._agent.model
 
+    def _flat(self, weights: Weights) -> Tensor:
+        if not self._model.solver.weights_are_whole():
+            raise ValueError(
+                "this agent's last layer has weights beyond the head's own, so those alone are not "
+                "the model; agent.member(m) is all of one member, as a torch module"
+            )
+        return self._model.loss.flatten(weights)[0]
+
     def _outputs(self, seen: Observation) -> Tensor:
         """(batch, members, actions) in the head's own units, with NaN for padding."""
-        outputs = self._chooser.outputs(seen)
+        outputs = self.chooser.outputs(seen)
         outputs[np.isinf(outputs)] = np.nan
-        return self._chooser.tensor(outputs)
+        return self.chooser.tensor(outputs)
 
     def _rows(
         self, played: Array, actions: Array, rewards: Array, perturbations: Any
@@ -184,16 +198,16 @@ class EnsembleSampling(OnlineAgent):
         if perturbations is None:
             noise = model.randomness.noise(len(rewards), as_array=True)[0]
         elif model.user_units and model.likelihood.squared_error:
-            noise = self._inputs.perturbations(perturbations, len(rewards), model.members)
+            noise = self.input_parser.perturbations(perturbations, len(rewards), model.members)
             noise /= float(model.likelihood.std)
         else:
             raise ValueError("perturbations are in your units, so they need noise_std")
-        arms = actions if self._inputs.arms else np.zeros(len(rewards), int)
+        arms = actions if self.input_parser.arms else np.zeros(len(rewards), int)
         self._perturbations = arms, noise
         return played, arms, rewards, noise
 
     def _teach(self, rows: tuple[Array, ...], converge: bool = False) -> None:
-        model, chooser = self._agent.model, self._chooser
+        model, chooser = self._agent.model, self.chooser
         if not converge and chooser.suits_numpy(rows[0]):
             return model.learn(*[part[None] for part in rows])  # type: ignore[arg-type]
         (model.fit if converge else model.learn)(*[chooser.tensor(part[None]) for part in rows])

@@ -99,7 +99,7 @@ class Health(Stateful):
             if arms and model.likelihood.squared_error:
                 warn(self._check_untried(row, arms, noise))
             if self.is_between_windows:
-                warn(self.check_weights(bool(model.strayed())))
+                warn(self.check_weights(bool(model.solver.stepping.has_strayed())))
 
     def check(self, members: list[float], reward: float, noise_std: float) -> str | None:
         """Takes the members' predictions, and the noise that the model allows for.

@@ -42,7 +42,9 @@ class Inputs(Stateful):
         head: Head | None,
         rounds: bool,
     ) -> None:
-        self.layouts = dict(zip(("x", "context"), head._layouts if head else (), strict=False))
+        self.layouts = dict(
+            zip(("x", "context"), head.traits.layouts if head else (), strict=False)
+        )
         self.shape, self.features, self.context = shape, math.prod(shape), task.context
         self.arms, self.limit, self.rounds = arms, limit, rounds
         self.lowest, self.highest = max(bounds[0], -limit), min(bounds[1], limit)

@@ -1,6 +1,6 @@
 """Opens a saved agent."""
 
-import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +10,9 @@ from ensemble_torch import _checks, _kinds, _modes, agents
 from ensemble_torch.heads import Head
 from ensemble_torch.heads.kinds import build_head
 from ensemble_torch.model.draws import Law
-from ensemble_torch.online import saving
+from ensemble_torch.online import migrations, saving
 from ensemble_torch.online.agent import OnlineAgent
 from ensemble_torch.online.ensemble_sampling import EnsembleSampling
-from ensemble_torch.online.migrations import version_1, version_2, version_3
 from ensemble_torch.storage import files, state, trees
 
 
@@ -40,11 +39,7 @@ def load(
     place = _checks.device(device)
     header, tensors, version = files.read(path, "agent", saving.VERSION)
     saved = trees.decode(header.pop("state"), tensors)
-    header = version_1.header(header) if version == 1 else _with_arrays(header, tensors)
-    if version == 2:
-        header["sizes"] = version_2.sizes(saved)
-    if version <= 3:
-        header["settings"] = version_3.settings(header)
+    header = migrations.header(_with_arrays(header, tensors), saved, version)
     given = {"agent": agent, "head": head, "solver": solver, "perturbation": perturbation}
     given |= {"likelihood": likelihood, "optimizer": optimizer}
     for name, part in given.items():
@@ -57,20 +52,13 @@ def load(
         raise ValueError(f"{path} names code in its settings, which a saved agent never does")
     parts = {name: header[name] or part for name, part in given.items() if name in header}
     loaded = _build(header, parts, place)
-    if saving.shapes(loaded._agent) != header["shapes"]:
+    if saving.shapes(loaded.chooser.agent) != header["shapes"]:
         raise ValueError(f"{path} was saved with a head of another shape: {header['shapes']}")
-    if version == 3:
-        saved = version_3.migrate(saved)
-    elif version < 3:
-        fresh: Any = _build(header, parts, torch.device("cpu"))
-        saved = version_1.as_version_2(saved, fresh._model) if version == 1 else saved
-        saved = version_2.migrate(saved, fresh, version_1.FORMER_NAMES if version == 1 else {})
-        # These files do not say whose the seed was, but a fresh one had 128 bits.
-        saved["chooser"]["is_seeded"] = header["settings"]["seed"] < 2**64
-    state.restore(loaded, saved, place)
+    fresh = partial(_build, header, parts, torch.device("cpu"))
+    state.restore(loaded, migrations.state(saved, version, fresh, header), place)
     if seed is not None:
-        loaded._chooser.reseed(_checks.whole("seed", seed, 0))
-        loaded._chooser.is_seeded = True
+        loaded.chooser.reseed(_checks.whole("seed", seed, 0))
+        loaded.chooser.is_seeded = True
     return loaded
 
 
@@ -91,12 +79,10 @@ def _build(header: dict[str, Any], parts: dict[str, Any], device: torch.device) 
                 **settings, **parts
             )
         if sizes and isinstance(agent, agents.ModelAgent):
-            agent = copy.copy(agent)
-            agent.members, agent._networks = sizes["members"], sizes["networks"]
-            agent._may_add_members = False
+            agent = agent.with_sizes(**sizes)
         return OnlineAgent(agent, **header["online"], **options)
     built = EnsembleSampling(**settings | sizes, **parts, **options)
-    while built._model.head.per_arm and 0 < (built.arms or 0) < (header["shapes"]["arms"] or 0):
+    while parts["head"].per_arm and 0 < (built.arms or 0) < (header["shapes"]["arms"] or 0):
         built.add_arm()
     return built
 

@@ -25,9 +25,11 @@ class Member(nn.Module):
         self.function, self.scaler, self.likelihood = parts
         self.device, self.dtypes = model.device, {name: w.dtype for name, w in weights.items()}
         head: Any = self.scaler.head
-        self.layouts = head._layouts or [
+        self.layouts = head.traits.layouts or [
             Layout("x", torch.zeros(size))
-            for size in (head.features - head._context, head._context)[: 1 + bool(head._context)]
+            for size in (head.features - head.traits.context, head.traits.context)[
+                : 1 + bool(head.traits.context)
+            ]
         ]
         is_trained = model.loss.priors.keys() | {"last_layer"}
         for name, weight in weights.items():

@@ -12,7 +12,6 @@ from ensemble_torch.heads import Head
 from ensemble_torch.heads.kinds import KINDS as HEADS
 from ensemble_torch.heads.wrapper import Wrapper
 from ensemble_torch.model.solvers.kinds import KINDS as SOLVERS
-from ensemble_torch.solvers import Solver
 from ensemble_torch.storage import files, state, trees
 
 VERSION = 4
@@ -62,7 +61,7 @@ def settings_of(agent: agents.Agent) -> dict[str, Any]:
     """A started agent's arguments, with the defaults that it took."""
     settings = _kinds.settings_of(agent) | {"seed": agent.streams.seed}
     if isinstance(agent, agents.ModelAgent):
-        settings |= {"head": agent.model.head, "solver": agent._solver_setting()}
+        settings |= {"head": agent.model.head, "solver": agent.solver_setting()}
         settings["dtype"] = str(agent.model.dtype).removeprefix("torch.")
     return settings
 
@@ -89,7 +88,7 @@ def names_code(setting: Any) -> bool:
 
 def _describe(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
     """A setting as JSON. Arrays go into `tensors`, since a header's size is limited."""
-    if isinstance(value, Head | Solver):
+    if isinstance(value, _kinds.Described):
         value = _kind_and_settings(value)
     if isinstance(value, Mapping):
         return {name: _describe(item, f"{key}.{name}", tensors) for name, item in value.items()}
@@ -104,7 +103,7 @@ def _describe(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
     return value
 
 
-def _kind_and_settings(part: Head | Solver) -> dict[str, Any]:
+def _kind_and_settings(part: _kinds.Described) -> dict[str, Any]:
     """Defaults are written out, an inner head's too, so that a later release may change them."""
     kinds: dict[str, type] = {**HEADS, **SOLVERS}
     kind = next((name for name, cls in kinds.items() if type(part) is cls), None)
@@ -112,6 +111,6 @@ def _kind_and_settings(part: Head | Solver) -> dict[str, Any]:
         raise _UsersCode
     inner = {"head": part.inner} if isinstance(part, Wrapper) else {}
     settings = {"kind": kind, **_kinds.settings_of(part), **inner}
-    if isinstance(part, Head) and part._arm_names:  # The agent's state has the names.
-        settings["arms"] = len(part._arm_names)
+    if isinstance(part, Head) and part.traits.arm_names:  # The agent's state has the names.
+        settings["arms"] = len(part.traits.arm_names)
     return settings

@@ -7,12 +7,13 @@ import io
 import pickle
 from collections import deque
 from copy import copy
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+_Part = TypeVar("_Part")
 OWN = "own"
 """The field that holds the attributes which are saved automatically."""
 
@@ -26,7 +27,7 @@ class Stateful:
     """
 
     _saved: ClassVar[dict[str, str]]
-    _open_to_users: ClassVar[bool] = False  # Whether attributes that users add are saved too.
+    open_to_users: ClassVar[bool] = False  # Whether attributes that users add are saved too.
     transient: ClassVar[tuple[str, ...]] = ()
     """Attributes not to save automatically: constants, and views that `restored` makes again."""
 
@@ -52,6 +53,13 @@ REBUILT = ...
 
 Needs = dict[str, str | None]
 """What a new object must already have for a state to be restored into it, by attribute path."""
+
+
+def replaced(original: _Part, **changes: Any) -> _Part:
+    """Returns a shallow copy with these attributes changed, as `dataclasses.replace` does."""
+    other = object.__new__(type(original))
+    vars(other).update(vars(original), **changes)
+    return other
 
 
 def capture(root: Stateful, built: Needs | None = None) -> Fields:
@@ -199,7 +207,7 @@ def _transient(value: Stateful) -> set[str]:
 def _automatic(value: Stateful) -> list[str] | None:
     """The attributes to save under their own names; None for a class that lists its state."""
     is_built_in = type(value).__module__.startswith("ensemble_torch.")
-    if is_built_in and hasattr(value, "_saved") and not value._open_to_users:
+    if is_built_in and hasattr(value, "_saved") and not value.open_to_users:
         return None
     skipped = {"_arguments", *_transient(value), *_listed(value).values()}
     return [name for name in vars(value) if name not in skipped]

@@ -105,9 +105,9 @@ class TableEncoding:
         Columns are found by name, and other columns are passed over. A category that the fit
         did not see becomes all zeros, with a warning the first time.
         """
-        return self._encode(rows, warn=True)
+        return self.encode(rows, warn=True)
 
-    def _encode(self, rows: Any, warn: bool) -> NDArray[np.float64]:
+    def encode(self, rows: Any, warn: bool) -> NDArray[np.float64]:
         if not isinstance(rows, pd.DataFrame | Mapping | pd.Series):
             raise ValueError(f"expected a DataFrame or a dict, not {type(rows).__name__}")
         batched = isinstance(rows, pd.DataFrame)
@@ -120,7 +120,7 @@ class TableEncoding:
                 coder.warn_of_unseen(column)
         return x if batched else x[0]
 
-    def _unseen(self, frame: pd.DataFrame) -> list[str]:
+    def unseen_categories(self, frame: pd.DataFrame) -> list[str]:
         """A message for each column with unseen categories, whatever `transform` has reported."""
         return [
             coder.describe_unseen(texts)

@@ -23,4 +23,4 @@ def encode(encoding: TableEncoding, frame: pd.DataFrame) -> NDArray[np.float64]:
     advice = f"this table has {len(frame):,} rows of {encoding.features:,} features once encoded"
     check("features", encoding.features, MAX_FEATURES, advice)
     check("values (rows × features)", len(frame) * encoding.features, MAX_CELLS, advice)
-    return encoding._encode(frame, warn=False)
+    return encoding.encode(frame, warn=False)

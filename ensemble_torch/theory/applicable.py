@@ -106,7 +106,7 @@ def _is_exact(environment: Linear, agent: Agent, steps: int) -> bool:
         and (type(agent) is LinearTS or (draws.given_anchors is None and draws == Draws()))
         and type(likelihood) is KnownNoise
         and float(likelihood.std) == environment.noise_std
-        and agent._temperature in (None, 1)
+        and agent.fixed_temperature in (None, 1)
         and type(head) is LinearHead
         and not head.bias
         and torch.allclose(head.prior.mean, truth.mean, rtol=1e-9, atol=0)

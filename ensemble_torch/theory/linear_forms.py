@@ -42,7 +42,7 @@ class LinearForm(ABC):
 
 def linear_form(model: Model, random: Stream) -> LinearForm:
     if isinstance(model.solver, LastLayer):
-        return Readouts(model, model.solver.names)
+        return Readouts(model, model.solver.names, moves=True)
     # A head that claims to be linear is held to that claim, and not to its own forward pass.
     return Readouts(model, ("weight",)) if model.head.linear else Jacobian(model, random)
 
@@ -50,10 +50,9 @@ def linear_form(model: Model, random: Stream) -> LinearForm:
 class Readouts(LinearForm):
     """θ is the last layer's weights `names`, arm after arm. An arm's features fill its block."""
 
-    def __init__(self, model: Model, names: tuple[str, ...]) -> None:
+    def __init__(self, model: Model, names: tuple[str, ...], moves: bool = False) -> None:
         self.model, self.names, self.blocks = model, names, np.eye(model.head.outputs)
-        if isinstance(model.solver, LastLayer):
-            self.moves, self.networks = True, model.networks
+        self.moves, self.networks = moves, model.networks if moves else 1
         root = readout_prior(model.loss, names).root().cpu().numpy()
         self.cov = np.kron(self.blocks, root @ root.T)
 

@@ -52,7 +52,7 @@ class MismatchMonitor(Stateful):
         """
         environment = simulation.environment
         assert isinstance(environment, Linear)
-        law = simulation.agent.law(environment.x, self.random)
+        law = simulation.agent.shortcut("law")(environment.x, self.random)
         if law is None:
             return {}
         posterior = self.prior.given(self.pulls, self.totals, environment.noise_std)

@@ -102,7 +102,7 @@ def test_logistic_ts_draws_from_laplaces_approximation(rows, prior_scale):
     x = CONTEXTS[:rows] + 1
     clicks = np.random.default_rng(1).random(rows) < special.expit(x @ [1, -2, -1])
     agent = agents.LogisticTS(head={"prior_mean": mean, "prior_cov": cov})
-    thetas = draws(shown(agent, x, clicks, actions=3), np.eye(3), 2000)
+    thetas = special.logit(draws(shown(agent, x, clicks, actions=3), np.eye(3), 2000))
     mode, curvature = laplace_approximation(x, clicks, mean, cov)
 
     def largest_error(curvature):
@@ -201,7 +201,7 @@ def test_actions_are_drawn_from_the_law(kind):
     agent, x = simulation.agent, simulation.environment.x
     for _ in range(2):
         simulation.step()
-    agent._exploration_floor = 0.1
+    agent.uniform_floor = 0.1
     law = agent.law(x, agent.random)
     favourite = law.amax(1)
     hits = (agent.act(x) == law.argmax(1)).sum()

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from peek import head_anchors, head_weights
 from test_module_heads import fixed, normal, play
 from torch import nn
 from torch.nn.utils import parametrizations
@@ -436,7 +437,7 @@ def test_a_default_device_changes_nothing(name, tmp_path):
         )
         result = et.simulate(Classification(x, labels), agent, 5, 2)
         low, _ = agent.interval(x)
-        return agent.predict(x), agent.member(1)(x), agent.weights, low, result.regrets
+        return agent.predict(x), agent.member(1)(x), head_weights(agent), low, result.regrets
 
     expected = program()
     with torch.device("meta"):
@@ -458,7 +459,7 @@ def test_pretrained_weights_take_small_steps_unless_a_rate_is_given(solver):
     head = et.ModuleHead(lambda: nn.Sequential(trained, nn.Linear(8, 2)), 16, 2)
     agent = et.EnsembleSampling(head, solver=solver, seed=0)
     play(agent, 4)  # Adam's first step is as long as its rate.
-    moved = (agent.weights - agent.anchors)[:, :136].abs().max()
+    moved = (head_weights(agent) - head_anchors(agent))[:, :136].abs().max()
     assert moved == pytest.approx(0.02 if solver else 0.0004, rel=0.01)
 
 
@@ -489,12 +490,12 @@ class Packed(nn.Module):
 def test_a_module_sees_no_row_that_is_made_up_and_predicting_changes_nothing(kind, noise_std):
     row = torch.tensor([1, 2, 0]), torch.tensor(2)
     agent = et.EnsembleSampling(kind(Packed, example=row), 2, noise_std, seed=0)
-    before = agent.weights
+    before = head_weights(agent)
     decisions = [agent.act([[row], [row, row]]) for _ in range(3)]
-    assert torch.equal(agent.weights, before)
+    assert torch.equal(head_weights(agent), before)
     for decision in decisions:
         agent.update(decision, [0.0, 1.0])
-    assert not torch.equal(agent.weights, before)
+    assert not torch.equal(head_weights(agent), before)
 
 
 def test_a_list_of_lists_is_rows_and_a_number_may_be_a_row():

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from peek import head_anchors, head_weights
 from torch import nn
 
 import ensemble_torch as et
@@ -72,7 +73,7 @@ def test_goes_on_bit_for_bit_after_loading_and_leaves_global_state(name, tmp_pat
     agent.save(tmp_path / "agent")
     loaded = et.load(tmp_path / "agent", head=None if name == "prior network" else HEADS[name]())
     assert play(loaded, 5, seed=1) == play(agent, 5, seed=1)
-    assert torch.equal(loaded.weights, agent.weights)
+    assert torch.equal(head_weights(loaded), head_weights(agent))
     assert agent.predict(normal(16)).shape == (3, 3)
     assert torch.equal(torch.get_rng_state(), before)
 
@@ -104,6 +105,22 @@ def test_the_prior_is_the_modules_initialisation():
     first, gain = agent.anchors[:, :1920], agent.anchors[:, 1920:1960]
     assert first.std() * math.sqrt(3 * 48) == pytest.approx(1, abs=5 / math.sqrt(first.numel()))
     assert (gain == 1).all()
+
+
+@pytest.mark.parametrize("settings", [{}, {"solver": "adam"}, {"noise_std": 1.0}])
+def test_a_network_starts_as_it_was_built_and_has_the_prior_that_an_ensemble_finds(settings):
+    def factory():
+        module = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
+        nn.init.orthogonal_(module[0].weight)
+        nn.init.normal_(module[0].bias, std=0.01).detach()[:4] += 3  # As for a forget gate.
+        return module
+
+    head = et.ModuleHead(factory, 8)
+    start = et.EnsembleSampling(head, seed=0, **settings).member(1).state_dict()
+    torch.testing.assert_close(start["0/weight"] @ start["0/weight"].T, torch.eye(8))
+    assert start["0/bias"].tolist() == pytest.approx([3] * 4 + [0] * 4, abs=0.05)
+    stds = head.priors()["0.bias"].std, et.nn.Ensemble(factory)._prior_stds()[1]
+    assert stds == pytest.approx([0.01] * 2, rel=4 / math.sqrt(2 * 56))
 
 
 def test_members_start_as_far_apart_whatever_the_modules_scale():
@@ -216,9 +233,9 @@ def test_a_trained_backbone_starts_as_given_and_moves_as_one():
     backbone = fixed(convolution)
     given = nn.utils.parameters_to_vector(backbone.parameters()).detach()
     agent = et.EnsembleSampling(et.BackboneHead(backbone, IMAGE, 2, trained=True), 3, seed=0)
-    assert (agent.weights[:, : len(given)] == given).all()
+    assert (head_weights(agent)[:, : len(given)] == given).all()
     play(agent, 5)
-    shared = agent.weights[:, : len(given)]
+    shared = head_weights(agent)[:, : len(given)]
     assert (shared == shared[0]).all() and (shared[0] != given).any()
     assert torch.equal(nn.utils.parameters_to_vector(backbone.parameters()), given)
 
@@ -232,7 +249,7 @@ def test_a_saved_agent_holds_the_weights_of_a_trained_backbone(tmp_path):
     agent.save(tmp_path / "agent")
     loaded = et.load(tmp_path / "agent", head=head(2))
     assert play(loaded, 3) == play(agent, 3)
-    assert torch.equal(loaded.weights, agent.weights)
+    assert torch.equal(head_weights(loaded), head_weights(agent))
 
 
 def test_a_prior_network_never_moves_and_is_all_there_is_at_first():
@@ -292,4 +309,4 @@ def test_any_last_layer_is_solved_exactly_by_default(width, ending, noise_std, s
 
     agent = et.EnsembleSampling(et.ModuleHead(module, 2, 3), noise_std=noise_std)
     assert type(agent._model.solver).__name__ == solver
-    assert agent.weights.shape == agent.anchors.shape == (10, 6 * width + 3)
+    assert head_weights(agent).shape == head_anchors(agent).shape == (10, 6 * width + 3)

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from peek import head_anchors, head_weights
 from scipy import optimize
 from test_any_network import MODULES, TOKENS, Shop, Towers, shoppers
 from test_module_heads import normal, play
@@ -80,7 +81,7 @@ OPTIMIZERS = {
 def test_any_optimiser_trains_saves_and_resumes(name, solver, tmp_path):
     agent = et.EnsembleSampling(SMALL, 2, solver=solver, seed=0, optimizer=OPTIMIZERS[name])
     play(agent, 9)
-    assert (agent.weights != agent.anchors)[:, :16].any()
+    assert (head_weights(agent) != head_anchors(agent))[:, :16].any()
     agent.save(tmp_path / "agent")
     with pytest.raises(ValueError, match="pass load a optimizer="):
         et.load(tmp_path / "agent")
@@ -89,7 +90,7 @@ def test_any_optimiser_trains_saves_and_resumes(name, solver, tmp_path):
         play(each, 7, seed=1)
         each.add_arm()
         play(each, 4, seed=2)
-    assert all(torch.equal(each.weights, agent.weights) for each in copies)
+    assert all(torch.equal(head_weights(each), head_weights(agent)) for each in copies)
 
 
 def test_parameter_groups_go_by_the_modules_names():

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from peek import head_weights
 from run_folders import hparams, shown, written
 
 import ensemble_torch as et
@@ -34,7 +35,7 @@ def test_watching_changes_nothing(tmp_path, head):
     plain, watched = make(head), make(head)
     with et.watch(watched, tmp_path):
         assert loop(watched, 55) == loop(plain, 55)
-    assert torch.equal(watched.weights, plain.weights)
+    assert torch.equal(head_weights(watched), head_weights(plain))
     assert not watched.listeners
 
 

@@ -52,7 +52,7 @@ def test_the_charts_show_each_call_and_change_nothing(tmp_path, settings):
     prior_std = np.prod(watched._prior_stds()) ** 0.5
     assert points(tmp_path, "prior_std")[1, -1] == pytest.approx(prior_std)
     assert hparams(tmp_path)["ensemble.noise_std"] == settings.get("noise_std", "found")
-    assert not watched._listeners
+    assert not watched.listeners
 
 
 def test_under_an_nll_there_is_no_noise_to_chart(tmp_path):

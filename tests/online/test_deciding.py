@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from peek import head_weights
 
 import ensemble_torch as et
 
@@ -106,7 +107,7 @@ def test_looking_does_not_change_a_run(make):
         watched.predict(x), watched.probabilities(x), watched.diagnostics()
         watched.act(x, exploit=True)
         assert play(quiet, 1, seed) == play(watched, 1, seed)
-    assert torch.equal(quiet.weights, watched.weights)
+    assert torch.equal(head_weights(quiet), head_weights(watched))
 
 
 def test_global_random_state_is_left_alone(make):
@@ -161,7 +162,7 @@ def test_bad_input_is_refused_and_changes_nothing(make):
         with pytest.raises(ValueError, match=message):
             call()
     assert play(agent, 5) == play(twin, 5)
-    assert torch.equal(agent.weights, twin.weights)
+    assert torch.equal(head_weights(agent), head_weights(twin))
 
 
 @pytest.mark.parametrize(
@@ -215,7 +216,7 @@ def test_a_decision_is_a_self_contained_value(make, batch, top_k):
     reward = np.full(np.shape(decision.action), 2.0)
     agent.update(decision, reward)
     elsewhere.update(et.Decision.from_json(text), reward)
-    assert torch.equal(agent.weights, elsewhere.weights)
+    assert torch.equal(head_weights(agent), head_weights(elsewhere))
 
 
 @pytest.mark.parametrize("change", [{"format_version": 2}, {"action": 0.5}, {"x": 1}, {"x": "a"}])

@@ -14,6 +14,7 @@ import pandas as pd
 import pytest
 import safetensors.torch
 import torch
+from peek import head_weights
 
 import ensemble_torch as et
 from ensemble_torch.online import saving
@@ -89,7 +90,7 @@ def trained(name, steps=40):
 def behaviour(agent):
     def figures():
         if isinstance(agent, et.EnsembleSampling):
-            return agent.weights.flatten().tolist()
+            return head_weights(agent).flatten().tolist()
         return agent.probabilities([0.1, 0.2, 0.3]).tolist()
 
     return {"before": figures(), "actions": play(agent, 30, 1), "after": figures()}

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from peek import head_anchors, head_weights
 from torch import nn
 
 import ensemble_torch as et
@@ -73,8 +74,8 @@ def test_verify_takes_any_number_of_networks(networks):
 
 
 class NotSolvedAgain(LastLayer):
-    def refit(self, new):
-        self._take_snapshot()
+    def _solve_again(self):
+        self.snapshot = self._new_snapshot()
 
 
 class PerturbationsLost(LastLayer):
@@ -138,7 +139,7 @@ def test_it_learns_what_is_not_linear_and_gains_arms(name):
 
 
 @pytest.mark.parametrize("likelihood", ["gaussian", "bernoulli"])
-def test_it_is_the_default_for_an_mlp_and_keeps_the_shape_of_the_weights(likelihood):
+def test_it_is_the_default_for_an_mlp_and_offers_no_part_of_its_weights(likelihood):
     def agent(**options):
         return et.EnsembleSampling(et.MLPHead(40, 3), seed=0, likelihood=likelihood, **options)
 
@@ -146,9 +147,12 @@ def test_it_is_the_default_for_an_mlp_and_keeps_the_shape_of_the_weights(likelih
     default, named, adam = agents = agent(), agent(solver="last-layer"), agent(solver="adam")
     for each in agents:
         each.observe(x, np.arange(30) % 3, x[:, 0] > 0)
-    assert torch.equal(default.weights, named.weights)
-    assert default.weights.shape == default.anchors.shape == adam.weights.shape
-    assert torch.equal(agent(anchors=adam.anchors).anchors[:, -3:], adam.anchors[:, -3:])
+    assert torch.equal(head_weights(default), head_weights(named))
+    assert head_weights(default).shape == head_anchors(default).shape == head_weights(adam).shape
+    assert torch.equal(head_anchors(agent(anchors=adam.anchors))[:, -3:], adam.anchors[:, -3:])
+    for name in ("weights", "anchors"):  # They would leave out the weights on the inputs.
+        with pytest.raises(ValueError, match=r"agent\.member\(m\) is all of one member"):
+            getattr(default, name)
 
 
 def shrunk_mean(agent):
@@ -194,8 +198,8 @@ def test_refits_cost_a_constant_time_for_each_row():
 @pytest.mark.parametrize("head", [et.LinearHead(4, 3), et.MLPHead(4, 3, (6, 5), "leaky-relu")])
 def test_arrays_and_tensors_take_the_same_steps(head):
     quick, plain = (et.EnsembleSampling(head, seed=0, dtype="float64") for _ in range(2))
-    assert quick._chooser.takes_arrays
-    plain._chooser.takes_arrays = False
+    assert quick.chooser.takes_arrays
+    plain.chooser.takes_arrays = False
     x, _, _, means = data(60)
     for row, mean in zip(x, means, strict=True):
         decision = quick.act(row)

@@ -7,6 +7,7 @@ from multiprocessing.reduction import ForkingPickler
 import numpy as np
 import pytest
 import torch
+from peek import head_weights
 
 import ensemble_torch as et
 from ensemble_torch.model.draws import Draws
@@ -110,11 +111,11 @@ def test_a_copy_continues_identically_and_apart(clone, head, options):
 
     agent = et.EnsembleSampling(head, 5, seed=0, **options)
     play(agent, 0)
-    twin, before = clone(agent), agent.weights
+    twin, before = clone(agent), head_weights(agent)
     decisions = play(twin, 1)
-    assert torch.equal(agent.weights, before) and not torch.equal(twin.weights, before)
+    assert torch.equal(head_weights(agent), before) and not torch.equal(head_weights(twin), before)
     assert play(agent, 1) == decisions
-    assert torch.equal(agent.weights, twin.weights)
+    assert torch.equal(head_weights(agent), head_weights(twin))
 
 
 def test_a_copy_for_another_process_shares_no_memory():

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from peek import head_weights
 
 import ensemble_torch as et
 from ensemble_torch.tables.coders import MOST_REPORTED
@@ -186,7 +187,7 @@ def test_an_agent_fits_a_frame_and_keeps_its_encoding_when_saved(head, tmp_path)
     decision = loaded.act({"plan": "unseen", "age": 50})
     assert decision.x[1:].tolist() == [0, 0]
     loaded.update(decision, 1.0)
-    assert not torch.equal(loaded.weights, agent.weights)
+    assert not torch.equal(head_weights(loaded), head_weights(agent))
 
 
 def test_a_numeric_frame_fits_as_its_arrays_do():

@@ -167,7 +167,7 @@ def test_wide_inputs_reach_the_last_layer_by_their_main_directions(monkeypatch):
         return squares.mean(), squares.std() / math.sqrt(len(squares))
 
     main, error = unexplained()
-    monkeypatch.setattr(et.solvers.last_layer, "main_directions", lambda x, start: start)
+    monkeypatch.setattr(et.model.solvers.last_layer, "main_directions", lambda x, start: start)
     assert main + 4 * error < unexplained()[0]
 
 
@@ -202,7 +202,7 @@ def test_rewards_that_keep_falling_leave_the_ranking_alone():
     agent, rng = et.EnsembleSampling(et.LinearHead(1, 2), seed=0), np.random.default_rng(0)
     x, arm = np.linspace(0, 3, 256)[:, None], np.arange(256) % 2
     agent.fit(x, arm, -x[:, 0] - 0.5 * arm + rng.normal(0, 0.1, 256))
-    assert agent.predict([4.0]).max() < agent._model.tuner.record.low.min()
+    assert agent.predict([4.0]).max() < agent._model.settings.history.record.low.min()
     assert agent.probabilities([4.0]).tolist() == [1, 0]
 
 

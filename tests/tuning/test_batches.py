@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import ensemble_torch as et
-from ensemble_torch.model.tuner import Tuner
-from ensemble_torch.model.tuning.schedule import EXACT_REFITS, LARGE_BATCH, REFITS, refits_in
+from ensemble_torch.model.tuning.constants import Constants
+from ensemble_torch.model.tuning.schedule import LARGE_BATCH, refits_in
 
 NOISE = 0.3
 
@@ -57,12 +57,10 @@ def test_the_noise_is_measured_within_one_large_batch():
     ("options", "is_thinned"), [({}, True), ({"solver": et.solvers.SGD(0.003)}, False)]
 )
 def test_refits_are_left_out_only_where_nothing_needs_them(monkeypatch, options, is_thinned):
-    counts, refit = [], Tuner.refit
-    monkeypatch.setattr(
-        Tuner, "refit", lambda self, count: (counts.append(count), refit(self, count))
-    )
+    counts, refit = [], et.Model.refit
+    monkeypatch.setattr(et.Model, "refit", lambda self: (counts.append(self.count), refit(self)))
     in_batches(et.EnsembleSampling(et.LinearHead(3, 2), seed=0, **options), 300, 300)
-    every = refits_in(0, 300, EXACT_REFITS if is_thinned else REFITS, 1)
+    every = refits_in(0, 300, Constants.refits[is_thinned], 1)
     assert set(counts) <= set(every) and counts[-1] == every[-1]
     assert len(counts) <= 0.7 * len(every) if is_thinned else counts == every
 

@@ -63,13 +63,13 @@ def test_the_sum_of_errors_is_that_of_one_row_at_a_time():
     agent, (x, arms, paid) = make("linear", prior_scale=0, perturbation_scale=0), log(320)
     agent.observe(x[:256], arms[:256], paid[:256])
     model, expected = agent._model, np.zeros(2)
-    faded = model.tuner.record.errors * (256 / 320) ** Constants.recency
+    faded = model.settings.history.record.errors * (256 / 320) ** Constants.recency
     for row, arm, reward in zip(x[256:], arms[256:], paid[256:], strict=True):
         spread = model.embed(torch.tensor(row)[None, None]) @ model.solver.recursion.root[:, arm]
         doubt = (spread.square().sum() / model.likelihood.std[0, arm] ** 2).item()
         expected[arm] += (reward - agent.predict(row)[0, arm].item()) ** 2 / (1 + doubt)
         agent.observe(row, arm, reward)  # Row 320 is the next refit.
-    assert (model.tuner.record.errors - faded)[0].tolist() == pytest.approx(expected)
+    assert (model.settings.history.record.errors - faded)[0].tolist() == pytest.approx(expected)
 
 
 @every_head
@@ -183,7 +183,7 @@ def test_exact_baselines_are_as_wide_as_the_posterior_times_the_temperature(agen
     scores = online._agent.score_samples(
         torch.tensor(probe[None, :3]), et.Streams(0).open("x"), draws
     )
-    found = online._agent._scores_as_rewards(scores).std().item()
+    found = scores.std().item()
     # The prior, and rows that were scaled before the last refit, narrow it by up to 5%.
     assert found / temperature == pytest.approx(exact, rel=0.05 + 4 / math.sqrt(2 * draws))
 
@@ -193,7 +193,7 @@ def test_linucbs_alpha_counts_posterior_deviations():
         online = et.OnlineAgent(et.agents.LinUCB(alpha), 0, 1)
         online.observe(np.empty((512, 0)), np.zeros(512), log(512)[2])
         scores = online._agent.scores(torch.empty(1, 0, dtype=torch.float64))
-        return online._agent._scores_as_rewards(scores).item(), online.diagnostics()["noise_std"]
+        return scores.item(), online.diagnostics()["noise_std"]
 
     (mean, noise), (upper, _) = score(0), score(2)
     assert upper - mean == pytest.approx(2 * noise / math.sqrt(512), rel=0.01)

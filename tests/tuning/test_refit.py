@@ -10,11 +10,13 @@ import torch
 from reference_refit import Reference
 
 import ensemble_torch as et
-from ensemble_torch.model import draws
+from ensemble_torch.model import draws, finding
+from ensemble_torch.model.solvers import closed_form
 from ensemble_torch.model.solvers.exact import ExactSolver
-from ensemble_torch.model.tuning import evidence, exploration, priors
+from ensemble_torch.model.tuning import condensed, exploration, priors
 from ensemble_torch.model.tuning.schedule import refits_in
-from ensemble_torch.solvers import ClosedForm, LastLayer, closed_form
+from ensemble_torch.solvers import ClosedForm, LastLayer
+from ensemble_torch.storage import state, trees
 
 PROBE = np.random.default_rng(1).normal(size=(4, 3)) * [1, 10, 1] + [0, 100, 0]
 
@@ -44,7 +46,7 @@ def side_by_side(head, rows, data=log, members=4, **settings):
     agent = et.EnsembleSampling(
         head, members, seed=0, dtype="float64", networks=networks, **settings
     )
-    reference, model = Reference(3, 3, settings.get("forgetting", 0)), agent._model
+    reference, model = Reference(head.features, 3, settings.get("forgetting", 0)), agent._model
     x, arm, reward = data(rows)
 
     def hidden(layer):
@@ -68,7 +70,7 @@ def largest_gap(head, rows, **settings):
             gaps.append(found[..., arm].T.numpy() - reference.predict(PROBE, np.full(4, arm))[0])
         gaps += [figures[name] - getattr(reference, name) for name in ("noise_std", "temperature")]
         members = agent.predict(PROBE)
-        scores = agent._agent._tempered_rewards(members[None])[0].numpy()
+        scores = agent._agent.tempered(members[None])[0].numpy()
         gaps.append(scores - [*map(reference.scores, members.numpy())])
     return max(np.abs(gap).max() for gap in gaps)
 
@@ -94,7 +96,7 @@ def test_so_they_are_where_arms_that_never_paid_much_are_neglected(monkeypatch):
 def test_rows_that_are_folded_into_sums_count_in_full(monkeypatch):
     monkeypatch.setattr(closed_form, "_FEWEST_KEPT", 20)
     assert largest_gap(et.LinearHead(3, 3), 320) < 1e-5
-    plant(monkeypatch, ClosedForm, "_fold", "urgency.argsort", "(0 * urgency).argsort")
+    plant(monkeypatch, closed_form, "_split", "(weight > 0)", "0")
     assert largest_gap(et.LinearHead(3, 3), 1152) > 1e-3
 
 
@@ -116,20 +118,20 @@ def test_folded_products_with_a_context_follow_the_scales(monkeypatch):
 def test_each_row_is_forgotten_by_its_own_age(head, monkeypatch):
     assert largest_gap(head, 224, forgetting=0.02) < 1e-5
     if head.linear:  # Once for each refit, and not for each row.
-        plant(monkeypatch, ClosedForm, "refit", "retention ** new.arm.shape[1]", "retention")
+        plant(monkeypatch, ClosedForm, "_with_rows", "retention ** new.arm.shape[1]", "retention")
         assert largest_gap(head, 224, forgetting=0.02) > 0.01
 
 
-def covariance_errors(members, redraws):
+def covariance_errors(members, redraws, rows=80, data=log, probe=PROBE):
     """How far the members' second moments lie from the reference's, in standard errors."""
-    *_, (agent, reference) = side_by_side(et.LinearHead(3, 3), 80, members=members)
-    x, arm = PROBE[[0, 1, 0, 0]], np.array([0, 0, 1, 2])
+    *_, (agent, reference) = side_by_side(et.LinearHead(probe.shape[1], 3), rows, data, members)
+    x, arm = probe[[0, 1, 0, 0]], np.array([0, 0, 1, 2])
     (mean,), (cov,) = reference.predict(x, arm)
-    model, (blocks, repeats), moments = agent._model, agent._model.solver.condensed(0), []
-    rows = evidence.Evidence.of(blocks, model.likelihood.std)
-    posterior = priors.posterior(rows, model.tuner.prior, model.solver.groups(4))
+    model, moments = agent._model, []
+    rows = condensed.Condensed.of(model.solver.condensed(0), model.likelihood.std)
+    posterior = priors.posterior(rows, model.settings.prior, priors.groups_of(rows, 0))
     for _ in range(redraws):
-        model.solver.redraw(posterior, repeats)
+        model.solver.redraw(posterior)
         deviations = agent.predict(x)[range(4), :, arm].numpy() - mean[:, None]
         white = np.linalg.solve(np.linalg.cholesky(cov), deviations)
         moments.append(white @ white.T / members - np.eye(4))
@@ -142,6 +144,48 @@ def test_ten_members_have_the_posteriors_covariance_within_and_between_arms(monk
     assert covariance_errors(10, 200) < 4
     plant(monkeypatch, draws, "_centring", "size / (size - 1)", "(size - 1) / size")
     assert covariance_errors(10, 200) > 6
+
+
+def test_so_they_have_where_the_prior_that_the_arms_share_dominates(monkeypatch):
+    def wide(rows):
+        x = np.random.default_rng(0).normal(size=(rows, 30))
+        return x, np.arange(rows) % 3, x.sum(1)
+
+    few = 10, 200, 32, wide, np.random.default_rng(1).normal(size=(2, 30))
+    assert covariance_errors(*few) < 4
+    plant(monkeypatch, ExactSolver, "redraw", "posterior.shared.sqrt()", "0")
+    assert covariance_errors(*few) > 6
+
+
+def test_the_networks_assume_their_share_of_the_noises_deviation(monkeypatch):
+    def share():
+        *_, (agent, reference) = side_by_side(et.MLPHead(3, 3, (5,)), 128)
+        loss = agent._model.solver.network.loss
+        return (loss.likelihood.std * loss.scaler.size).item() / reference.noise_std
+
+    assert share() == pytest.approx(0.55)
+    plant(monkeypatch, finding, "_with_noise", "least.sqrt()", "least")
+    assert share() < 0.3
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "bernoulli"])
+@pytest.mark.parametrize("solver", [None, "adam"])
+@pytest.mark.parametrize(
+    "head", [et.LinearHead(60, 9), et.MLPHead(60, 9, (5,))], ids=["linear", "mlp"]
+)
+def test_finding_the_settings_changes_nothing_and_repeats_itself(head, solver, likelihood):
+    agent = et.EnsembleSampling(head, solver=solver, likelihood=likelihood, seed=0)
+    x = np.random.default_rng(0).normal(size=(70, 60))
+    agent.observe(x, np.arange(70) % 9, x[:, 0] > 0)
+    model, evidence = agent._model, agent._model.solver.evidence()
+    before = agent.predict(x), trees.encode(state.capture(agent), "")
+    first, second = (finding.find_settings(evidence, model.settings) for _ in range(2))
+    tree, tensors = trees.encode(state.capture(agent), "")
+    assert tree == before[1][0] and first.history.rows == 70 > model.settings.history.rows
+    torch.testing.assert_close(
+        (agent.predict(x), tensors), (before[0], before[1][1]), rtol=0, atol=0
+    )
+    torch.testing.assert_close(first.exploration, second.exploration, rtol=0, atol=0)
 
 
 def spread_error(agent, expected):
@@ -163,9 +207,9 @@ def test_past_the_capacity_the_spread_is_that_of_the_rows_that_are_stored(monkey
         return spread_error(agent, agent.diagnostics()["noise_std"] / math.sqrt(256))
 
     assert error() < 4
-    for wrong in ("repeats", "1"):
+    for wrong in ("self.repeats", "1"):
         with monkeypatch.context() as patch:
-            plant(patch, ExactSolver, "redraw", "repeats**0.5", wrong)
+            plant(patch, ExactSolver, "redraw", "self.repeats**0.5", wrong)
             assert error() > 10
 
 
@@ -185,7 +229,7 @@ def test_clicks_between_refits_narrow_the_members_as_laplace_says(monkeypatch):
 
 
 def test_arms_with_few_rows_or_none_are_solved_in_blocks_of_their_own(monkeypatch):
-    monkeypatch.setattr(evidence, "_CHEAP", 0)
+    monkeypatch.setattr(condensed, "_CHEAP", 0)
     head = et.MLPHead(3, 3, (40,))
     *_, (agent, _) = side_by_side(head, 80)
     assert len(agent._model.solver.condensed(0)[0]) == 3

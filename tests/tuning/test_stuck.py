@@ -88,14 +88,31 @@ def test_an_actions_score_ignores_the_other_candidates():
     torch.testing.assert_close(whole[..., :2], part)
 
 
-def test_an_agent_of_your_own_gets_the_same_rule_in_the_heads_units():
+def test_an_agent_of_your_own_gets_the_same_rule():
     rng, agent = np.random.default_rng(0), et.EnsembleSampling(et.LinearHead(2, 2), seed=0)
     arm = (np.arange(256) % 32 == 0).astype(int)
     agent.observe(rng.normal(size=(256, 2)), arm, 900 + 50 * (1 - arm) * (rng.random(256) < 0.3))
     inner, x = agent._agent, torch.ones(1, 2, dtype=torch.float64)
-    scores = inner.model.to_reward(inner.tempered(inner.outputs(x)))
+    scores = inner.tempered(inner.outputs(x))
     torch.testing.assert_close(scores, inner.score_samples(x, None, 0))
     assert scores[..., 1].max() > agent.predict(x[0])[:, 1].max()
+    for one in (inner.outputs(x, torch.tensor([3])), inner.outputs(x)[:, 3]):
+        with pytest.raises(ValueError, match="tempered needs all 10 members"):
+            inner.tempered(one)
+
+
+@pytest.mark.parametrize("base", [et.agents.ModelAgent, et.agents.ES])
+@pytest.mark.parametrize("likelihood", ["gaussian", "poisson"])
+def test_scores_are_in_reward_units_whatever_the_base_class(base, likelihood):
+    class Mean(base):
+        members = 10
+
+        def scores(self, x):
+            return self.outputs(x).mean(1)
+
+    agent, arm = et.OnlineAgent(Mean(likelihood=likelihood), 1, 2, seed=0), np.arange(200) % 2
+    agent.observe(np.zeros((200, 1)), arm, np.random.default_rng(0).poisson(100 + 100 * arm))
+    assert [agent.act([0.0], offsets=[0, -cost]).action for cost in (90, 110)] == [1, 0]
 
 
 BASELINES = [

@@ -15,7 +15,7 @@ def bytes_per_run(
     needed = environment.bytes_per_run() * (1 + min(experiment.delay, experiment.steps))
     # An agent makes its own estimate by building one run, which must be safe to try.
     require("one run", needed + _least_bytes(agent, environment.task), device)
-    needed += agent.bytes_per_run(agent._own_task or environment.task, experiment.steps)
+    needed += agent.bytes_per_run(agent.own_task or environment.task, experiment.steps)
     require("one run", needed, device)
     return needed
 

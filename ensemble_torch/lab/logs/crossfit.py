@@ -49,7 +49,7 @@ def cross_fit(x: Array, log: Log, head: str, seed: int) -> tuple[Array, Array]:
     model.fit(*(torch.from_numpy(a[trained]) for a in (played, arms, log.rewards)))
 
     chances, expected = np.empty((2, *log.mask.shape))
-    assert model.tuner is not None
+    assert model.settings.exploration
     allowed = log.mask & log.tried
     step = _BLOCK if log.candidates is None else max(1, _BLOCK // allowed.shape[1])
     for start in range(0, scored.shape[1], step):
@@ -58,7 +58,7 @@ def cross_fit(x: Array, log: Log, head: str, seed: int) -> tuple[Array, Array]:
         seen = Observation(True, x[rows], candidates, allowed[rows])
         values = _values(model, seen)
         expected[rows] = np.concatenate(values).mean(1)
-        values = np.concatenate(explored(values, model.tuner.exploration, model.tuner.constants))
+        values = np.concatenate(explored(values, model.settings.exploration, model.constants))
         if log.offsets is not None:
             values += log.offsets[rows, None]
         chances[rows] = vote_share(seen.masked(values))
@@ -71,7 +71,7 @@ def _head(kind: str, context: int, log: Log) -> LinearHead | MLPHead:
     else:
         head = HEADS[kind](log.candidates.shape[2], context=context)
     if isinstance(head, LinearHead):
-        size = FOLDS * head.outputs * head._slopes**2
+        size = FOLDS * head.outputs * head.slopes**2
         limits.check("values in the linear head", size, limits.MAX_CELLS, "use the MLP head")
     return head
 

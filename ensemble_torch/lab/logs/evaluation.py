@@ -108,7 +108,7 @@ def evaluate(
     for key in saved_as:
         _checks.choice("reading option", key, vars(ReadOptions()))
     agent = _opened(agent, policy)
-    columns = {} if agent is None else agent._inputs.columns
+    columns = {} if agent is None else agent.input_parser.columns
     data = read_log(log, action, reward, probability, ignore, ReadOptions(**saved_as), columns)
     x, preamble, warnings = _read_context(data)
     head = head if x.shape[1] or data.candidates is not None else "linear"

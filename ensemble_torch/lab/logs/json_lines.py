@@ -74,7 +74,7 @@ def _parse(text: str, key: str) -> tuple[Decision, Array]:
     if not isinstance(fields, dict):
         raise ValueError("it is not a JSON object; write each decision on a line of its own")
     try:
-        decision = Decision._from_fields(fields)
+        decision = Decision.from_fields(fields)
     except KeyError as error:
         raise ValueError(f"it has no {error}, so it is not a decision's JSON") from error
     if fields.get(key) is None:

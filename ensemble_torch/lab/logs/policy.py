@@ -17,7 +17,7 @@ from ensemble_torch.tables.columns import Column, find_column, listing
 
 def agent_chances(agent: OnlineAgent, log: Log) -> tuple[Array, list[str]]:
     """(rows, the log's actions), and warnings. A row sums to less than 1 if arms are missing."""
-    if (arms := agent._inputs.arms) is None:
+    if (arms := agent.input_parser.arms) is None:
         return _among_candidates(agent, log), []
     if log.candidates is not None:
         raise ValueError("the log's decisions are among candidates, but this agent's head has arms")
@@ -29,7 +29,7 @@ def agent_chances(agent: OnlineAgent, log: Log) -> tuple[Array, list[str]]:
     chances = agent.probabilities(x, mask, offsets=offsets).numpy(force=True)
     warnings = list(cautions.about_arms(log, arms.labels, found, chances))
     if agent.encoding is not None and isinstance(log.context, pd.DataFrame):
-        warnings += agent.encoding._unseen(log.context)
+        warnings += agent.encoding.unseen_categories(log.context)
     return chances[:, found] * ((found >= 0) & log.tried), warnings
 
 
@@ -47,7 +47,7 @@ def _among_candidates(agent: OnlineAgent, log: Log) -> Array:
             "act(..., keep_candidates=True), and write decision.to_json(reward=...) to a .jsonl "
             "file; any other log needs an agent whose head has arms"
         )
-    wanted, logged = agent._inputs.context, log.context.shape[1]
+    wanted, logged = agent.input_parser.context, log.context.shape[1]
     if agent.features != log.candidates.shape[2] or wanted not in (0, logged):
         raise ValueError(
             f"the agent takes candidates of {agent.features} features and a context of {wanted}, "
@@ -69,7 +69,7 @@ def _features(agent: OnlineAgent, context: pd.DataFrame | Array) -> Array:
         return context
     if agent.encoding is not None:
         return limits.encode(agent.encoding, context)
-    known = agent._inputs.columns.get("x", [])
+    known = agent.input_parser.columns.get("x", [])
     names = [find_column(name, context.columns) for name in known] or list(context)
     if len(names) != agent.features:
         raise ValueError(

@@ -44,7 +44,7 @@ def _gather(source: Iterable[Entry], columns: Columns) -> tuple[list[Entry], int
     width = 0
     for entry in source:
         try:
-            decision = entry.decision._in_order_of(columns)
+            decision = entry.decision.in_order_of(columns)
             columns = decision.columns or columns
             entries.append(entry._replace(decision=decision))
             _check_like(decision, entries[0])

@@ -51,7 +51,9 @@ class Checkup(Stateful):
         }
 
     def _check_weights(self, agent: ModelAgent) -> None:
-        for health, strayed in zip(self.healths, agent.model.strayed().tolist(), strict=False):
+        for health, strayed in zip(
+            self.healths, agent.model.solver.stepping.has_strayed().tolist(), strict=False
+        ):
             health.check_weights(strayed)
 
 

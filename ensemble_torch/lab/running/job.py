@@ -126,7 +126,7 @@ class Job:
             )
 
     def _save(self, recorder: Recorder, built: state.Needs) -> None:
-        recorder.simulation.agent._refuse_nan()
+        recorder.simulation.agent.refuse_nan()
         try:
             tree, tensors = trees.encode(state.capture(recorder, built), "state")
         except ValueError:

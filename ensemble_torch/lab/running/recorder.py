@@ -72,7 +72,7 @@ class Recorder(Stateful):
         return True
 
     def finish(self) -> Curves:
-        self.simulation.agent._refuse_nan()
+        self.simulation.agent.refuse_nan()
         regret, reward, optimal = self._totals().cpu().numpy()
         steps = self.simulation.steps
         totals = {"regret": regret, "reward": reward / steps, "optimal": optimal / steps}
@@ -114,16 +114,16 @@ class Recorder(Stateful):
     def _calibration(self) -> dict[str, Tensor]:
         """None for an agent that does not draw its actions' values."""
         agent, seen = self.simulation.agent, self.simulation.round
-        if self.calibration is None or not agent._scores_are_values:
+        if self.calibration is None or not agent.scores_are_values:
             return {}
         twin = copy.copy(agent)  # Its draws leave the agent's own stream where it is.
         twin.random = self.calibration
         if isinstance(twin, ModelAgent):  # What is judged is the full spread.
-            twin._temperature = 1.0
-        samples = twin._samples_of_step(seen.x, _DRAWS).detach()
+            twin.fixed_temperature = 1.0
+        samples = twin.samples_of_step(seen.x, _DRAWS).detach()
         if samples.shape[1] < 2 or not samples.isfinite().all():
             return {}
-        return calibration(agent._scores_as_rewards(samples).double(), seen.means)
+        return calibration(samples.double(), seen.means)
 
 
 def _checked(figures: dict[str, Tensor], runs: int) -> dict[str, Tensor]:

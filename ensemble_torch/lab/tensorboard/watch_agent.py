@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from ensemble_torch._arrays import Array
-from ensemble_torch.heads import Head
+from ensemble_torch._kinds import Described
 from ensemble_torch.lab.results.curves import MAX_BINS
 from ensemble_torch.lab.tensorboard.watcher import Watcher
 from ensemble_torch.online.agent import OnlineAgent
 from ensemble_torch.online.saving import settings_of
-from ensemble_torch.solvers import Solver
 
 # A point costs as much as several updates, so points thin out as a run grows.
 _FEWEST_REWARDS, _MOST_REWARDS, _GROWTH = 10, 1000, 0.02
@@ -27,7 +26,7 @@ class AgentWatcher(Watcher):
 
     def __init__(self, agent: OnlineAgent, folder: Path) -> None:
         self._agent, settings = agent, _settings(agent)
-        super().__init__(folder, settings, agent._chooser.rewards + 1)
+        super().__init__(folder, settings, agent.chooser.rewards + 1)
         self._board.settings({"agent": settings | {"exploration_floor": agent.exploration_floor}})
         self._begin_point()
         agent.listeners.append(self)
@@ -38,7 +37,7 @@ class AgentWatcher(Watcher):
         self._actions.update(actions.tolist())
         self._reward += sum(rewards.tolist())
         self._rewards += len(rewards)
-        self._step = self._agent._chooser.rewards
+        self._step = self._agent.chooser.rewards
         if self._rewards >= self._due or time.perf_counter() - self._began > _LONGEST_SECONDS:
             self._write_point()
 
@@ -49,7 +48,7 @@ class AgentWatcher(Watcher):
     def _begin_point(self) -> None:
         self._actions: Counter[int] = Counter()
         self._reward, self._rewards = 0.0, 0
-        self._step = self._agent._chooser.rewards
+        self._step = self._agent.chooser.rewards
         self._due = min(max(_FEWEST_REWARDS, _GROWTH * self._step), _MOST_REWARDS)
         self._began = time.perf_counter()
 
@@ -63,7 +62,7 @@ class AgentWatcher(Watcher):
         with suppress(ValueError):  # Training has diverged, which the agent itself reports.
             own = self._agent.diagnostics().items()
             figures |= {name: value for name, value in own if name.split("/")[0] != "rewards"}
-        arms = self._agent._inputs.arms
+        arms = self._agent.input_parser.arms
         for arm, name in enumerate(arms.labels[:_CHARTED_ARMS] if arms else ()):
             label = (
                 arm if name == arm else f"{arm}, {name}"
@@ -91,8 +90,8 @@ class _Deaf:
 
 def _settings(agent: OnlineAgent) -> dict[str, Any]:
     settings = {
-        name: type(value).__name__ if isinstance(value, Head | Solver) else value
-        for name, value in settings_of(agent._agent).items()
+        name: type(value).__name__ if isinstance(value, Described) else value
+        for name, value in settings_of(agent.chooser.agent).items()
     }
     return {
         name: value for name, value in settings.items() if isinstance(value, int | float | str)

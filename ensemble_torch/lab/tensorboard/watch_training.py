@@ -17,14 +17,13 @@ class TrainingWatcher(Watcher):
     """A listener that averages the calls of `loss` since its previous point."""
 
     def __init__(self, ensemble: Ensemble, folder: Path) -> None:
-        self._ensemble, self._step = ensemble, ensemble._steps()
+        self._ensemble, self._step = ensemble, ensemble.steps
         self._figures: defaultdict[str, list[float]] = defaultdict(list)
-        given = {"noise_std": ensemble._noise_std.number, "prior_std": ensemble.prior_std}
-        settings = {name: value or "found" for name, value in given.items()}
+        settings = {name: value or "found" for name, value in ensemble.given.items()}
         settings |= {"module": type(ensemble.module).__name__, "members": ensemble.members}
         super().__init__(folder, settings, self._step + 1)
         self._board.settings({"ensemble": settings})
-        ensemble._listeners.append(self)
+        ensemble.listeners.append(self)
 
     def __call__(self, step: Step) -> None:
         ensemble = self._ensemble
@@ -34,14 +33,14 @@ class TrainingWatcher(Watcher):
             return self._figures["nn/evaluation_loss"].append(float(step.data_loss))
         if "nn/evaluation_loss" in self._figures:
             self._write_point()
-        self._step = ensemble._steps()
+        self._step = ensemble.steps
         figures: dict[str, Tensor | float] = {"nn/data_loss": step.data_loss}
         figures |= {"nn/anchor_loss": step.anchor_loss}
-        figures |= {"nn/prior_std": geometric_mean(ensemble._prior_stds())}
+        figures |= {"nn/prior_std": geometric_mean(step.prior_stds)}
         for name, figure in (figures | _spread(step.outputs)).items():
             self._figures[name].append(float(figure))
-        if step.has_noise:
-            self._figures["nn/noise_std"].append(ensemble.noise_std)
+        if step.noise_std:
+            self._figures["nn/noise_std"].append(step.noise_std)
         if len(self._figures["nn/data_loss"]) >= self._step // _POINTS:
             self._write_point()
 
@@ -54,7 +53,7 @@ class TrainingWatcher(Watcher):
 
     def _detach(self) -> None:
         # A new list, since the ensemble may be going through the old one.
-        self._ensemble._listeners = [own for own in self._ensemble._listeners if own is not self]
+        self._ensemble.listeners = [own for own in self._ensemble.listeners if own is not self]
         super()._detach()
 
 

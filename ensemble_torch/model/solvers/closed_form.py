@@ -1,16 +1,23 @@
 """The exact solver for linear heads."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 
 from ensemble_torch._arrays import append_one
 from ensemble_torch.data import Rows, join
 from ensemble_torch.heads.linear import with_products
+from ensemble_torch.model.loss import Loss
 from ensemble_torch.model.scaler import FollowingScaler
 from ensemble_torch.model.solvers.base import CAPACITY
 from ensemble_torch.model.solvers.exact import ExactSolver, as_table
-from ensemble_torch.model.tuning.evidence import Block, condense, cross_products
+from ensemble_torch.model.tuning import schedule
+from ensemble_torch.model.tuning.condensed import Block, condense, cross_products
 from ensemble_torch.model.tuning.scales import Scales, fading, horizon
+from ensemble_torch.storage.state import replaced
 
 _FEWEST_KEPT = 1024
 
@@ -37,33 +44,24 @@ class ClosedForm(ExactSolver):
         self.kept: tuple[Tensor, ...] = ()
         self.folded: Tensor | None = None
         self.folded_in: tuple[Tensor, ...] = ()
-        self.context = 0 if loss.head._layouts else loss.head._context  # Or a backbone takes it.
-        self.is_affine = bool(loss.tuning) and self._embeds_affinely()
+        traits = loss.head.traits
+        self.context = 0 if traits.layouts else traits.context  # Or a backbone takes it.
+        self.is_affine = bool(self.refits_per_doubling()) and self._embeds_affinely()
 
     def learn(self, rows: Rows, passes: int = 1) -> None:
         self.add(rows)
         self.train()
 
-    def refit(self, new: Rows | None) -> None:
-        loss, scaler = self.loss, self.loss.scaler
-        assert new is not None and new.raw is not None and loss.tuning is not None
-        assert isinstance(scaler, FollowingScaler)
-        fade = loss.retention ** new.arm.shape[1]
-        weight = fading(new.arm.shape[1], loss.retention, loss.device).expand(loss.runs, -1)
-        older = [(*self.kept[:2], fade * self.kept[2])] if self.kept else []
-        table, arm, weight = join([*older, (new.raw, new.arm, weight)])
-        self.kept = table, arm, weight * (weight > loss.tuning.negligible)
-        if self.folded is not None:
-            self.folded = fade * self._rescaled(self.folded, Scales(*self.folded_in), scaler.scales)
-        self.folded_in = tuple(scaler.scales)
-        if (surplus := arm.shape[1] - self._most_kept()) > 0:
-            self._fold(surplus, scaler.scales)
-
     def can_rescale(self) -> bool:
         return self.is_affine or self.folded is None
 
-    def condensed(self, step: int) -> tuple[list[Block], float]:
-        return condense([self._embedded(*self.kept)], self.loss.head.outputs, self.folded), 1.0
+    def shortest_refit_gap(self) -> int:
+        return max(super().shortest_refit_gap(), schedule.shortest_gap(self.own_width))
+
+    def condensed(self, step: int, mean: Tensor | None = None) -> list[Block]:
+        return condense(
+            [self._embedded(self.loss, *self.kept)], self.loss.head.outputs, self.folded
+        )
 
     def grow(self) -> None:
         super().grow()
@@ -72,33 +70,41 @@ class ClosedForm(ExactSolver):
             self.folded = torch.constant_pad_nd(self.folded, (0, 0, 0, 0, 0, added))
 
     def bytes_per_run(self, steps: int) -> int:
-        rows = min(steps, self._most_kept() + steps // 8) if self.loss.tuning else 0
+        rows = min(steps, self._most_kept() + steps // 8) if self.refits_per_doubling() else 0
         return super().bytes_per_run(steps) + 48 * rows * (self.own_width + self.loss.members)
+
+    def _drafter(self, new: Rows) -> Callable[[Loss], ExactSolver]:
+        return partial(self._with_rows, new)
+
+    def _with_rows(self, new: Rows, loss: Loss) -> ExactSolver:
+        """Returns a copy that also has the `new` rows, with its products in the loss's scales."""
+        assert new.raw is not None
+        scales, fade = cast(FollowingScaler, loss.scaler).scales, loss.retention ** new.arm.shape[1]
+        weight = fading(new.arm.shape[1], loss.retention, loss.device).expand(loss.runs, -1)
+        older = [(*self.kept[:2], fade * self.kept[2])] if self.kept else []
+        table, arm, weight = join([*older, (new.raw, new.arm, weight)])
+        kept, folded = (table, arm, weight * (weight > loss.constants.negligible)), self.folded
+        if folded is not None:
+            folded = fade * self._rescaled(folded, Scales(*self.folded_in), scales)
+        if (surplus := arm.shape[1] - self._most_kept()) > 0:
+            old, kept = _split(kept, surplus, scales)
+            products = cross_products(*self._embedded(loss, *old), loss.head.outputs)
+            folded = products if folded is None else products + folded
+        return replaced(self, loss=loss, kept=kept, folded=folded, folded_in=tuple(scales))
 
     def _most_kept(self) -> int:
         """With forgetting, all that are remembered, so that each can be dropped in its turn."""
-        assert self.loss.tuning is not None
-        remembered = horizon(self.loss.retention, self.loss.tuning.negligible)
+        remembered = horizon(self.loss.retention, self.loss.constants.negligible)
         if remembered <= CAPACITY:
             return int(remembered)
         # Fewer rows than weights take less room than their products, and less work.
         weights = self.loss.head.outputs * self.own_width
         return min(max(_FEWEST_KEPT, weights), CAPACITY) if self.is_affine else CAPACITY
 
-    def _fold(self, count: int, scales: Scales) -> None:
-        table, _, weight = self.kept
-        clipped = (table < scales.low) | (table > scales.high)
-        urgency = (clipped.any(2).long() + clipped[..., -1]) * (weight > 0)
-        order = urgency.argsort(dim=1, stable=True)
-        parts = [table.take_along_dim(order[..., None], 1)]
-        parts += [part.gather(1, order) for part in self.kept[1:]]
-        rows = self._embedded(*(part[:, :count] for part in parts))
-        products = cross_products(*rows, self.loss.head.outputs)
-        self.folded = products if self.folded is None else products + self.folded
-        self.kept = tuple(part[:, count:].clone() for part in parts)
-
-    def _embedded(self, table: Tensor, arm: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        rows = self.loss.scaler.stored_rows(table, arm, table[..., :0])
+    def _embedded(
+        self, loss: Loss, table: Tensor, arm: Tensor, weight: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        rows = loss.scaler.stored_rows(table, arm, table[..., :0])
         return as_table(self.design(rows._replace(weight=weight))), arm
 
     def _rescaled(self, products: Tensor, old: Scales, new: Scales) -> Tensor:
@@ -118,12 +124,21 @@ class ClosedForm(ExactSolver):
     def _embeds_affinely(self) -> bool:
         """Whether the features are the inputs, any products with the context, and 1."""
         loss, context = self.loss, self.context
-        assert isinstance(loss.scaler, FollowingScaler)
-        x = torch.ones_like(loss.scaler.columns.gain, dtype=loss.dtype).cumsum(2).sin()
+        row = loss.head.encode(loss.head.example_row(loss.runs, loss.device))
+        x = torch.ones_like(row, dtype=loss.dtype).cumsum(2).sin()
         found = self.features(loss.head.embed(x))
         plain = with_products(x, context) if context else x
         same_width = found.shape[2] == plain.shape[2] + 1
         return same_width and (x.is_meta or torch.equal(found, append_one(plain)))
+
+
+def _split(kept: tuple[Tensor, ...], count: int, scales: Scales) -> tuple[Any, Any]:
+    """Returns the `count` oldest rows that the scales clip least, and the other rows."""
+    table, _, weight = kept
+    clipped = (table < scales.low) | (table > scales.high)
+    order = ((clipped.any(2).long() + clipped[..., -1]) * (weight > 0)).argsort(dim=1, stable=True)
+    parts = [table.take_along_dim(order[..., None], 1), *(p.gather(1, order) for p in kept[1:])]
+    return [part[:, :count] for part in parts], tuple(part[:, count:].clone() for part in parts)
 
 
 def _moved_features(phi: Tensor, gain: Tensor, shift: Tensor, context: int) -> Tensor:

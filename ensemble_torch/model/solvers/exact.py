@@ -12,14 +12,14 @@ from ensemble_torch.data import Rows
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads.base import OUTPUT_STD, Weights, pick
 from ensemble_torch.heads.linear import linear_outputs
-from ensemble_torch.model.likelihoods import Weighted
 from ensemble_torch.model.loss import Loss
-from ensemble_torch.model.solvers.base import Solver
+from ensemble_torch.model.settings import Settings
+from ensemble_torch.model.solvers.base import Evidence, Solver
 from ensemble_torch.model.solvers.features import Features
 from ensemble_torch.model.solvers.recursions import Discounted, Potter
-from ensemble_torch.model.tuning.evidence import Block
+from ensemble_torch.model.tuning import schedule
+from ensemble_torch.model.tuning.condensed import Block
 from ensemble_torch.model.tuning.posterior import Posterior
-from ensemble_torch.model.tuning.priors import HIDDEN, INPUTS, INTERCEPT
 
 
 class Drawn(NamedTuple):
@@ -43,6 +43,7 @@ class ExactSolver(Solver):
     `names` multiply. Where the settings are found, the last feature is the constant 1.
     """
 
+    is_exact = True
     _saved = {"members": "recursion", "drawn": "drawn", "features": "feature_map"}
     recursion: Potter | Discounted
     snapshot: Weights
@@ -50,18 +51,18 @@ class ExactSolver(Solver):
     hidden_width = 0
     """How many of the features, at the start, are hidden units."""
     steps_to_minimum = 1
-    """How often a refit must take the `condensed` rows and solve them."""
+    """How many of Newton's steps a refit takes, each on newly `condensed` rows."""
 
     def setup(self) -> None:
         loss = self.loss
         self.networks, self.snapshot = loss.randomness.networks, {}
-        self.weighted = loss.likelihood if isinstance(loss.likelihood, Weighted) else None
         places = torch.arange(-(-loss.members // self.networks) * self.networks, device=loss.device)
         places = places.view(-1, self.networks).T
         self.is_member = places < loss.members  # A spare column copies the one before it.
         self.places = places - self.networks * ~self.is_member
-        has_constant = loss.head.linear and loss.head._has_intercept
-        self.feature_map = Features(loss.head, loss.dtype, bool(loss.tuning) and not has_constant)
+        has_constant = loss.head.linear and loss.head.traits.has_intercept
+        needs_constant = loss.constants.adds_features and not has_constant
+        self.feature_map = Features(loss.head, loss.dtype, needs_constant)
         self.restored()
 
     def restored(self) -> None:
@@ -76,7 +77,7 @@ class ExactSolver(Solver):
         else:
             root /= width**0.5
             anchors = root @ self.by_network(loss.randomness.unit_anchors(loss.head.outputs, width))
-        if loss.retention < 1 and not (loss.tuning or self.refreshes):
+        if loss.retention < 1 and not self.refits_per_doubling():
             self.recursion = Discounted(root.to(anchors), anchors, loss.retention)
         else:
             self.recursion = Potter(root.to(anchors), anchors)
@@ -88,17 +89,39 @@ class ExactSolver(Solver):
         return self.feature_map(self.snapshot, x)
 
     @abstractmethod
-    def condensed(self, step: int) -> tuple[list[Block], float]:
-        """All the rows, and how many rows each of the stored ones stands for."""
+    def condensed(self, step: int, mean: Tensor | None = None) -> list[Block]:
+        """Returns all the rows, for this step of Newton's from the weights `mean`."""
+
+    @property
+    def repeats(self) -> float:
+        """How many rows each of the stored ones stands for."""
+        return 1.0
+
+    def evidence(self) -> Evidence | None:
+        found = super().evidence()
+        return found and found._replace(draft=self._drafter(found.rows))
+
+    def apply(self, settings: Settings) -> None:
+        self.read_settings(settings)
+        self._unseen.rows = ()
+        if (solution := settings.solution) is None:
+            return self._solve_again()
+        vars(self).update(vars(solution.draft), loss=self.loss)  # Its features and its rows.
+        self.redraw(solution.posterior)
+        self._former = {"mean": self.mean()} | solution.trials
+
+    def shortest_refit_gap(self) -> int:
+        return schedule.shortest_gap(self.loss.head.outputs)
 
     @property
     def weights(self) -> Weights:
-        """The head's own weights. Those on the inputs themselves have no place among them."""
+        """The head's own weights, among which those of any added features have no place."""
         return self._as_weights(self.recursion.solutions)
 
-    @property
-    def anchors(self) -> Weights:
-        """Laid out like `weights`."""
+    def weights_are_whole(self) -> bool:
+        return self.own_width == self.recursion.state.shape[2]
+
+    def current_anchors(self) -> Weights:
         if not self.drawn.anchors.numel() or self.loss.randomness.draws.given_anchors is not None:
             return self.loss.anchors
         return self.loss.anchors | self._as_weights(self.drawn.anchors.permute(0, 3, 1, 2))
@@ -132,21 +155,22 @@ class ExactSolver(Solver):
             std = rows.weight.rsqrt().unsqueeze(1)
         self.recursion.update(rows.x, rows.arm, rows.reward, rows.noise, std)
 
-    def design(self, rows: Rows, output: Tensor | None = None, damping: float = 1.0) -> Rows:
-        """Gaussian rows of features for the stack.
+    def design(self, rows: Rows, at: Tensor | None = None, damping: float = 1.0) -> Rows:
+        """Returns the rows as features and Gaussian targets, for the stack.
 
-        Others are linearised at the (runs, networks, rows) `output`, or each network's `mean`.
+        Other likelihoods are linearised `at` (runs, networks, rows) outputs, or at those of weights
+        that are laid out like `mean`, which is the default.
         """
         phi, arm, weight = self._phi(rows.x), self.stacked(rows.arm), self.stacked(rows.weight)
         noise = cast(rows.noise, self.recursion.state.dtype)
         noise = self.by_network(noise) if noise.shape[2] == self.loss.members else phi[..., :0]
-        if not self.weighted:
+        if not (likelihood := self.loss.likelihood).family:
             return Rows(phi, arm, self.stacked(rows.reward), noise, weight)
-        if output is None:
-            output = played_outputs(self.mean(), phi, arm).view(len(rows.x), self.networks, -1)
-        target, precision = self.weighted.linearised(output.double(), rows.reward, damping)
+        if (at := self.mean() if at is None else at).ndim == 4:
+            at = played_outputs(at, phi, arm).view(len(rows.x), self.networks, -1)
+        target, precision = likelihood.linearised(at.double(), rows.reward, damping)
         precision = precision.flatten(0, 1) * (1 if weight is None else weight)
-        return Rows(phi, arm, target.flatten(0, 1), self.weighted.spread * noise, precision)
+        return Rows(phi, arm, target.flatten(0, 1), likelihood.spread * noise, precision)
 
     def mean(self) -> Tensor:
         """(stack, 1, outputs, width): the mean of each network's members."""
@@ -154,24 +178,17 @@ class ExactSolver(Solver):
         shares = shares.repeat(self.loss.runs, 1)[..., None, None]
         return (shares * self.recursion.solutions).sum(1, keepdim=True)
 
-    def groups(self, width: int) -> Tensor:
-        """(width, groups): a 1 for the group of each feature."""
-        groups = self.recursion.state.new_zeros(width, 3)
-        groups[: self.hidden_width, HIDDEN] = groups[self.hidden_width : -1, INPUTS] = 1
-        groups[-1, INTERCEPT] = 1
-        return groups
+    def redraw(self, posterior: Posterior) -> None:
+        """Draws the members again, with new anchors and new perturbations of the condensed rows.
 
-    def redraw(self, posterior: Posterior, repeats: float) -> None:
-        """New members, with new anchors and new perturbations of the condensed rows.
-
-        A row that stands for `repeats` has one perturbation for them all, since it tells no more
+        A row that stands for several has one perturbation for them all, since it tells no more
         than one row does.
         """
-        evidence, randomness = posterior.evidence, self.loss.randomness
-        outputs, width = evidence.outputs, evidence.mean.shape[1]
-        shapes = [block.table.shape[1:3] for block in evidence.blocks]
+        data, randomness = posterior.data, self.loss.randomness
+        outputs, width = data.outputs, data.mean.shape[1]
+        shapes = [block.table.shape[1:3] for block in data.blocks]
         sizes = [shape.numel() for shape in shapes]
-        spread = repeats**0.5 * (self.weighted.spread if self.weighted else 1)
+        spread = self.repeats**0.5 * self.loss.likelihood.spread
         unit = spread * self.by_network(randomness.noise(sum(sizes), afresh=True))
         noise = [w.unflatten(1, s) for w, s in zip(unit.split(sizes, 1), shapes, strict=True)]
         own = posterior.own.sqrt() * self.by_network(randomness.unit_anchors(outputs, width))
@@ -180,14 +197,14 @@ class ExactSolver(Solver):
             own, shared = self._given_anchors(width), 0 * shared
         members, shared = posterior.members(noise, own, shared)
 
-        plain = evidence.uncentre
+        plain = data.uncentre
         if width != self.recursion.state.shape[2]:  # The inputs' directions have changed in number.
             self.recursion = Potter(members.new_zeros(()), members)
         self.recursion.state[..., width:] = plain(members.add_(shared))
         for arms, root in posterior.roots():
             self.recursion.root[:, arms] = plain(root)
         coupling = posterior.shared_root() / posterior.own
-        coupling = coupling + evidence.mean[:, None, :, None] * coupling[..., -1:, :]
+        coupling = coupling + data.mean[:, None, :, None] * coupling[..., -1:, :]
         own_root = torch.diag_embed(posterior.own[..., 0].sqrt())
         self.drawn = Drawn(plain(shared + own), plain(shared), plain(own_root), coupling)
 
@@ -199,8 +216,7 @@ class ExactSolver(Solver):
             unit = self.loss.randomness.unit_anchors(self.loss.head.outputs - known, width)
             anchors = drawn.shared + drawn.own_root @ self.by_network(unit)
             self.drawn = drawn._replace(anchors=torch.cat([drawn.anchors, anchors], 1))
-            assert isinstance(old, Potter)
-            old.extend(drawn.own_root, anchors)
+            old.extend(drawn.own_root, anchors)  # type: ignore[union-attr]
         else:
             self.start_at_prior(width)
             self.recursion.state[:, :known] = old.state
@@ -210,7 +226,7 @@ class ExactSolver(Solver):
         self.setup()
 
     def bytes_per_run(self, steps: int) -> int:
-        copies = 16 if self.loss.tuning or self.refreshes or self.loss.retention < 1 else 4
+        copies = 16 if self.refits_per_doubling() or self.loss.retention < 1 else 4
         return copies * self.recursion.state.nbytes // self.loss.runs
 
     def by_network(self, values: Any) -> Any:
@@ -225,6 +241,28 @@ class ExactSolver(Solver):
         shape = values.shape[2:]
         values = values.reshape(self.loss.runs, self.networks, -1, *shape).swapaxes(1, 2)
         return values.reshape(self.loss.runs, -1, *shape)[:, : self.loss.members]
+
+    @abstractmethod
+    def _drafter(self, new: Rows) -> Callable[[Loss], "ExactSolver"]:
+        """Returns `Evidence.draft`, given the rows since the last refit."""
+
+    def _solve_again(self) -> None:
+        """A refit under given settings, which only a solver with `refreshes` has."""
+
+    def _weights_to_judge(self) -> Weights:
+        mean, trials = self.mean(), len(self.loss.constants.hidden_variances)
+        return {"mean": mean, "trials": mean[:: self.networks].expand(-1, trials, -1, -1)}
+
+    def _forecasts(self, rows: Rows) -> list[Tensor]:
+        phi, arm, count = self.features(rows.x), self.stacked(rows.arm), self.networks
+        means = (played_outputs(mean, phi, arm) for mean in (self._former["mean"], self.mean()))
+        forecasts = [outputs.view(len(rows.x), count, -1) for outputs in means]
+        if "trials" in self._former:  # Only the first network has them.
+            forecasts.append(played_outputs(self._former["trials"], phi[::count], rows.arm))
+        return forecasts
+
+    def _variance(self, rows: Rows) -> Tensor | None:
+        return super()._variance(rows) if self.loss.likelihood.family else None
 
     def _phi(self, x: Tensor) -> Tensor:
         return cast(self.features(x), self.recursion.state.dtype)
@@ -241,7 +279,7 @@ class ExactSolver(Solver):
         shape = loss.runs, loss.members, loss.head.outputs, -1
         none = torch.empty(*shape[:3], 0, dtype=loss.dtype, device=loss.device)
         anchors = torch.cat([none, *(loss.anchors[name].reshape(shape) for name in self.names)], 3)
-        anchors = anchors.double() if loss.tuning or self.refreshes else anchors
+        anchors = anchors.double() if self.refits_per_doubling() else anchors
         anchors = torch.constant_pad_nd(anchors, (0, width - anchors.shape[3]))
         return self.by_network(anchors.permute(0, 2, 3, 1))
 

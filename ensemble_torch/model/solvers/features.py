@@ -21,7 +21,7 @@ class Features(Stateful):
 
     def __init__(self, head: Head, dtype: torch.dtype, needs_constant: bool) -> None:
         self.head, self.dtype, self.needs_constant = head, dtype, needs_constant
-        self.sees_inputs, self.columns = False, head._real_columns()
+        self.sees_inputs, self.columns = False, head.real_columns()
         self.directions: Tensor | None = None
         self.projection: Tensor | None = None
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ensemble_torch import _checks
+from ensemble_torch import _checks, _kinds
 from ensemble_torch.data import Rows
 from ensemble_torch.heads.base import Backprop, Weights
 from ensemble_torch.model.loss import Loss
@@ -76,8 +76,13 @@ class GradientSolver(ReplaySolver):
         self.backprop: Backprop | None = None
         self.backprop_rows = 0
         if self.optimizers:
-            trained = (name for name in self.shapes if name not in self.loss.head._untrained)
+            trained = (name for name in self.shapes if name not in self.loss.head.traits.untrained)
             self.optimizers.attach({name: self.weights[name] for name in trained})
+
+    def use_optimizer(self, spec: _kinds.Spec) -> None:
+        if type(self) not in (Adam, SGD):  # Another's own step would silently be lost.
+            super().use_optimizer(spec)
+        self.optimizers = Optimizers(spec)
 
     def grow(self) -> None:
         if self.optimizers:
@@ -85,7 +90,7 @@ class GradientSolver(ReplaySolver):
         super().grow()
 
     def train(self) -> None:
-        self._train_rounds(not self.replay.count % self.interval, hurry=False)
+        self._train_rounds(not self.replay.count % self.interval, may_merge=False)
 
     def converge(self) -> None:
         """Ten passes over the rows, and at least 2,000 steps, with a rate that falls to zero."""
@@ -100,17 +105,17 @@ class GradientSolver(ReplaySolver):
         self.add(rows)
         rounds = passes * (self.replay.count // self.interval - before // self.interval)
         is_large = passes * rows.x.shape[1] >= LARGE_BATCH
-        self._train_rounds(rounds, hurry=is_large and not self.optimizers)
+        self._train_rounds(rounds, may_merge=is_large and not self.optimizers)
 
-    def _train_rounds(self, rounds: int, hurry: bool) -> None:
+    def _train_rounds(self, rounds: int, may_merge: bool) -> None:
         for _ in range(rounds):
             for step in range(self.steps):
                 # Forcing the newest row into every batch would bias the minimum towards it.
                 newest = step == 0 and self.batch_size > 1
                 self._descend(self.replay.sample(self.batch_size, newest), self._rate())
 
-    def strayed(self) -> Tensor:
-        """(runs,): whether the weights are far outside the prior, by over 1 for each row."""
+    def has_strayed(self) -> Tensor:
+        """Returns for each run whether the anchor term is far above the prior's, and the rows."""
         weights = sum(prior.mean.numel() for prior in self.loss.priors.values())
         distance = self.loss.anchor(self.weights).mean(1)
         # Networks that only find features go far by design, unless it is the user's rate.
@@ -133,7 +138,7 @@ class GradientSolver(ReplaySolver):
             self.backprop = loss.head.backprop(self.weights, self.gradients, size)
             self.backprop_rows = size
         if self.backprop is None:
-            with loss.head._training():
+            with loss.head.training_mode():
                 self.gradient.copy_(self.pack(loss.gradient(self.weights, rows, seen)))
         else:
             slope = loss.likelihood.slope(self.backprop.forward(rows.x, rows.arm), rows)
@@ -143,23 +148,23 @@ class GradientSolver(ReplaySolver):
                 _squared_error_slope(factor, *pair, 0, grad_input=self.gradients[name])
             self.backprop.backward(slope, 1 / size)
         if not self._normalises_steps:
-            self._calm([*self.gradients.values()])
-        names = () if self._has_rate else loss.head._pretrained
+            self._scale_for_noise([*self.gradients.values()])
+        names = () if self._has_rate else loss.head.traits.pretrained
         before = {name: self.weights[name].clone() for name in names}
         self.step(rate)
         for name, weight in before.items():
             self.weights[name].lerp_(weight, 1 - _GENTLE)
 
     def _evaluate(self, rows: Rows) -> tuple[Tensor, Weights]:
-        with self.loss.head._training():
+        with self.loss.head.training_mode():
             values, gradients = self.loss.value_and_gradient(self.weights, rows, self.replay.seen)
-        self._calm([values, *gradients.values()])
+        self._scale_for_noise([values, *gradients.values()])
         return values, gradients
 
-    def _calm(self, figures: list[Tensor]) -> None:
-        """The gradient grows as a measured σ falls, and a rate that was stable would diverge."""
-        if (tuning := self.loss.tuning) and isinstance(std := self.loss.likelihood.std, Tensor):
-            shrink = (std.amin(1) / tuning.first_noise).square().clamp(max=1)
+    def _scale_for_noise(self, figures: list[Tensor]) -> None:
+        """Shrinks gradients as a measured σ falls, since a rate that was stable would diverge."""
+        if isinstance(std := self.loss.likelihood.std, Tensor):
+            shrink = (std.amin(1) / self.loss.constants.first_noise).square().clamp(max=1)
             for figure in figures:
                 figure.movedim(0, -1).mul_(shrink)
 
@@ -181,22 +186,22 @@ class Adam(GradientSolver):
 
     def setup(self) -> None:
         super().setup()
-        if self.loss.tuning and not (self._has_rate or self.finds_features):
-            self.learning_rate = self.loss.tuning.adam_rate
+        if not (self._has_rate or self.finds_features):
+            self.learning_rate = self.loss.constants.adam_rate
         self.momentum, self.second_moment = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
         self.clock = torch.zeros((), dtype=torch.float32, device=self.flat.device)
 
-    def _train_rounds(self, rounds: int, hurry: bool) -> None:
-        """In a hurry, several rounds become one on larger batches, whose rate grows as their root.
+    def _train_rounds(self, rounds: int, may_merge: bool) -> None:
+        """For a large batch, several rounds become one on larger minibatches, at a higher rate.
 
         A solver whose rounds are rare was set to train so little, and loses none of them.
         """
-        merged, plain = divmod(rounds, _MERGED) if hurry else (0, rounds)
+        merged, plain = divmod(rounds, _MERGED) if may_merge else (0, rounds)
         for _ in range(merged * self.steps):
             rows = self.replay.sample(_WIDER * self.batch_size)
             self._descend(rows, math.sqrt(_WIDER) * self._rate())
             self.taken += _MERGED - 1
-        super()._train_rounds(plain, hurry)
+        super()._train_rounds(plain, may_merge)
 
     def step(self, rate: float) -> None:
         # The kernel behind torch.optim.Adam(fused=True), whose wrapper costs more than our step.

@@ -54,7 +54,7 @@ class ReplaySolver(Solver):
         remembered = horizon(self.loss.retention, self._negligible_weight)
         self.replay = Replay(self.loss, int(min(self.capacity, remembered)), self.random)
 
-    def refit(self, new: Rows | None) -> None:
+    def refit(self, new: Rows) -> None:
         """The stored rows are read in the scales of the moment."""
 
     def grow(self) -> None:

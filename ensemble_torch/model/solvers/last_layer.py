@@ -1,7 +1,8 @@
 """The paper's exact update, on features that networks learn."""
 
-import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,21 +10,22 @@ from torch import Tensor
 from ensemble_torch import _checks
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import Weights, played
-from ensemble_torch.model.likelihoods import Weighted
-from ensemble_torch.model.loss import widen
-from ensemble_torch.model.solvers.base import CAPACITY
+from ensemble_torch.model.loss import Loss, widen
+from ensemble_torch.model.settings import Settings
+from ensemble_torch.model.solvers.base import CAPACITY, Solver
 from ensemble_torch.model.solvers.exact import ExactSolver, as_table, readout_names, readout_prior
 from ensemble_torch.model.solvers.gradient import Adam
 from ensemble_torch.model.solvers.iterative import ReplaySolver
 from ensemble_torch.model.solvers.recursions import Potter
-from ensemble_torch.model.tuning.evidence import Block, condense, cross_products
+from ensemble_torch.model.tuning.condensed import Block, condense, cross_products
+from ensemble_torch.model.tuning.constants import Constants
 from ensemble_torch.model.tuning.posterior import inverse_root
 from ensemble_torch.model.tuning.priors import main_directions
-from ensemble_torch.model.tuning.schedule import EXACT_REFITS
+from ensemble_torch.storage.state import replaced
 
 _RATE = 0.02
 _CHUNK = 2**20  # Numbers in the features that a refit holds at once.
-_DAMPING = 0.1  # What is left of it after each Newton step. It would make the members too narrow.
+_DAMPING = 0.1  # Its decay for each Newton step. Full damping would underestimate the variance.
 _SAMPLE = 2048  # Rows from which the inputs' main directions are found.
 _WIDEST = 256  # Solving a last layer costs the cube of its width at each refit.
 _PROJECTED = 128, 64  # What is left of more hidden units than that, and of a network's outputs.
@@ -40,12 +42,7 @@ class LastLayer(ExactSolver):
     """
 
     dtype = torch.float32
-    _saved = {
-        "network_loss": "network_loss",
-        "network_likelihood": "network_likelihood",
-        "network": "network",
-        "hidden_layers": "snapshot",
-    }
+    _saved = {"network_loss": "network_loss", "network": "network", "hidden_layers": "snapshot"}
 
     def __init__(
         self,
@@ -56,7 +53,7 @@ class LastLayer(ExactSolver):
         decay: bool = True,
         autograd: bool = False,
         capacity: int = CAPACITY,
-        refreshes: int = EXACT_REFITS,
+        refreshes: int = Constants.refits[1],
     ) -> None:
         settings = learning_rate, batch_size, steps, interval, decay, autograd
         network = Adam(*settings, capacity=capacity)
@@ -66,29 +63,27 @@ class LastLayer(ExactSolver):
 
     def setup(self) -> None:
         loss, head = self.loss, self.loss.head
-        is_open = bool(head._is_users_network and loss.tuning)
-        is_solvable = loss.likelihood.squared_error or isinstance(loss.likelihood, Weighted)
-        if not (readout_names(loss) or is_open) or not is_solvable:
+        may_project = head.traits.is_users_network and loss.constants.adds_features
+        is_solvable = loss.likelihood.squared_error or loss.likelihood.family
+        if not (readout_names(loss) or may_project) or not is_solvable:
             raise ValueError(
                 'the "last-layer" solver needs a head that ends in a linear layer, and perturbed '
                 'targets; use "adam"'
             )
         super().setup()
-        self.steps_to_minimum = 2 if self.weighted else 1
-        self.network_loss = copy.copy(loss)
-        self.network_loss.likelihood = self.network_likelihood = copy.copy(loss.likelihood)
-        self.network_loss.members = self.networks
-        self.network_loss.anchors = self._network_anchors()
-        self.network_loss.prior_draws = loss.prior_draws | self.network_loss.anchors
+        self.steps_to_minimum = 2 if loss.likelihood.family else 1
+        self.network_loss = loss.of_networks()
         self.network.start(self.network_loss, self.random)
-        self._take_snapshot()
+        self.snapshot = self._new_snapshot()
 
-        row = loss.scaler.embed(loss.scaler.encode(head._any_row(loss.runs, loss.device)))
+        row = loss.scaler.embed(loss.scaler.encode(head.example_row(loss.runs, loss.device)))
         features, inputs = self.feature_map, self.feature_map.inputs(row).shape[2]
-        if is_open and not 0 < self.own_width <= _WIDEST + 1:
+        if may_project and not 0 < self.own_width <= _WIDEST + 1:
             features.projection = self._projection(features.with_outputs(self.snapshot, row))
             self.restored()
-        features.sees_inputs = bool(loss.tuning and self.hidden and head.standardize)
+        features.sees_inputs = bool(
+            loss.constants.adds_features and self.hidden and head.standardize
+        )
         features.directions = self._random_directions(inputs)
         self.start_at_prior(self.features(row).shape[2])
 
@@ -104,8 +99,12 @@ class LastLayer(ExactSolver):
         return self.snapshot | super().weights
 
     @property
-    def anchors(self) -> Weights:
-        return super().anchors | {name: self.network_loss.anchors[name] for name in self.hidden}
+    def stepping(self) -> Solver:
+        return self.network
+
+    def current_anchors(self) -> Weights:
+        hidden = {name: self.network_loss.anchors[name] for name in self.hidden}
+        return super().current_anchors() | hidden
 
     def add(self, rows: Rows) -> None:
         self.network.add(self._to_store(rows))
@@ -117,35 +116,25 @@ class LastLayer(ExactSolver):
         super().add(rows)
         self.network.learn(self._to_store(rows), passes)
 
-    def refit(self, new: Rows | None) -> None:
-        """Where the settings are found, the members are then drawn again with those."""
-        self._take_snapshot()
-        if new is not None and (features := self.feature_map).sees_inputs:
-            if (start := self._random_directions(features.inputs(new.x).shape[2])) is not None:
-                sample = features.inputs(self.network.replay.sample(_SAMPLE).x)
-                start = main_directions(sample, start)
-            features.directions = start
-        for step in range(0 if self.loss.tuning else self.steps_to_minimum):
-            self._solve(step)
+    def read_settings(self, settings: Settings) -> None:
+        super().read_settings(settings)
+        self.network_loss.likelihood.apply(settings.network_noise_std, settings.base)
 
     def converge(self) -> None:
-        # A refit has just weighed the priors on these features, so they must not move on.
-        if self.loss.tuning:
+        if self._former:  # A refit has just fitted the prior to these features, so they must stay.
             return
         if self.hidden:
             self.network.converge()
-        for _ in range(3 if self.weighted else 1):
-            self.refit(None)
+        for _ in range(3 if self.loss.likelihood.family else 1):
+            self._solve_again()
 
-    def condensed(self, step: int) -> tuple[list[Block], float]:
-        pieces = (
-            (as_table(rows).mul_(self._repeats**0.5), rows.arm) for rows in self._stored(step)
-        )
-        return condense(pieces, self.loss.head.outputs), self._repeats
+    def condensed(self, step: int, mean: Tensor | None = None) -> list[Block]:
+        size, designs = self.repeats**0.5, self._stored(step, mean)
+        pieces = ((as_table(rows).mul_(size), rows.arm) for rows in designs)
+        return condense(pieces, self.loss.head.outputs)
 
     def grow(self) -> None:
-        self.network_loss.anchors = widen(self.network_loss.anchors, self._network_anchors())
-        self.network_loss.restored()
+        self.network_loss.widen_anchors(self.loss.of_networks().anchors)
         self.network.grow()
         self.snapshot = widen(self.snapshot, self.network.weights)
         super().grow()
@@ -155,23 +144,43 @@ class LastLayer(ExactSolver):
         return super().bytes_per_run(steps) + self.network.bytes_per_run(steps) + features
 
     @property
-    def _repeats(self) -> float:
+    def repeats(self) -> float:
         return self.network.replay.seen / self.network.replay.stored
 
-    def _stored(self, step: int) -> Iterator[Rows]:
-        """The `design` of all the rows in replay, a chunk at a time, for this step of Newton's."""
-        replay = self.network.replay
+    def _drafter(self, new: Rows) -> Callable[[Loss], ExactSolver]:
+        start = self._random_directions(self.feature_map.inputs(new.x).shape[2])
+        sample = None if start is None else self.network.replay.sample(_SAMPLE)
+        return partial(self._with_features, self._new_snapshot(), start, sample)
+
+    def _with_features(self, snapshot: Weights, start: Any, sample: Any, loss: Loss) -> ExactSolver:
+        """Returns a copy on this snapshot, and on the main directions of any `sample` of rows."""
+        if sample is not None:
+            x = loss.scaler.stored_rows(sample.raw, sample.arm, sample.noise).x
+            start = main_directions(self.feature_map.inputs(x), start)
+        features = replaced(self.feature_map, directions=start)
+        return replaced(self, loss=loss, snapshot=snapshot, feature_map=features)
+
+    def _stored(self, step: int, at: Tensor | None = None) -> Iterator[Rows]:
+        """Yields the `design` of all the rows in replay, in chunks, for this step of Newton's."""
+        loss, replay = self.loss, self.network.replay
         size = max(256, _CHUNK // self.recursion.state[:, 0, :, 0].numel())
         for start in range(0, replay.stored, size):
-            rows, output = replay.span(start, start + size), None
-            if self.weighted and self.hidden and not step:  # The members suit the old features.
-                output = played(self.network.outputs(rows.x), rows.arm)
-            yield self.design(rows, output, damping=_DAMPING**step)
+            rows = replay.span(start, start + size, loss.scaler)
+            if (
+                loss.likelihood.family and self.hidden and not step
+            ):  # The members suit old features.
+                at = played(loss.head.forward(self.snapshot, rows.x), rows.arm)
+            yield self.design(rows, at, damping=_DAMPING**step)
+
+    def _solve_again(self) -> None:
+        self.snapshot = self._new_snapshot()
+        for step in range(self.steps_to_minimum):
+            self._solve(step)
 
     def _solve(self, step: int) -> None:
         """θₘ = (ΦᵀΦ + Λ)⁻¹ (Λθ₀ₘ + Φᵀy + σ Φᵀwₘ), where Λ = σ² Σ₀⁻¹ and wₘ is unit noise."""
         std, (outputs, width) = self.loss.likelihood.std, self.recursion.state.shape[1:3]
-        sums: Tensor = self._repeats * sum(  # type: ignore[assignment]
+        sums: Tensor = self.repeats * sum(  # type: ignore[assignment]
             cross_products(torch.cat([as_table(rows), rows.noise], 2), rows.arm, outputs, width)
             for rows in self._stored(step)
         )
@@ -180,14 +189,6 @@ class LastLayer(ExactSolver):
         root = inverse_root(gram + ridge)
         members = root @ (root.mT @ (ridge @ self._given_anchors(width) + pull + std * noise))
         self.recursion = Potter(std * root, members)
-
-    def _network_anchors(self) -> Weights:
-        loss = self.loss
-        has_buffers = len(loss.prior_draws) > len(loss.priors)  # They suit the weights as drawn.
-        if not loss.tuning or has_buffers or loss.randomness.draws.given_anchors is not None:
-            return {name: loss.prior_draws[name] for name in loss.priors}
-        share = loss.tuning.network_start
-        return {n: prior.mean.lerp(loss.prior_draws[n], share) for n, prior in loss.priors.items()}
 
     def _projection(self, both: Tensor) -> Tensor:
         """For these hidden units and outputs. The outputs keep all that a network has learned."""
@@ -201,17 +202,17 @@ class LastLayer(ExactSolver):
     def _random_directions(self, width: int) -> Tensor | None:
         """None where the inputs are few enough to be seen whole."""
         loss = self.loss
-        if not (self.feature_map.sees_inputs and loss.tuning):
+        if not self.feature_map.sees_inputs:
             return None
-        for_one_arm, least = loss.tuning.most_inputs
+        for_one_arm, least = loss.constants.most_inputs
         if width <= (most := max(least, int(for_one_arm / loss.head.outputs**0.5))):
             return None
         draws = self.random.normal(loss.runs, width, most)
         return (draws / width**0.5).to(loss.dtype)
 
-    def _take_snapshot(self) -> None:
-        self.snapshot = {n: weight.clone() for n, weight in self.network.weights.items()}
+    def _new_snapshot(self) -> Weights:
+        return {name: weight.clone() for name, weight in self.network.weights.items()}
 
     def _to_store(self, rows: Rows) -> Rows:
-        """Perturbations that will be drawn afresh need not be kept."""
-        return rows._replace(noise=rows.noise[..., : self.networks]) if self.loss.tuning else rows
+        """A row that is rescaled gets new perturbations then, so only the networks' are kept."""
+        return rows if rows.raw is None else rows._replace(noise=rows.noise[..., : self.networks])

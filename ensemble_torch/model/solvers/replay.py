@@ -8,6 +8,7 @@ from torch import Tensor
 from ensemble_torch._arrays import cast, library, like
 from ensemble_torch.data import Rows
 from ensemble_torch.model.loss import Loss
+from ensemble_torch.model.scaler import Scaler
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Stream
 
@@ -31,8 +32,7 @@ class Replay(Stateful):
         self.trained = loss.members
         """The members that `sample` and `everything` serve. More may have perturbations here."""
         self.scaler, self.dtype, self.count = loss.scaler, loss.dtype, 0
-        # A timestamp needs all its digits.
-        dtype = torch.float64 if loss.tuning else loss.scaler.input_dtype
+        dtype = loss.scaler.stored_dtype
         self.table = torch.empty(1, loss.runs, 0, dtype=dtype, device=loss.device)
         self.run = torch.arange(loss.runs, device=loss.device).unsqueeze(1)
         self.restored()
@@ -101,11 +101,14 @@ class Replay(Stateful):
     def everything(self) -> Rows:
         return self._for_training(self.span(0, self.stored))
 
-    def span(self, start: int, stop: int) -> Rows:
-        """The stored rows from `start` up to `stop`, in the order of their slots."""
+    def span(self, start: int, stop: int, scaler: Scaler | None = None) -> Rows:
+        """Returns the rows from `start` up to `stop`, in the order of their slots.
+
+        They are in the scales of the moment, or in those of another `scaler`.
+        """
         first, last = 1 + start, 1 + min(stop, self.stored)
         slot = torch.arange(first, last, device=self.table.device).expand(len(self.run), -1)
-        return self._unpack(self.table[first:last].transpose(0, 1).contiguous(), slot)
+        return self._unpack(self.table[first:last].transpose(0, 1).contiguous(), slot, scaler)
 
     def _for_training(self, rows: Rows) -> Rows:
         if self.members == self.trained:
@@ -115,9 +118,9 @@ class Replay(Stateful):
     def _split(self, packed: Tensor) -> tuple[Tensor, ...]:
         return packed.split_with_sizes([packed.shape[2] - 1 - self.members, 1, self.members], 2)
 
-    def _unpack(self, packed: Tensor, slot: Tensor) -> Rows:
+    def _unpack(self, packed: Tensor, slot: Tensor, scaler: Scaler | None = None) -> Rows:
         table, arm, noise = self._split(packed)
-        rows = self.scaler.stored_rows(table, arm.squeeze(2).long(), noise)
+        rows = (scaler or self.scaler).stored_rows(table, arm.squeeze(2).long(), noise)
         if self.retention == 1:
             return rows
         age = (self.count - slot) % self.capacity * (slot > 0)

@@ -5,6 +5,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Constants:
+    refits: tuple[int, int] = (8, 4)
+    """For each doubling of the rows. The second is an exact solver's, whose refits cost more."""
+    most_members: int = 600
+    """The default number of members grows with the arms, up to this."""
+    log_gain: float = 5.0
+    """It widens a head's default prior to suit log-odds, or a count's logarithm."""
+
     # Scales.
     company: float = 32.0
     """Of n values, only the log n most extreme at each end can be clipped, with this for the
@@ -46,6 +53,8 @@ class Constants:
     """MacKay's updates at a refit, each of which goes on from the last."""
 
     # Networks.
+    adds_features: bool = True
+    """Whether an exact last layer may have features beyond the head's own, such as the inputs."""
     most_inputs: tuple[int, int] = (128, 48)
     """Wider inputs reach the last layer through their main directions. Its cost grows as the arms
     times their square, so their count is the first number over √arms, or at least the second."""
@@ -70,3 +79,14 @@ class Constants:
     action that has never paid, where the other pays one time in five."""
     headroom: float = 8.0
     """The most by which such a reward is thought to exceed those seen, in ranges of the rewards."""
+
+
+AS_GIVEN = Constants(
+    refits=(0, 0),
+    most_members=0,
+    log_gain=1.0,
+    adds_features=False,
+    network_start=1.0,
+    adam_rate=0.01,
+)
+"""The paper's method, for a model whose noise or prior the user gave."""

@@ -76,12 +76,17 @@ class Exploration(NamedTuple):
     """The most that any action is hoped to pay."""
 
 
-def explored(members: Any, exploration: Exploration, constants: Constants) -> Any:
-    """The scores that `act` goes by, for all the (runs, ..., members, actions) predictions."""
-    mean = sample_mean(members)
-    deviations = members - mean
-    variance = sample_mean(deviations * deviations)
-    return mean + temperatures(deviations, mean, variance, exploration, constants) * deviations
+def explored(
+    samples: Any, rule: Exploration, constants: Constants, mean: Any = None, variance: Any = None
+) -> Any:
+    """Returns the scores that `act` goes by, for (runs, ..., samples, actions) expected rewards.
+
+    The forecasts' `mean` and `variance` have one sample, and are by default those of the samples.
+    """
+    mean = sample_mean(samples) if mean is None else mean
+    deviations = samples - mean
+    variance = sample_mean(deviations * deviations) if variance is None else variance
+    return mean + temperatures(deviations, mean, variance, rule, constants) * deviations
 
 
 def sample_mean(samples: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ensemble_torch.model.tuning.evidence import Evidence
+from ensemble_torch.model.tuning.condensed import Condensed
 
 
 class Posterior:
@@ -15,12 +15,12 @@ class Posterior:
     are rows with unit noise for μ alone, and the work for an arm grows with its rows.
     """
 
-    def __init__(self, evidence: Evidence, own: Tensor, shared: Tensor) -> None:
-        self.evidence = evidence
+    def __init__(self, data: Condensed, own: Tensor, shared: Tensor) -> None:
+        self.data = data
         self.own, self.shared = own[:, None, :, None], shared[:, None, :, None]
         self.factors, self.rows, self.targets = [], [], []
         precision = torch.diag_embed(1 / shared)
-        for _, table in evidence.blocks:
+        for _, table in data.blocks:
             phi = table[..., :-1]
             self.factors.append(factorise(_plus_identity(phi * self.own.mT @ phi.mT)))
             white = _whitened(self.factors[-1], table).contiguous()
@@ -36,18 +36,22 @@ class Posterior:
     def mean(self) -> tuple[Tensor, Tensor]:
         """Those of the (runs, outputs, width, 1) εₐ, and of the (runs, 1, width, 1) μ."""
         zeros = torch.zeros_like(self.own)
-        return self._minimum(self.targets, zeros.repeat(1, self.evidence.outputs, 1, 1), zeros)
+        return self._minimum(self.targets, zeros.repeat(1, self.data.outputs, 1, 1), zeros)
+
+    def plain_mean(self) -> Tensor:
+        """Returns the (runs, outputs, width, 1) mean of θₐ, for features that are not centred."""
+        return self.data.uncentre(torch.add(*self.mean()))
 
     def members(self, noise: Sequence[Tensor], own: Tensor, shared: Tensor) -> tuple[Tensor, ...]:
         """As `mean`, with a column for each member's perturbations of each block, and anchors."""
-        parts = zip(self.evidence.blocks, self.factors, self.rows, self.targets, noise, strict=True)
+        parts = zip(self.data.blocks, self.factors, self.rows, self.targets, noise, strict=True)
         errors = [y + _whitened(u, w) - rows @ own[:, b.arms] for b, u, rows, y, w in parts]
         return self._minimum(errors, own.clone(), shared)
 
     def roots(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each block's arms, with roots of their covariances given μ (Andrews, 1968)."""
         std = self.own.sqrt().mT
-        for block, factor, rows in zip(self.evidence.blocks, self.factors, self.rows, strict=True):
+        for block, factor, rows in zip(self.data.blocks, self.factors, self.rows, strict=True):
             right = _whitened(_plus_identity(factor.clone()), block.table[..., :-1] * std)
             root = (right.mT @ (-self.own.mT * rows)).mT
             root.diagonal(dim1=2, dim2=3).add_(std[:, :, 0])
@@ -58,7 +62,7 @@ class Posterior:
 
         The first is summed over all the εₐ, and the second is μ's.
         """
-        own, shared = self.own.new_zeros(2, *self.evidence.mean.shape)
+        own, shared = self.own.new_zeros(2, *self.data.mean.shape)
         for rows in self.rows:
             gain = torch.cholesky_solve(rows.flatten(1, 2).mT, self.shared_factor, upper=True)
             gain = gain.mT.reshape(rows.shape)
@@ -68,8 +72,8 @@ class Posterior:
 
     def parameters(self) -> Tensor:
         """(runs, outputs): how many weights each arm's rows have settled, given μ."""
-        counts = self.own.new_empty(len(self.own), self.evidence.outputs)
-        for block, rows in zip(self.evidence.blocks, self.rows, strict=True):
+        counts = self.own.new_empty(len(self.own), self.data.outputs)
+        for block, rows in zip(self.data.blocks, self.rows, strict=True):
             counts[:, block.arms] = (rows.square() * self.own.mT).sum((2, 3))
         return counts
 
@@ -79,7 +83,7 @@ class Posterior:
         for rows, error in zip(self.rows, errors, strict=True):
             push = push + (rows.flatten(1, 2).mT @ error.flatten(1, 2)).unsqueeze(1)
         mu = torch.cholesky_solve(push[:, 0], self.shared_factor, upper=True).unsqueeze(1)
-        for block, rows, error in zip(self.evidence.blocks, self.rows, errors, strict=True):
+        for block, rows, error in zip(self.data.blocks, self.rows, errors, strict=True):
             own.index_add_(1, block.arms, self.own * (rows.mT @ (error - rows @ mu)))
         return own, mu
 

@@ -1,12 +1,12 @@
-"""The last layer's prior variances, found from the evidence."""
+"""The last layer's prior variances, which maximise the evidence."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ensemble_torch.model.tuning.condensed import Condensed
 from ensemble_torch.model.tuning.constants import Constants
-from ensemble_torch.model.tuning.evidence import Evidence
 from ensemble_torch.model.tuning.posterior import Posterior, inverse_root
 
 INTERCEPT, INPUTS, HIDDEN = range(3)
@@ -26,22 +26,29 @@ class Prior(NamedTuple):
         return Prior(*(part.repeat_interleave(times, 0) for part in self))
 
 
-def posterior(evidence: Evidence, prior: Prior, groups: Tensor) -> Posterior:
-    """`groups` is (width, groups), and has a 1 for each feature's group."""
-    own, shared = ((part / _sizes(evidence, groups)) @ groups.T for part in prior)
+def groups_of(data: Condensed, hidden: int) -> Tensor:
+    """Returns a (width, groups) matrix with a 1 in each feature's group."""
+    groups = data.mean.new_zeros(data.mean.shape[1], 3)
+    groups[:hidden, HIDDEN] = groups[hidden:-1, INPUTS] = groups[-1, INTERCEPT] = 1
+    return groups
+
+
+def posterior(data: Condensed, prior: Prior, groups: Tensor) -> Posterior:
+    """Returns the posterior under this prior, whose variances each group's features share out."""
+    own, shared = ((part / _sizes(data, groups)) @ groups.T for part in prior)
     # With one output nothing is shared, and rows between refits must reach all the variance.
-    return Posterior(evidence, own, shared if evidence.outputs > 1 else 1e-12 * own)
+    return Posterior(data, own, shared if data.outputs > 1 else 1e-12 * own)
 
 
 def find_prior(
-    evidence: Evidence, prior: Prior, groups: Tensor, noise: Tensor, constants: Constants
+    data: Condensed, prior: Prior, groups: Tensor, noise: Tensor, constants: Constants
 ) -> Prior:
     """MacKay's update: a variance is its weights' sum of squares over the number learned.
 
     `noise` is the (runs, 1) pooled variance. The evidence must be without the hidden units, which
     were fitted to these very rows, and would take the credit for what the inputs explain.
     """
-    sizes = _sizes(evidence, groups)
+    sizes = _sizes(data, groups)
 
     def updated(weights: Tensor, learned: Tensor, guess: Tensor | float) -> Tensor:
         squares, count = weights.square().sum((1, 3)) @ groups, learned @ groups
@@ -49,7 +56,7 @@ def find_prior(
 
     guess = torch.cat([noise * v for v in constants.first_variances], 1) * sizes[:, :HIDDEN]
     for _ in range(constants.updates):
-        found = posterior(evidence, prior, groups)
+        found = posterior(data, prior, groups)
         (epsilon, mu), (learned, shared_learned) = found.mean(), found.learned()
         own = updated(epsilon, learned, guess)
         shared = updated(mu, shared_learned, constants.deviations**-2)
@@ -57,11 +64,12 @@ def find_prior(
     return prior
 
 
-def with_room(prior: Prior, pooled: Tensor, own: Tensor, constants: Constants) -> Prior:
-    """What makes some arms' (runs, outputs) noise exceed the pool's may be the inputs' effect.
+def allow_for_noisy_arms(prior: Prior, pooled: Tensor, own: Tensor, constants: Constants) -> Prior:
+    """Widens the slopes' prior where some arms' (runs, outputs) noise exceeds the `pooled` noise.
 
-    Without this, an arm that always pays the same would prove that no arm depends on them. The
-    excess is squared, so that one which is due to chance soon counts for nothing.
+    That excess may be an effect of the inputs that is not yet known. Without this, an arm that
+    always pays the same would prove that no arm depends on them. The excess is squared,
+    so that one which is due to chance soon counts for nothing.
     """
     room = constants.unexplained * ((own - pooled).square() / own).mean(1, keepdim=True)
     return prior._replace(own=prior.own + torch.constant_pad_nd(room, (INPUTS, 1)))
@@ -80,6 +88,6 @@ def main_directions(x: Tensor, start: Tensor) -> Tensor:
     return start @ inverse_root(scores.mT @ scores / x.shape[1] + one_column).to(x.dtype)
 
 
-def _sizes(evidence: Evidence, groups: Tensor) -> Tensor:
+def _sizes(data: Condensed, groups: Tensor) -> Tensor:
     """(runs, groups): the mean squared length of a group's features. One may not have varied."""
-    return (evidence.spread @ groups).clamp(min=0.003)
+    return (data.spread @ groups).clamp(min=0.003)

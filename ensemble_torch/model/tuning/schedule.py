@@ -1,7 +1,5 @@
 """When a model is refitted."""
 
-REFITS, EXACT_REFITS = 8, 4
-"""Refits for each doubling of the rows. An exact solver's cost more, and it needs fewer."""
 LARGE_BATCH = 128
 """From this many rows on, a batch does less work than its rows would one at a time."""
 REFITS_IN_A_BATCH = 2
@@ -11,9 +9,9 @@ _SHORTEST_FORGETFUL_GAP = 8
 _SIZE_FOR_A_ROW = 8
 
 
-def shortest_gap(width: int, arms: int) -> int:
-    """A refit costs as much as many rows do, if it has many features or arms."""
-    return max(width, arms) // _SIZE_FOR_A_ROW
+def shortest_gap(size: int) -> int:
+    """Returns how many rows cost as much as a refit with this many features or arms."""
+    return size // _SIZE_FOR_A_ROW
 
 
 def next_refit(count: int, refits: int, retention: float, shortest: int = 0) -> int:

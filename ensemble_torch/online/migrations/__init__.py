@@ -1,1 +1,29 @@
 """All that serves only saved agents of earlier format versions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ensemble_torch.online.agent import OnlineAgent
+from ensemble_torch.online.migrations import version_1, version_2, version_3
+from ensemble_torch.storage.state import Fields
+
+
+def header(old: dict[str, Any], saved: Fields, version: int) -> dict[str, Any]:
+    """Returns a file's header in today's form."""
+    if version == 1:
+        old = old | {"agent": "ES", "online": None, "perturbation": "gaussian", "sizes": None}
+    if version == 2:
+        old = old | {"sizes": version_2.sizes(saved)}
+    return old | {"settings": version_3.settings(old)} if version <= 3 else old
+
+
+def state(old: Fields, version: int, fresh: Callable[[], OnlineAgent], header: Any) -> Fields:
+    """Returns a file's state in today's form. `fresh` builds a new agent with its settings."""
+    if version >= 3:
+        return version_3.migrate(old, fresh().chooser.agent) if version == 3 else old
+    agent: Any = fresh()
+    old = version_1.as_version_2(old, agent.chooser.agent.model) if version == 1 else old
+    new = version_2.migrate(old, agent, version_1.FORMER_NAMES if version == 1 else {})
+    # These files do not say whose the seed was, but a fresh one had 128 bits.
+    new["chooser"]["is_seeded"] = header["settings"]["seed"] < 2**64
+    return new

@@ -26,10 +26,6 @@ _AGENTS_OWN |= {"_evaluation", "_retired", "_health", "_noise"}
 _NOISE = 0.1  # Without noise_std, σ was this share of the rewards' scale.
 
 
-def header(old: dict[str, Any]) -> dict[str, Any]:
-    return old | {"agent": "ES", "online": None, "perturbation": "gaussian", "sizes": None}
-
-
 def as_version_2(old: Fields, model: Model) -> Fields:
     """`model` is new, and has the same settings."""
     count = old["_model"]["count"]
@@ -116,7 +112,7 @@ def _readout(saved: Tensor, old: Fields, model: Model) -> Fields:
     learned[..., :width, width:], learned[..., width:, :width] = pulls, pulls.mT
     remembered = min(old["count"], 1 / (1 - loss.retention) if loss.retention < 1 else np.inf)
     learned[..., width, width] = remembered / loss.head.outputs
-    if loss.head._has_intercept:
+    if loss.head.traits.has_intercept:
         learned[..., width, width] = learned[..., width - 1, width - 1]
     recursion = {"root_and_members": torch.cat([root, members + mean], 3)}
     return Fields(recursion=recursion, learned=learned, unseen=0)

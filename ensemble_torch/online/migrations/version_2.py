@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from ensemble_torch.agents import ModelAgent
+from ensemble_torch.model.finding import with_exploration
 from ensemble_torch.model.loss import widen
 from ensemble_torch.model.model import Model
-from ensemble_torch.model.solvers.exact import ExactSolver
+from ensemble_torch.model.settings import History
 from ensemble_torch.model.tuning.posterior import inverse_root
 from ensemble_torch.model.tuning.record import Record
 from ensemble_torch.model.tuning.scales import Scales, Summary, fading, summarise
 from ensemble_torch.online.agent import OnlineAgent
 from ensemble_torch.online.migrations import version_3
-from ensemble_torch.solvers import ClosedForm, LastLayer, Solver
 from ensemble_torch.storage import state
 from ensemble_torch.storage.state import OWN, Contents, Fields
 
@@ -39,12 +39,11 @@ def sizes(old: Fields) -> dict[str, int] | None:
 
 def migrate(old: Fields, agent: OnlineAgent, former_names: dict[str, str]) -> Fields:
     """The old state in today's form. `agent` is new, on the CPU, and has the same settings."""
-    if isinstance(agent._agent, ModelAgent):
-        _without_projection(agent._agent.model.solver)
+    if model := own.model if isinstance(own := agent.chooser.agent, ModelAgent) else None:
+        _without_projection(model.solver)
     new = state.capture(agent)
-    if isinstance(agent._agent, ModelAgent):
-        model, old_model = agent._agent.model, old["agent"].pop("model")
-        _migrate_model(new["agent"]["model"], old_model, model, former_names)
+    if model:
+        _migrate_model(new["agent"]["model"], old["agent"].pop("model"), model, former_names)
     return overlay(new, old, former_names)
 
 
@@ -70,33 +69,38 @@ def overlay(new: Any, old: Any, former_names: dict[str, str]) -> Any:
 
 
 def _migrate_model(new: Fields, old: Fields, model: Model, former_names: dict[str, str]) -> None:
-    if isinstance(model.solver, LastLayer) and "curvature" in old["solver"]:
+    has_network, is_found = "hidden_layers" in new["solver"], bool(new["settings"].scales)
+    if has_network and "curvature" in old["solver"]:
         old["solver"] = _as_last_layer(old["solver"])
     solver, units = old["solver"], old["units"]
-    readout = solver.pop("members" if model.tuner and "members" in solver else "readout", None)
-    replays = _replays(solver)
+    readout = solver.pop("members" if is_found and "members" in solver else "readout", None)
+    replays, has_found = _replays(solver), is_found and old["count"]
     del old["recent_rows"]
     _migrate_modules(old["head"])
     _without_buffers(new["solver"])
     if "offset" in units and "origin" not in units:
-        new["likelihood"]["base"] = units["offset"]
-    if model.tuner and old["count"]:
+        _set(new, base=units["offset"])
+    if has_found:
         _migrate_scales(new, old, model, replays)
     for replay in replays:
         _migrate_replay(replay, new, old, model)
     overlay(new, old, former_names)
     if readout is not None and old["count"]:
         _migrate_members(new["solver"], readout, solver.get("projection"))
-    if isinstance(model.solver, LastLayer):
-        new["solver"]["network_likelihood"] |= new["likelihood"] | {"std": solver["network_noise"]}
-    if model.tuner and old["count"]:
-        _migrate_rows(new, old, model, replays, readout)
-        _migrate_tuning(new, old, model, readout)
+    if has_network and not model.likelihood.family:
+        _set(new, network_noise_std=solver["network_noise"])
+    if has_found:
+        summary = _migrate_rows(new, old, model, replays, readout)
+        _migrate_tuning(new, old, model, readout, summary)
 
 
-def _without_projection(solver: Solver) -> None:
+def _set(model: Fields, **settings: Any) -> None:
+    model["settings"] = model["settings"]._replace(**settings)
+
+
+def _without_projection(solver: Any) -> None:
     """A last layer was solved as it is, however wide."""
-    if isinstance(solver, LastLayer) and solver.feature_map.projection is not None:
+    if solver.is_exact and solver.feature_map.projection is not None:
         others = solver.recursion.state.shape[2] - solver.hidden_width
         solver.feature_map.projection = None
         solver.restored()
@@ -137,7 +141,7 @@ def _replays(solver: Any) -> list[Fields]:
 
 
 def _migrate_scales(new: Fields, old: Fields, model: Model, replays: list[Fields]) -> None:
-    template, units = new["scaler"]["scales"], old["units"]
+    template, units = new["settings"].scales, old["units"]
     columns, reward = (Scales(*(p[..., s] for p in template)) for s in (slice(-1), slice(-1, None)))
     if old["columns"] is not None:
         centre, gain, limit = (old["columns"][name] for name in ("centre", "gain", "limit"))
@@ -152,16 +156,17 @@ def _migrate_scales(new: Fields, old: Fields, model: Model, replays: list[Fields
         new["scaler"]["fixed_scales"] = tuple(columns)
         columns = Scales(zeros - math.inf, zeros + math.inf, zeros, zeros + 1)
     pairs = zip(columns, reward, strict=True)
-    new["scaler"]["scales"] = Scales(*(torch.cat(pair, 2) for pair in pairs))
+    _set(new, scales=Scales(*(torch.cat(pair, 2) for pair in pairs)))
 
 
 def _migrate_replay(replay: Fields, new: Fields, old: Fields, model: Model) -> None:
     x, arm, reward, noise = (replay["rows"][n] for n in ("x", "arm", "reward", "perturbations"))
+    scales = new["settings"].scales
     if not noise.shape[2]:  # They were drawn afresh at each refit, and not kept.
         drawn = model.randomness.noise(len(x), afresh=True).transpose(0, 1).to(x.dtype)
-        noise = drawn[..., :1] if model.tuner else drawn
-    if model.tuner:
-        _, _, centre, gain = (part[..., :-1] for part in new["scaler"]["scales"])
+        noise = drawn[..., :1] if scales else drawn
+    if scales:
+        _, _, centre, gain = (part[..., :-1] for part in scales)
         x = x[..., : gain.shape[2]] / gain + centre
         reward, arm, noise = reward + old["units"].get("origin", 0), arm.double(), noise.double()
     table = torch.cat([x, reward], 2)
@@ -183,29 +188,27 @@ def _migrate_members(solver: Fields, readout: Fields, projection: Tensor | None)
 
 def _migrate_rows(
     new: Fields, old: Fields, model: Model, replays: list[Fields], readout: Any
-) -> None:
-    """Hands the solver the rows that it did not store, and summarises all the rows."""
-    assert model.tuner is not None
-    scales, solver, retention = new["scaler"]["scales"], new["solver"], model.loss.retention
+) -> Summary:
+    """Hands the solver the rows that it did not store, and returns a summary of all the rows."""
+    scales, solver, retention = new["settings"].scales, new["solver"], model.loss.retention
     early, unseen = (_table(old[name]["rows"]) for name in ("early_rows", "unreviewed_rows"))
     is_whole = sum(rows[1].shape[1] for rows in (early, unseen) if rows) == old["count"]
 
     def summary(table: Tensor) -> Summary:
-        return summarise(Summary.empty(scales.gain), table, retention, model.tuner.constants)  # type: ignore[union-attr]
+        return summarise(Summary.empty(scales.gain), table, retention, model.constants)
 
     if replays:
         table = replays[0]["rows"]["x_and_reward"][1:].transpose(0, 1)
-        new["tuner"]["summary"] = summary(table.roll(-old["count"], 1))  # Oldest first, in a ring.
-        return
-    new["tuner"]["unseen"]["rows"] = unseen
-    new["tuner"]["summary"] = summary(early[0]) if is_whole else _summary_like(scales, old)
-    if not isinstance(model.solver, ClosedForm):
+        return summary(table.roll(-old["count"], 1))  # Oldest first, in a ring.
+    solver["unseen_rows"]["rows"] = unseen
+    if "kept_rows" not in solver:
         solver["held_rows"] = Fields(rows=early) if is_whole else None
     elif is_whole:
         solver["kept_rows"] = *early[:2], fading(early[1].shape[1], retention, model.device)[None]
     else:
         folded = _folded(readout["learned"] + readout["unseen"], old["units"], model.solver)
         solver |= {"folded": folded, "folded_in": tuple(scales)}
+    return summary(early[0]) if is_whole else _summary_like(scales, old)
 
 
 def _table(rows: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -226,7 +229,7 @@ def _summary_like(scales: Scales, old: Fields) -> Summary:
     return Summary(values, empty.weights + 1, others)
 
 
-def _folded(products: Tensor, units: Fields, solver: ExactSolver) -> Tensor:
+def _folded(products: Tensor, units: Fields, solver: Any) -> Tensor:
     """From the products of [Φ | 1 | r − origin]."""
 
     def moved(rows: Tensor) -> Tensor:
@@ -238,33 +241,46 @@ def _folded(products: Tensor, units: Fields, solver: ExactSolver) -> Tensor:
     return moved(moved(products).mT)
 
 
-def _migrate_tuning(new: Fields, old: Fields, model: Model, readout: Any) -> None:
-    tuner, noise, units = new["tuner"], old["noise"], old["units"]
-    record: Record = tuner["record"]
-    temperature = torch.ones_like(record.plays)
+def _migrate_tuning(new: Fields, old: Fields, model: Model, readout: Any, summary: Summary) -> None:
+    noise, units, solver, history = (
+        old["noise"],
+        old["units"],
+        new["solver"],
+        new["settings"].history,
+    )
+    record, pooled, temperature = (
+        history.record,
+        history.noise_std,
+        torch.ones_like(history.record.plays),
+    )
     if "seen" in units:
         low, high = (units["seen"][name] + units["origin"] for name in ("low", "high"))
         record = Record(noise["errors"], noise["rows"], noise["plays"], low, high, record.trials)
-        own = (noise["errors"] / noise["rows"].clamp(min=1e-12)).sqrt().maximum(noise["pooled"])
+        own = (
+            (noise["errors"] / noise["rows"].clamp(min=1e-12))
+            .sqrt()
+            .maximum(pooled := noise["pooled"])
+        )
         std = torch.where(own > 0, own / units["scale"], noise["std"])
         temperature = temperature if readout is None else noise["std"] / std
-        tuner["noise"], new["likelihood"]["std"] = noise["pooled"], std.to(model.dtype)
+        _set(new, noise_std=std.to(model.dtype))
     else:
         record = record._replace(plays=units["plays"])
         temperature = temperature if readout is None else readout["click_spread"]
-    if "factor_likelihood" in new["solver"]:
-        new["solver"]["factor_likelihood"]["std"] = new["likelihood"]["std"]
-    former = widen(old["solver"].get("weights_at_refit", {}), old["loss"]["anchors"])
-    tuner |= {"record": record, "former": former}
-    tuner["experience"] = version_3.experience(record, temperature.amin(1, keepdim=True))
-    if readout is None:
-        return
-    saved = new["solver"]["members"]["root_and_members"]
-    root, members = saved.tensor_split([saved.shape[2]], 3)
-    mean, narrowing = members.mean(3, keepdim=True), temperature[..., None, None]
-    members.copy_(mean + (members - mean) / narrowing)
-    root /= narrowing if "seen" in units else 1
-    tuner["former"] = {"mean": mean.permute(0, 3, 1, 2)}
-    if model.solver.hidden_width and readout["choice"] is not None:  # type: ignore[attr-defined]
-        trials = readout["choice"]["errors"].view(1, 4, -1).amin(2)
-        tuner["record"] = record._replace(trials=trials[:, [0, 0, 1, 2, 3]])  # The nearest trials.
+    experience = version_3.experience(record, temperature.amin(1, keepdim=True))
+    solver["former_weights"] = widen(
+        old["solver"].get("weights_at_refit", {}), old["loss"]["anchors"]
+    )
+    if readout is not None:
+        saved = solver["members"]["root_and_members"]
+        root, members = saved.tensor_split([saved.shape[2]], 3)
+        mean, narrowing = members.mean(3, keepdim=True), temperature[..., None, None]
+        members.copy_(mean + (members - mean) / narrowing)
+        root /= narrowing if "seen" in units else 1
+        solver["former_weights"] = {"mean": mean.permute(0, 3, 1, 2)}
+        if model.solver.hidden_width and readout["choice"] is not None:  # type: ignore[attr-defined]
+            trials = readout["choice"]["errors"].view(1, 4, -1).amin(2)
+            record = record._replace(trials=trials[:, [0, 0, 1, 2, 3]])  # The nearest trials.
+    rows = old["count"] - version_3.unseen_rows(solver)
+    _set(new, history=History(rows, summary, record, pooled, experience))
+    new["settings"] = with_exploration(new["settings"], model.loss)

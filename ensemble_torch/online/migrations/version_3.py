@@ -6,8 +6,12 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import agents
+from ensemble_torch.model.finding import with_exploration
+from ensemble_torch.model.settings import History
 from ensemble_torch.model.tuning.exploration import Experience
+from ensemble_torch.model.tuning.priors import Prior
 from ensemble_torch.model.tuning.record import Record
+from ensemble_torch.model.tuning.scales import Scales, Summary
 from ensemble_torch.storage.state import Fields
 
 
@@ -20,13 +24,40 @@ def settings(header: dict[str, Any]) -> dict[str, Any]:
     return saved
 
 
-def migrate(old: Fields) -> Fields:
-    """The old state in today's form."""
-    model = old["agent"].get("model")
-    if isinstance(model, Fields) and isinstance(tuner := model.get("tuner"), Fields):
-        del tuner["arm_temperatures"]
-        tuner["experience"] = experience(Record(*tuner["record"]), tuner.pop("temperature"))
+def migrate(old: Fields, agent: agents.Agent) -> Fields:
+    """Gathers the settings, which lay with the model's parts. `agent` is new, and like the old."""
+    if not isinstance(agent, agents.ModelAgent):
+        return old
+    model, new = old["agent"]["model"], agent.model.settings
+    solver, tuner = model["solver"], model.pop("tuner")
+    _update_solvers(solver)
+    likelihood, networks = model.pop("likelihood"), solver.pop("network_likelihood", {})
+    solver.pop("factor_likelihood", None)
+    std = likelihood.get("std", 1.0)
+    new = new._replace(noise_std=std, base=likelihood.get("base", 0.0))
+    new = new._replace(network_noise_std=networks.get("std", std))
+    if tuner is not None:
+        solver |= {"unseen_rows": tuner["unseen"], "former_weights": tuner["former"]}
+        record, summary = Record(*tuner["record"]), Summary(*tuner["summary"])
+        known = summary, record, tuner["noise"], experience(record, tuner["temperature"])
+        history = History(model["count"] - unseen_rows(solver), *known)
+        scales, prior = Scales(*model["scaler"].pop("scales")), Prior(*tuner["prior"])
+        new = new._replace(scales=scales, prior=prior, history=history)
+        new = with_exploration(new, agent.model.loss)
+    model["settings"] = new
     return old
+
+
+def unseen_rows(solver: Fields) -> int:
+    return rows[1].shape[1] if (rows := solver["unseen_rows"]["rows"]) else 0
+
+
+def _update_solvers(solver: Any) -> None:
+    """Gives a solver, and any that it holds, the fields that they lacked."""
+    if isinstance(solver, Fields) and "held_rows" in solver:
+        for part in solver.values():
+            _update_solvers(part)
+        solver |= {"unseen_rows": Fields(rows=()), "former_weights": {}}
 
 
 def experience(record: Record, temperature: Tensor) -> Experience:

@@ -25,7 +25,7 @@ class Block(NamedTuple):
     """(runs, arms, height, width + 1), padded with zeros. The height is at most the width."""
 
 
-class Evidence(NamedTuple):
+class Condensed(NamedTuple):
     """Each arm's rows of centred features and targets, over the deviation of their noise.
 
     The prior is on the features' differences from their means, so that they count by how much they
@@ -39,7 +39,7 @@ class Evidence(NamedTuple):
     """(runs, width): each centred feature's mean square."""
 
     @classmethod
-    def of(cls, blocks: list[Block], noise_std: Tensor) -> "Evidence":
+    def of(cls, blocks: list[Block], noise_std: Tensor) -> "Condensed":
         """From plain rows, and the (runs, outputs) σ."""
         sums, squares = (
             torch.stack([(table * other(table)).sum((1, 2)) for _, table in blocks]).sum(0)[:, :-1]
@@ -57,10 +57,10 @@ class Evidence(NamedTuple):
     def outputs(self) -> int:
         return sum(len(block.arms) for block in self.blocks)
 
-    def select(self, runs: Tensor | slice, skipped: int = 0) -> "Evidence":
+    def select(self, runs: Tensor | slice, skipped: int = 0) -> "Condensed":
         """For these runs, and without the first features."""
         blocks = [Block(arms, table[runs, ..., skipped:]) for arms, table in self.blocks]
-        return Evidence(blocks, self.mean[runs, skipped:], self.spread[runs, skipped:])
+        return Condensed(blocks, self.mean[runs, skipped:], self.spread[runs, skipped:])
 
     def uncentre(self, weights: Tensor) -> Tensor:
         """Changes (runs, arms, width, any) weights for centred features to suit the plain ones."""
