@@ -71,7 +71,7 @@ class OnlineAgent(state.Stateful):
         "chooser": "chooser",
         "health": "_health",
     }
-    open_to_users = True
+    _open_to_users = True
     _builds_its_agent = False
     transient = ("listeners", "encoding", "_template", "_shape", "_built", "_lock")
 

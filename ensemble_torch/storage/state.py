@@ -27,7 +27,7 @@ class Stateful:
     """
 
     _saved: ClassVar[dict[str, str]]
-    open_to_users: ClassVar[bool] = False  # Whether attributes that users add are saved too.
+    _open_to_users: ClassVar[bool] = False  # Whether attributes that users add are saved too.
     transient: ClassVar[tuple[str, ...]] = ()
     """Attributes not to save automatically: constants, and views that `restored` makes again."""
 
@@ -207,7 +207,7 @@ def _transient(value: Stateful) -> set[str]:
 def _automatic(value: Stateful) -> list[str] | None:
     """The attributes to save under their own names; None for a class that lists its state."""
     is_built_in = type(value).__module__.startswith("ensemble_torch.")
-    if is_built_in and hasattr(value, "_saved") and not value.open_to_users:
+    if is_built_in and hasattr(value, "_saved") and not value._open_to_users:
         return None
     skipped = {"_arguments", *_transient(value), *_listed(value).values()}
     return [name for name in vars(value) if name not in skipped]

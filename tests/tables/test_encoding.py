@@ -51,7 +51,7 @@ def test_an_unseen_category_is_reported_once_with_its_near_match():
     assert [str(warning.message) for warning in caught] == [message]
     assert caught[0].filename == __file__
     encoding.transform(new.iloc[0])
-    assert encoding._unseen(new) == [message] and encoding._unseen(FRAME) == []
+    assert encoding.unseen_categories(new) == [message] and encoding.unseen_categories(FRAME) == []
     assert encoding == et.TableEncoding.fit(FRAME)
 
 

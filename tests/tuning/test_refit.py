@@ -232,5 +232,5 @@ def test_arms_with_few_rows_or_none_are_solved_in_blocks_of_their_own(monkeypatc
     monkeypatch.setattr(condensed, "_CHEAP", 0)
     head = et.MLPHead(3, 3, (40,))
     *_, (agent, _) = side_by_side(head, 80)
-    assert len(agent._model.solver.condensed(0)[0]) == 3
+    assert len(agent._model.solver.condensed(0)) == 3
     assert largest_gap(head, 80) < 1e-5
