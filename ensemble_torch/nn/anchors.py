@@ -21,13 +21,13 @@ def holder(tensors: Tensors) -> nn.Module:
 
 
 def squared_distance(weight: Tensor, anchor: Tensor) -> Tensor:
-    """Σₘ |θₘ − θ₀ₘ|², for a (members, ...) weight."""
+    """Returns Σₘ |θₘ − θ₀ₘ|², the squared distance of a (members, ...) weight from its anchors."""
     return nn.functional.mse_loss(_real(weight), _real(anchor), reduction="sum")
 
 
 @torch.no_grad()
 def squared_lags(pairs: list[tuple[Tensor, Tensor]], distances: list[float]) -> list[float]:
-    """The part of each weight's `squared_distance` that rescaling its anchors would remove.
+    """Returns the part of each weight's `squared_distance` that rescaled anchors would remove.
 
     The optimiser needs time to follow anchors that widen. If that lag counted as evidence for a
     wide prior, they would widen without end.

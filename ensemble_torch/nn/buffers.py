@@ -1,4 +1,4 @@
-"""Buffers that keep their values when a model is cast, or averaged with its earlier selves."""
+"""Buffers that keep their values when a model is cast, or when its weights are averaged."""
 
 from collections.abc import Callable
 from typing import Self

@@ -29,7 +29,7 @@ _POWER_ITERATIONS = 15  # As many as torch's spectral norm takes when it is buil
 
 
 class Builds(NamedTuple):
-    """What several builds of one factory have drawn."""
+    """The tensors that several calls of one factory have drawn. Each call's module is a *build*."""
 
     module: nn.Module
     """The first build."""
@@ -40,12 +40,14 @@ class Builds(NamedTuple):
 
 
 class Members(NamedTuple):
+    """An `Ensemble`'s members before any training, with their priors."""
+
     module: nn.Module
     """The factory's module, with a first axis of members on its trained weights and its buffers."""
     attributes: list[Attributes]
     """For each member, its values of the plain attributes in which the builds differ."""
     priors: dict[str, Prior]
-    """Of each trained weight."""
+    """Each trained weight's prior, by its name."""
 
 
 def build(factory: Any, other_forms: str = "") -> nn.Module:
@@ -88,7 +90,7 @@ def build_many(factory: Callable[[], nn.Module], seeds: Sequence[int]) -> Builds
 
 
 def own_names(module: nn.Module) -> list[str]:
-    """Names what each member has its own of: the trained weights, and the buffers."""
+    """Returns the names of the tensors that members do not share: trained weights and buffers."""
     trained = [name for name, weight in module.named_parameters() if weight.requires_grad]
     return [*trained, *dense_buffers(module)]
 
@@ -96,7 +98,7 @@ def own_names(module: nn.Module) -> list[str]:
 def build_members(
     factory: Callable[[], nn.Module], members: int, prior_std: float | None, seed: int
 ) -> Members:
-    """Makes each member from one build, with the weights at which its prior says that it starts.
+    """Makes each member from one call of the factory, and starts it where its prior says.
 
     The factory's own modules are left as they were, since it may have used one of the user's.
     """
@@ -136,7 +138,7 @@ def build_members(
 
 
 def _differing(attributes: list[Attributes]) -> list[Attributes]:
-    """Leaves out those in which all the builds agree."""
+    """Returns each build's attributes, without those in which all the builds agree."""
     keys = [
         key
         for key, value in attributes[0].items()
@@ -167,7 +169,10 @@ def _structure(module: nn.Module) -> list[Any]:
 
 
 def _plain_data(module: nn.Module) -> Attributes:
-    """Attributes that hold only numbers, texts, arrays and unregistered tensors, at any depth."""
+    """Returns the attributes that hold only numbers, texts, arrays and unregistered tensors.
+
+    They may be nested to any depth.
+    """
     buffers = set(map(id, module.buffers()))
 
     def is_data(leaf: Any) -> bool:
@@ -184,7 +189,7 @@ def _plain_data(module: nn.Module) -> Attributes:
 
 
 def _are_equal(one: Any, other: Any) -> bool:
-    """For nests of plain data."""
+    """Returns whether two nested structures of plain data hold equal values."""
     ones, others = _leaves(one), _leaves(other)
     return len(ones) == len(others) and all(
         torch.equal(a, b) if type(a) is type(b) is Tensor else a is b or np.array_equal(a, b)

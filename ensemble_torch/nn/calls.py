@@ -1,4 +1,4 @@
-"""The two ways to call members, alone and together, and the trial that compares them."""
+"""Calls the members one at a time or together by vmap, and tests whether the two agree."""
 
 import warnings
 from collections import UserDict
@@ -22,7 +22,7 @@ _ROUNDING = 0.01  # A GPU's quick float32 products differ between kernels by abo
 
 
 class Each:
-    """An argument with a first axis of members, as when they belong to separate runs."""
+    """Marks an argument that has a first axis of members, as when they belong to separate runs."""
 
     def __init__(self, stacked: Tensor) -> None:
         self.stacked = stacked
@@ -31,7 +31,10 @@ class Each:
 def alone(
     module: nn.Module, tensors: Tensors, attributes: Attributes, inputs: Inputs, member: int
 ) -> tuple[Any, Replica]:
-    """One member's output on its own tensors and attributes, and the copy that computed it."""
+    """Calls one member on its own tensors and attributes.
+
+    Returns its output, and the copy of the module that computed it.
+    """
     own = tree_map(lambda x: _copied(x.stacked[member] if isinstance(x, Each) else x), inputs)
     replica = Replica(module, tensors, attributes)
     try:
@@ -43,7 +46,10 @@ def alone(
 def together(
     module: nn.Module, weights: Tensors, common: list[str], attributes: Attributes, inputs: Inputs
 ) -> Result:
-    """By vmap, on copies of the buffers. The `common` ones are the same for all the members."""
+    """Calls all the members at once by vmap, on copies of the buffers.
+
+    `common` names the buffers that are the same for all the members, and so are passed only once.
+    """
     buffers = dense_buffers(module)
     shared = {name: buffers.pop(name)[0].clone() for name in common}
     stacked = weights | {name: buffer.clone() for name, buffer in buffers.items()}
@@ -66,12 +72,12 @@ def together(
 
 
 def dense_buffers(module: nn.Module) -> Tensors:
-    """Those that each member has its own of. A sparse one, such as a graph, is held once."""
+    """Returns the buffers that members do not share. A sparse one, such as a graph, is shared."""
     return {name: b for name, b in module.named_buffers() if b.layout is torch.strided}
 
 
 def can_stack(module: nn.Module, weights: Tensors, common: list[str], inputs: Inputs) -> bool:
-    """Whether, for these inputs, the first member computes the same together as it does alone.
+    """Returns whether vmap gives the first member the same results as a call of its own does.
 
     Under vmap a module can go wrong without an error: for one, `requires_grad` is always false
     there. Nothing is changed, and no random number is used up.
@@ -88,6 +94,10 @@ def can_stack(module: nn.Module, weights: Tensors, common: list[str], inputs: In
 
 
 def _trial(module: nn.Module, weights: Tensors, common: list[str], inputs: Inputs) -> bool:
+    """Compares the first member's outputs, buffers and gradients with and without vmap.
+
+    Dropout is turned off. If the module still draws from torch, only shapes and types are compared.
+    """
     layers, dropout = module.named_modules(), nn.modules.dropout._DropoutNd
     calm = {(path, "training"): False for path, layer in layers if isinstance(layer, dropout)}
     weights = {name: weight.detach().clone().requires_grad_() for name, weight in weights.items()}
@@ -107,7 +117,10 @@ def _trial(module: nn.Module, weights: Tensors, common: list[str], inputs: Input
 
 
 def _gradients(outputs: list[Tensor], weights: list[Tensor]) -> Tensor:
-    """One vector. It is along a fixed random direction, since a sum of probabilities is flat."""
+    """Returns, as one vector, the first member's gradient of a random projection of the outputs.
+
+    The projection is fixed. A plain sum would not do, since a sum of probabilities is flat.
+    """
     if not (ends := [output for output in outputs if output.requires_grad]):
         return torch.zeros(0, device="cpu")
     with seeded(0):
@@ -128,7 +141,7 @@ def _tensors(output: Any) -> list[Tensor]:
 
 
 def _copied(value: Any) -> Any:
-    """An argument that one member may change without the next one seeing it."""
+    """Copies an argument, so that one member may change it without the next one seeing that."""
     if isinstance(value, Tensor):
         return value.clone()
     if is_record(value) or isinstance(value, UserDict):

@@ -8,17 +8,23 @@ from torch import Tensor
 
 
 def plain(setting: Any) -> Any:
-    """A Python number for a tensor that holds one, such as `targets.std()`."""
+    """Converts a tensor of one number, such as `targets.std()`, to a Python number."""
     return setting.item() if isinstance(setting, Tensor) and setting.numel() == 1 else setting
 
 
 def precision(tensor: Tensor) -> torch.dtype:
-    """At least float32, since half precision would round a perturbation or overflow a sum."""
+    """Returns the real dtype in which to compute with a tensor, which is at least float32.
+
+    Half precision would round a perturbation or overflow a sum.
+    """
     return torch.promote_types(tensor.dtype, torch.float32).to_real()
 
 
 def tensor(name: str, value: Any) -> Tensor:
-    """Through NumPy, since torch would round a list of floats to float32."""
+    """Converts a value to a dense, real tensor.
+
+    It goes through NumPy, since torch would round a list of floats to float32.
+    """
     if isinstance(value, Tensor):
         if value.is_complex():
             raise ValueError(f"{name} must be real numbers, not {value.dtype}")
@@ -33,7 +39,10 @@ def tensor(name: str, value: Any) -> Tensor:
 
 
 def real(name: str, value: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """In this precision, and small enough that sums of their squares are finite in it."""
+    """Converts a value to this device and dtype, and refuses entries that are not finite.
+
+    It also refuses entries so large that a sum of their squares could overflow.
+    """
     given = tensor(name, value)
     result, limit = given.to(device, dtype), torch.finfo(dtype).max ** 0.4
     if not (within := result.abs() <= limit).all():
@@ -46,7 +55,10 @@ def real(name: str, value: Any, device: torch.device, dtype: torch.dtype) -> Ten
 
 
 def integers(name: str, value: Any) -> Tensor:
-    """As int64 on the host. Floats are refused, since they may already have merged large keys."""
+    """Converts a value to int64 on the host.
+
+    Floats are refused, since their rounding may already have merged large keys.
+    """
     given = tensor(name, value)
     is_integer = not (given.is_floating_point() or given.dtype is torch.bool)
     if given.numel() and not is_integer:
@@ -55,7 +67,10 @@ def integers(name: str, value: Any) -> Tensor:
 
 
 def shaped(name: str, value: Tensor, shape: tuple[int, ...], meaning: str) -> Tensor:
-    """In this shape. It may come with or without trailing axes of size 1."""
+    """Returns the tensor in this shape, from which it may differ only by trailing axes of 1.
+
+    `meaning` describes the shape in the error message.
+    """
     if _trimmed(value.shape) != _trimmed(shape):
         raise ValueError(
             f"{name} must have the shape {meaning} = {tuple(shape)}, not {tuple(value.shape)}"

@@ -18,7 +18,7 @@ Bits = TypeVar("Bits", Tensor, np.ndarray)
 
 
 def member_keys(seed: int, members: int) -> np.ndarray:
-    """(members,). A member's key does not depend on how many others there are."""
+    """Returns a key for each member, which does not depend on how many others there are."""
     return np.random.SeedSequence(seed).generate_state(members, np.uint64).view(np.int64)
 
 
@@ -33,7 +33,10 @@ def exponential(keys: np.ndarray, ids: Tensor) -> Tensor:
 
 
 def _uniform(keys: np.ndarray, ids: Tensor, outputs: int) -> Tensor:
-    """Strictly between 0 and 1. Each pair of a key and an id starts a SplitMix64 sequence."""
+    """Returns (members, rows, outputs) uniform draws, strictly between 0 and 1.
+
+    Each pair of a key and an id starts a SplitMix64 sequence.
+    """
     # NumPy takes a quarter of torch's time on a minibatch. Unlike `numpy`, `tolist` works inside
     # `torch.func.grad`.
     rows = np.array(ids.tolist(), np.int64)
@@ -44,18 +47,21 @@ def _uniform(keys: np.ndarray, ids: Tensor, outputs: int) -> Tensor:
 
 
 def row_keys(table: Tensor) -> Tensor:
-    """(...): a 64-bit hash of each row of a (..., columns) table."""
+    """Returns a 64-bit hash of each row of a (..., columns) table, with the shape (...)."""
     places = mixed(torch.arange(table.shape[-1], device=table.device))
     return mixed(table.double().contiguous().view(torch.int64) + places).sum(-1)
 
 
 def mixed(bits: Bits) -> Bits:
-    """One to one, and each bit of the input flips about half of the output's. Products wrap."""
+    """Scrambles 64-bit integers by SplitMix64's mixing function, whose products wrap around.
+
+    The map is one to one, and each bit of the input flips about half of the output's.
+    """
     for shift, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
         bits = (bits ^ _shifted(bits, shift)) * multiplier
     return bits ^ _shifted(bits, 31)
 
 
 def _shifted(bits: Bits, places: int) -> Bits:
-    """To the right, with zeros in place of the sign."""
+    """Shifts the bits to the right, and fills in zeros where `>>` would copy the sign."""
     return (bits >> places) & (2 ** (64 - places) - 1)

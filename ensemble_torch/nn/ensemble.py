@@ -18,23 +18,23 @@ from ensemble_torch.nn.replica import Tensors
 from ensemble_torch.nn.stack import Stack
 
 NLL = Callable[[Any, Any], Tensor]
-"""From one member's output and the targets to each row's negative log likelihood, (batch,)."""
+"""Maps one member's output and the targets to each row's negative log likelihood, (batch,)."""
 
 
 class Step(NamedTuple):
-    """One call of `Ensemble.loss`, as its listeners are told of it."""
+    """What `Ensemble.listeners` are told about one call of `Ensemble.loss`."""
 
     data_loss: Tensor
     anchor_loss: Tensor
     outputs: Any
     noise_std: float | None
-    """None under an nll."""
+    """The noise's deviation, or None if the loss was given an `nll`."""
     prior_stds: list[float]
     """Each trained weight's prior deviation."""
 
 
 class Ensemble(Stack):
-    """`members` modules from `factory`, each anchored to its own draw from the prior.
+    """Holds `members` modules from `factory`, each anchored to its own draw from the prior.
 
     Call it as you would call the module, and minimise `loss` with any optimiser. What it finds from
     the data changes only in training mode, and is part of its `state_dict`. With both `noise_std`
@@ -45,7 +45,7 @@ class Ensemble(Stack):
         members: how many there are.
         noise_std: the deviation of the targets' noise. None measures it.
         prior_std: the deviation of every weight's prior. None starts from the module's
-            initialisation, and finds the width from the evidence.
+        initialisation, and finds the width from the evidence.
         seed: fixes the members, their anchors and their perturbations.
     """
 
@@ -84,7 +84,7 @@ class Ensemble(Stack):
         self._size = sum(prior.start[0].numel() for prior in priors.values())
         """The number of trained parameters in one member."""
         self.listeners: list[Callable[[Step], None]] = []
-        """Called after each call of `loss`."""
+        """Functions that are called with a `Step` after each call of `loss`."""
         self._replicas: Any = None
         """The process group, if DistributedDataParallel made the latest training call."""
 
@@ -114,15 +114,31 @@ class Ensemble(Stack):
         return dict(self._anchors.named_buffers())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """What the module returns for these arguments, with a first axis of members."""
+        """Calls every member with these arguments.
+
+        Args:
+            *args: the module's positional arguments. All the members get the same.
+            **kwargs: its keyword arguments.
+
+        Returns:
+            What the module returns, with a first axis of members on each tensor. A value that
+            cannot be stacked, such as a distribution, comes as a list with an entry for each
+            member.
+        """
         if self.training and torch.is_grad_enabled():
             self._replicas = _data_parallel_group()
         return super().forward(*args, **kwargs)
 
     def perturbations(self, ids: Any, outputs: int | None = None) -> Tensor:
-        """Returns what each member adds to the targets of the rows with these ids.
+        """Returns the noise that each member adds to the targets of these rows.
 
-        It is (members, batch), or (members, batch, outputs) for several `outputs` in a row.
+        Args:
+            ids: (batch,): each row's own integer key, as given to `loss`.
+            outputs: the number of targets in a row, if there are several.
+
+        Returns:
+            (members, batch), or (members, batch, outputs) if `outputs` is given. They are in the
+            targets' units, at the present `noise_std`.
         """
         width = 1 if outputs is None else _checks.whole("outputs", outputs)
         weight = next(iter(self._weights().values()))
@@ -134,18 +150,22 @@ class Ensemble(Stack):
     def loss(
         self, outputs: Any, targets: Any, ids: Any, rows: int, nll: NLL | None = None
     ) -> Tensor:
-        """Estimates Σₘ Lₘ / rows from a minibatch, which in training mode also serves as evidence.
+        """Estimates the members' summed loss for each row, Σₘ Lₘ / rows, from a minibatch.
 
         Lₘ(θ) = Σₛ (yₛ + wₛₘ − f_θ(xₛ))² / σ² + (θ − θ₀ₘ)ᵀ Σ₀⁻¹ (θ − θ₀ₘ). While σ is measured, the
-        result is multiplied by σ², so that it is in the targets' squared units.
+        result is multiplied by σ², so that it is in the targets' squared units. In training mode,
+        the call also updates the estimates of the noise and the prior, unless they were given.
 
         Args:
-            outputs: the ensemble's, as (members, batch, ...).
+            outputs: (members, batch, ...): what the ensemble returned for the batch.
             targets: (batch, ...), in the shape of one member's outputs.
             ids: (batch,): each row's own integer key, which fixes its perturbations.
             rows: the size of the whole data set.
-            nll: from one member's output and the targets to each row's negative log likelihood.
-                A row's term is then 2 · nll, times a fixed Exp(1) weight for each member.
+            nll: maps one member's output and the targets to each row's negative log likelihood. A
+                row's term is then 2 · nll, times a fixed Exp(1) weight for each member.
+
+        Returns:
+            A scalar tensor to call `backward` on.
         """
         ids, rows = _row_ids(ids), _checks.whole("rows", checks.plain(rows))
         if not len(ids):
@@ -174,7 +194,10 @@ class Ensemble(Stack):
         return ", ".join([super().extra_repr(), *(f"{n}={v}" for n, v in self.given.items())])
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy must not write into the original's charts, or wait for its replicas."""
+        """Leaves out the listeners and the process group when the ensemble is copied.
+
+        A copy must not write into the original's charts, or wait for its replicas.
+        """
         return super().__getstate__() | {"listeners": [], "_replicas": None}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
@@ -187,7 +210,7 @@ class Ensemble(Stack):
     def _squared_errors(
         self, outputs: Any, targets: Any, ids: Tensor, noise_std: float
     ) -> tuple[Tensor, evidence.Batch]:
-        """Returns Σ (y + w − f)² over the members and the rows, and the evidence in it."""
+        """Returns Σ (y + w − f)² over the members and the rows, and the batch's statistics."""
         if not isinstance(outputs, Tensor) or not outputs.is_floating_point():
             raise ValueError("without nll, outputs must be one tensor of floating-point numbers")
         if outputs.shape[:2] != (self.members, len(ids)):
@@ -206,7 +229,7 @@ class Ensemble(Stack):
     def _weighted_nlls(
         self, outputs: Any, targets: Any, ids: Tensor, nll: NLL
     ) -> tuple[Tensor, evidence.Batch]:
-        """Returns Σ 2 · weight · nll over the members and the rows, and the evidence in it.
+        """Returns Σ 2 · weight · nll over the members and the rows, and the batch's statistics.
 
         Twice a Gaussian's nll is (y − f)² / σ², and the weights average 1.
         """
@@ -235,12 +258,12 @@ class Ensemble(Stack):
         return 2 * (weights * nlls).sum(), batch
 
     def _prior_stds(self) -> list[float]:
-        """Each trained weight's prior deviation at present."""
+        """Returns each trained weight's prior deviation at present."""
         prior_std, width = self.prior_std, self._evidence.estimates.prior_width
         return [prior_std or width * spread for spread in self._spreads.tolist()]
 
     def _rescale_anchors(self) -> None:
-        """Gives the anchors the width that the evidence asks for, once it is 1% from theirs."""
+        """Rescales the anchors to their estimated width, whenever they are over 1% from it."""
         found = self._evidence.estimates
         each = zip(self._growths.tolist(), self._scales.tolist(), strict=True)
         for index, (growth, scale) in enumerate(each):
@@ -251,9 +274,10 @@ class Ensemble(Stack):
                 self._scales[index] = wanted
 
     def _anchor_term(self) -> tuple[Tensor, float]:
-        """Returns Σₘ (θₘ − θ₀ₘ)ᵀ Σ₀⁻¹ (θₘ − θ₀ₘ), and the evidence in it for the prior's width.
+        """Returns Σₘ (θₘ − θ₀ₘ)ᵀ Σ₀⁻¹ (θₘ − θ₀ₘ), and the `moved` of `evidence.updated`.
 
-        Σ₀ has one variance for each weight tensor.
+        Σ₀ has one variance for each weight tensor. `moved` is a member's mean squared distance from
+        its anchor, in units of the initial prior, or 0 if the prior was given.
         """
         centres = self.anchors
         pairs: list[tuple[Tensor, Tensor]] = []
@@ -281,6 +305,7 @@ class Ensemble(Stack):
     def _weigh_evidence(
         self, batch: evidence.Batch, moved: float, rows: int, known_noise: float | None
     ) -> None:
+        """Counts the step, and updates the estimates of whatever the user did not give."""
         self._evidence.count_step()
         prior_std = self.prior_std
         if prior_std and (known_noise or not batch.outputs):
@@ -293,7 +318,7 @@ class Ensemble(Stack):
 
 
 def _data_parallel_group() -> Any:
-    """The group of the DistributedDataParallel whose `forward` is running, if there is one."""
+    """Returns the process group of the DistributedDataParallel that is now running, if any."""
     wrapper = DistributedDataParallel._get_active_ddp_module()
     # Under `join`, a process that has run out of rows would never answer.
     return None if wrapper is None or wrapper._join_config.enable else wrapper.process_group
@@ -304,17 +329,20 @@ def _optional(name: str, setting: Any) -> float | None:
 
 
 def _row_ids(ids: Any) -> Tensor:
-    """(batch,)"""
+    """Returns the ids as a (batch,) int64 tensor on the host."""
     keys = checks.integers("ids", ids)
     return checks.shaped("ids", keys, keys.shape[:1] or (1,), "(batch,)")
 
 
 def _numbers_in(targets: Any) -> list[Tensor]:
-    """Of whatever an nll takes."""
+    """Returns the tensors, arrays and floats in an nll's targets, however nested, as tensors."""
     numbers = (t for t in tree_leaves(targets) if isinstance(t, Tensor | np.ndarray | float))
     return [t if isinstance(t, Tensor) else checks.tensor("targets", t) for t in numbers]
 
 
 def _placed(draws: Tensor, like: Tensor) -> Tensor:
-    """The cast comes first, because an Apple GPU has no float64."""
+    """Moves draws to the device of `like`, in its precision or at least float32.
+
+    The cast comes first, because an Apple GPU has no float64.
+    """
     return draws.to(checks.precision(like)).to(like.device)

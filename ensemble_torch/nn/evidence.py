@@ -26,38 +26,38 @@ _LARGEST = torch.finfo(torch.float32).max
 
 
 class Batch(NamedTuple):
-    """What the members show on one minibatch. The figures are means over its rows."""
+    """The statistics of one minibatch that the updates need. They are means over its rows."""
 
     size: int
     leverage: float
-    """Summed over a row's outputs."""
+    """A row's leverage, summed over its outputs."""
     outputs: int = 0
-    """The number of targets in a row. It is 0 under an nll, which has none of what follows."""
+    """The number of targets in a row. Under an nll it is 0, and so are the next two fields."""
     squared_error: float = 0.0
-    """Of the members' mean, for one target."""
+    """The squared error of the members' mean, for one target."""
     variance: float = 0.0
-    """Between the members, summed over a row's outputs."""
+    """The variance between the members, summed over a row's outputs."""
 
 
 class Estimates(NamedTuple):
-    """The running means of a `Batch`'s figures, and what follows from them."""
+    """The running means of a `Batch`'s statistics, and the noise and prior that they imply."""
 
     seen: float = 0.0
-    """The rows that training has used, with repeats."""
+    """The number of rows that training has used, with repeats."""
     leverage: float = 0.0
     squared_error: float = 0.0
     variance: float = 0.0
     noise_std: float = 0.5
-    """Only the first step uses this initial value."""
+    """The noise's deviation. Only the first step uses this initial value."""
     prior_width: float = 1.0
     """The prior's deviation, as a multiple of the initial one."""
     anchor_width: float = 1.0
     """The same for the anchors, which follow it slowly."""
     grown: float = 0.0
-    """From 0 to 1: how far the warm-up has come, in which the anchors grow and the slack goes."""
+    """The warm-up's progress from 0 to 1, during which anchors grow and `_EARLY_SLACK` decays."""
 
     def without_prior(self) -> "Estimates":
-        """Returns these for a prior that was given, and so must not change."""
+        """Returns a copy that leaves the prior's width alone, for a prior that was given."""
         return self._replace(prior_width=1.0, anchor_width=1.0, grown=0.0)
 
 
@@ -81,13 +81,13 @@ class Evidence(Uncast):
             self.steps.add_(1)
 
     def keep(self, estimates: Estimates) -> None:
-        """Stores them, unless a step that overflowed has spoiled them."""
+        """Stores the estimates, unless a step that overflowed has spoiled them."""
         if all(abs(value) < _LARGEST for value in estimates):
             self.running.copy_(torch.tensor(estimates, dtype=torch.float32, device="cpu"))
 
 
 def gaussian_batch(outputs: Tensor, targets: Tensor, noise: Tensor, noise_std: float) -> Batch:
-    """Measures a batch's targets against its (members, batch, ...) outputs and perturbations."""
+    """Returns a batch's statistics, from its (members, batch, ...) outputs and perturbations."""
     (members, size), width = outputs.shape[:2], targets.numel() // len(targets)
     mean, mean_noise = outputs.mean(0), noise.mean(0)
     deviations, noise = (outputs - mean).flatten(), (noise - mean_noise).flatten()
@@ -103,7 +103,7 @@ def gaussian_batch(outputs: Tensor, targets: Tensor, noise: Tensor, noise_std: f
 
 
 def weighted_batch(nlls: Tensor, weights: Tensor) -> Batch:
-    """Measures a batch from its (members, batch) nlls and row weights.
+    """Returns a batch's statistics, from its (members, batch) nlls and row weights.
 
     A member that weighs a row more fits it better, and the slope of that is the row's leverage.
     """
@@ -112,7 +112,7 @@ def weighted_batch(nlls: Tensor, weights: Tensor) -> Batch:
 
 
 def pooled(batch: Batch, group: Any, device: torch.device) -> Batch:
-    """Returns the figures of all the batches that the processes of this group have."""
+    """Returns the statistics of all the batches that the processes of this group have."""
     means = torch.tensor(batch._replace(size=1), dtype=torch.float32, device=device)
     distributed.all_reduce(sums := means * batch.size, group=group)
     return Batch(*(sums / sums[0]).tolist())._replace(size=int(sums[0]), outputs=batch.outputs)
@@ -155,12 +155,17 @@ def updated(
 
 
 def _noise_std(squared_error: float, leverage: float) -> float:
-    """σ² = Σ (y − f)² / (n − γ), since each fitted parameter has absorbed one row's noise."""
+    """Estimates the noise's deviation σ from a target's mean squared error and leverage.
+
+    σ² = Σ (y − f)² / (n − γ), since each fitted parameter has absorbed one row's noise.
+    """
     return math.sqrt(max(squared_error, _LEAST_VARIANCE) / (1 - _clip(leverage, 0, _MOST_LEVERAGE)))
 
 
 def _prior_width(moved: float, fitted: float, parameters: int) -> float:
-    """σ₀² = |θ − θ₀|² / 2γ: along a fitted parameter, the truth and the anchor are two draws.
+    """Estimates the prior's deviation σ₀, as a multiple of the initial one, for γ = `fitted`.
+
+    σ₀² = |θ − θ₀|² / 2γ: along a fitted parameter, the truth and the anchor are two draws.
 
     `moved` leaves out a change in the anchors' scale, which takes γ² / parameters of the 2γ with
     it.
@@ -169,9 +174,10 @@ def _prior_width(moved: float, fitted: float, parameters: int) -> float:
 
 
 def _rate(size: int, seen: float, rows: int) -> float:
-    """The weight of a batch in a running mean. It counts rows, so splitting a batch is harmless.
+    """Returns a batch's weight in a running mean.
 
-    The window grows, so that it forgets the untrained members quickly and later holds rare targets.
+    It counts rows, so splitting a batch is harmless. The window grows, so that it forgets the
+    untrained members quickly and later holds rare targets.
     """
     window = max(_SHORTEST_WINDOW, min(_WINDOW_SHARE * seen, max(rows, 100)))
     return max(size / seen, -math.expm1(-size / window))

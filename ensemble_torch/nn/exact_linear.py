@@ -17,6 +17,14 @@ class ExactLinear(nn.Module):
 
     Each output has the prior N(0, prior_std² I) on its weights, and no bias. The layer has only
     buffers, which are float64 until you cast them, and their size does not grow with the rows.
+
+    Args:
+        features: the width of a row of input.
+        outputs: the number of outputs, such as arms. Each has weights of its own.
+        members: how many there are.
+        noise_std: the deviation of the targets' noise.
+        prior_std: the deviation of every weight's prior.
+        seed: fixes the anchors and the perturbations.
     """
 
     _state: Tensor
@@ -56,11 +64,18 @@ class ExactLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """(members, outputs, features): a view of the members, which start at their anchors."""
+        """A (members, outputs, features) view of the members, which start at their anchors."""
         return self._state[..., self.features :].permute(2, 0, 1)
 
     def forward(self, phi: Any) -> Tensor:
-        """(members, ..., outputs) for (..., features), in the precision of floating-point `phi`."""
+        """Evaluates every member on these features.
+
+        Args:
+            phi: (..., features). The result is differentiable in it.
+
+        Returns:
+            (members, ..., outputs), in the precision of `phi` if that is floating-point.
+        """
         phi = self._with_width(checks.tensor("phi", phi))
         dtype = phi.dtype if phi.is_floating_point() else self._state.dtype
         # With a copy, the backward pass is right even if an update comes before it.
@@ -68,11 +83,16 @@ class ExactLinear(nn.Module):
         return torch.einsum("...f,mof->m...o", phi.to(dtype), weight)
 
     def update(self, phi: Any, targets: Any, output: Any = None, perturbations: Any = None) -> None:
-        """Learns from (batch, features) rows, or from one row without any batch axis.
+        """Learns from new rows, by moving every member to the exact minimum of its loss.
 
-        `targets` is (batch,), and `output` says which output each row is for. With several outputs
-        and no `output`, `targets` is (batch, outputs). `perturbations` is (members, *the targets'
-        shape) in their units. By default they are drawn, and a row's id is its place in the order.
+        One row may come without any batch axis.
+
+        Args:
+            phi: (batch, features).
+            targets: (batch,), or (batch, outputs) if there are several outputs and no `output`.
+            output: (batch,), or one integer for all the rows: the output that each target is for.
+            perturbations: (members, *the targets' shape), in the targets' units. By default they
+                are drawn from the seed and from each row's place in the order.
         """
         state = self._state
         if state.dtype not in (torch.float32, torch.float64):
@@ -113,7 +133,7 @@ class ExactLinear(nn.Module):
         return phi
 
     def _outputs_of_rows(self, output: Any, batch: torch.Size) -> Tensor:
-        """The output that each target is for: (*batch,), or (*batch, outputs) for all of them."""
+        """Returns the output that each target is for: (*batch,), or (*batch, outputs) for all."""
         if output is None:
             return (
                 torch.arange(self.outputs, device=self._state.device).expand(*batch, -1).squeeze(-1)
@@ -126,7 +146,7 @@ class ExactLinear(nn.Module):
         return index.to(self._state.device)
 
     def _unit_noise(self, perturbations: Any, targets: Tensor, rows: int) -> Tensor:
-        """(members, targets): the perturbations, in units of the noise."""
+        """Returns the (members, targets) perturbations, given or drawn, in units of the noise."""
         if perturbations is None:
             ids = int(self._rows) + torch.arange(rows, device="cpu")
             unit = draws.normal(self._keys.value, ids, targets.numel() // rows)

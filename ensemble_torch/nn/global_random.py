@@ -1,4 +1,4 @@
-"""Lends the global random generators to a user's module, which can draw from no others."""
+"""Seeds the global random generators for a while, since a user's module can use no others."""
 
 import random
 import threading
@@ -35,16 +35,19 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def torch_states() -> list[bytes]:
-    """Something that changes with every draw from torch's global generators."""
+    """Returns a value that changes with every draw from torch's global generators."""
     return [generator.get_state().numpy().tobytes() for generator in _torch_generators()]
 
 
 def other_states() -> str:
-    """The same for NumPy's and Python's."""
+    """Returns a value that changes with every draw from NumPy's or Python's global generator."""
     return repr((np.random.get_state(), random.getstate()))
 
 
 def _torch_generators() -> list[torch.Generator]:
-    """The CPU's, and each GPU's once CUDA has started. A module on the CPU must not start it."""
+    """Returns the CPU's global generator, and each GPU's once CUDA has started.
+
+    A module on the CPU must not start CUDA.
+    """
     on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     return [torch.default_generator, *on_gpus]

@@ -13,7 +13,11 @@ class PerMember(list[Any]):
 
 
 def joined(values: Sequence[Any]) -> Any:
-    """One nest of stacked tensors from the members' nests. What they all have in common stays."""
+    """Stacks the members' values, which may be nested in lists and dicts, along a first axis.
+
+    A value that is not a tensor, and that all the members have in common, stays as it is. Whatever
+    else cannot be stacked becomes a `PerMember`.
+    """
     leaves, layouts = zip(*map(tree_flatten, values), strict=True)
     if any(layout != layouts[0] for layout in layouts):
         return PerMember(values)
@@ -21,7 +25,10 @@ def joined(values: Sequence[Any]) -> Any:
 
 
 def own_part(nest: Any, member: int, shapes: Collection[Any] | None = None) -> Any:
-    """The inverse of `joined`. With `shapes`, a tensor of any other shape is common to all."""
+    """Returns one member's part of what `joined` gave.
+
+    With `shapes`, a tensor of any other shape is taken to be common to all the members.
+    """
 
     def part(leaf: Any) -> Any:
         is_stacked = isinstance(leaf, Tensor) and (shapes is None or leaf.shape in shapes)
@@ -31,7 +38,10 @@ def own_part(nest: Any, member: int, shapes: Collection[Any] | None = None) -> A
 
 
 def stacked_shapes(nest: Any) -> set[Any]:
-    """Of what `joined` gave. It has None for a list, and is empty if the members do not differ."""
+    """Returns the shapes of the tensors in what `joined` gave, and None for any `PerMember`.
+
+    The set is empty if the members do not differ.
+    """
     own = (leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor | PerMember))
     return {getattr(leaf, "shape", None) for leaf in own}
 

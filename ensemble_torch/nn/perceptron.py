@@ -14,7 +14,10 @@ _ENTRYWISE = {
 
 
 def suits(layer: nn.Module) -> bool:
-    """Only torch's own classes do, since a subclass may compute anything."""
+    """Returns whether the fast path can run this layer.
+
+    Only torch's own classes qualify, since a subclass may compute anything.
+    """
     if "forward" in vars(layer):
         return False
     if type(layer) is nn.Linear:  # A frozen weight has no axis of members.
@@ -23,7 +26,7 @@ def suits(layer: nn.Module) -> bool:
 
 
 def rows(args: tuple[Any, ...], members: int) -> Tensor | None:
-    """(members, rows, features), if the arguments are one dense table."""
+    """Returns the input as (members, rows, features), or None unless it is one dense table."""
     x = args[0] if len(args) == 1 else None
     if isinstance(x, Each):
         return x.stacked if x.stacked.ndim == 3 else None
@@ -32,7 +35,7 @@ def rows(args: tuple[Any, ...], members: int) -> Tensor | None:
 
 
 def outputs(layer: nn.Module, x: Tensor) -> Tensor:
-    """(members, rows, outputs) from (members, rows, features), for a layer of stacked weights."""
+    """Applies a layer of stacked weights to (members, rows, features), giving the same layout."""
     if isinstance(layer, nn.Sequential):
         for child in layer:
             x = outputs(child, x)

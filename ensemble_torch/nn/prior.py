@@ -25,7 +25,7 @@ class Prior(NamedTuple):
     start: Tensor
     """(members, *shape): the weight before any training."""
     anchors: Tensor
-    """(members, *shape)"""
+    """(members, *shape): the points towards which the loss pulls the members."""
     std: float
     """The deviation that the initialisation implies."""
     is_centred: bool
@@ -66,13 +66,16 @@ def initial_law(builds: Tensor) -> tuple[Tensor, float]:
 
 
 def _as_built(builds: Tensor, members: int) -> Prior:
-    """Each member starts at its own build, and is anchored there."""
+    """Returns a prior in which each member starts at its own build, and is anchored there."""
     start = builds[:members].clone()
     return Prior(start, start.clone(), initial_law(builds)[1], _is_centred(builds))
 
 
 def _widened(builds: Tensor, members: int, layers: int) -> Prior:
-    """Widens a weight that torch drew, in a module that has this many such layers."""
+    """Returns the prior of a weight with torch's default initialisation, widened to He's scale.
+
+    `layers` counts such layers in the module. With more than two, the members start narrower.
+    """
     gain = min(HE_GAIN, START_GAIN ** (1 / layers))
     prior = _as_built(gain * builds, members)
     return prior._replace(std=prior.std * HE_GAIN / gain, growth=HE_GAIN / gain)
@@ -105,7 +108,7 @@ def _initialised_by_default(module: nn.Module, builds: Tensors) -> set[str]:
 
 
 def _is_uniform(builds: Tensor, bound: float) -> bool:
-    """Whether these look like draws between −bound and bound."""
+    """Returns whether the values look like uniform draws between −bound and bound."""
     rounding, six_errors = 0.01, 2.7 / builds.numel() ** 0.5
     size = _root_mean_square(builds) * 3**0.5 / bound
     fits = builds.abs().max() < (1 + rounding) * bound and abs(size - 1) < rounding + six_errors
@@ -113,13 +116,13 @@ def _is_uniform(builds: Tensor, bound: float) -> bool:
 
 
 def _is_centred(builds: Tensor) -> bool:
-    """Whether the weight is drawn around zero, as far as so few builds can tell."""
+    """Returns whether the weight is drawn around zero, as far as so few builds can tell."""
     has_own_values = builds[0][_fixed(builds)].any()
     return not has_own_values and _root_mean_square(builds.mean(0)) < 2 * _spread(builds)
 
 
 def _is_pretrained(builds: Tensor) -> bool:
-    """Whether the weight is the same in every build, and is not one number throughout."""
+    """Returns whether the weight is the same in every build, and is not one number throughout."""
     return bool(_fixed(builds).all() and not _fixed(builds.flatten()))
 
 

@@ -19,10 +19,14 @@ _TALLEST = 256  # CUDA factorises a batch of taller matrices one at a time.
 def update(
     state: Tensor, a: Tensor, output: Tensor, target: Tensor, noise: Tensor, std: Tensor | float
 ) -> None:
-    """Learns (runs, rows, width) features a, with their (runs, rows) outputs and targets, in place.
+    """Updates `state` in place with new rows.
 
-    `noise` is the (runs, rows, members) perturbations in units of σ, and `std` is σ: a number, or
-    (runs, 1, rows).
+    Args:
+        a: (runs, rows, width) features.
+        output: (runs, rows): the output that each row is for.
+        target: (runs, rows).
+        noise: (runs, rows, members) perturbations, in units of σ.
+        std: σ, as a number or as (runs, 1, rows).
     """
     if a.shape[1] > _FEW:
         return factorising_update(state, a, output, target, noise, std)
@@ -34,11 +38,14 @@ def update(
 
 
 def potter_update(block: Either, a: Either, target: Either, std: Either | float) -> None:
-    """The paper's update of a (runs, width, width + members) block [S | θ], in place.
+    """Updates a (runs, width, width + members) block [S | θ] in place with one row.
 
-    With Σ = S Sᵀ, φ = Sᵀa, v = φᵀφ + σ² and the gain k = Sφ / v, it is θ' = θ − k (aᵀθ − r − w)
-    and S' = S − k φᵀ / (1 + σ/√v): one rank-one change. a is (runs, 1, width), and the perturbed
-    target r + w is (runs, 1, members). The arrays of one run may lack that axis.
+    This is the paper's update in Potter's square-root form. With Σ = S Sᵀ, φ = Sᵀa, v = φᵀφ + σ²
+    and the gain k = Sφ / v, it is θ' = θ − k (aᵀθ − r − w) and S' = S − k φᵀ / (1 + σ/√v): one
+    rank-one change.
+
+    a is (runs, 1, width), and the perturbed target r + w is (runs, 1, members). The arrays of one
+    run may lack the first axis.
     """
     width = a.shape[-1]
     change = product(a, block)
@@ -53,7 +60,10 @@ def potter_update(block: Either, a: Either, target: Either, std: Either | float)
 def factorising_update(
     state: Tensor, a: Tensor, output: Tensor, target: Tensor, noise: Tensor, std: Tensor | float
 ) -> None:
-    """θ' = θ − S z, where z is a ridge regression of the errors on Sᵀa, solved by QR."""
+    """Does `update` for many rows at once, by one QR factorisation for each output.
+
+    θ' = θ − S z, where z is a ridge regression of the errors on Sᵀa.
+    """
     width, table = a.shape[2], whitened(a, target, std)
     table = torch.cat([table[..., :width], table[..., width:] + noise], 2)
     ridge = torch.eye(*state.shape[2:], dtype=a.dtype, device=a.device)
@@ -85,7 +95,7 @@ def _update_one_row(
 
 
 def triangular(matrix: Tensor, width: int) -> Tensor:
-    """The first `width` rows of R in the QR factorisation of (..., rows, columns) matrices.
+    """Returns the first `width` rows of R in the QR factorisation of a batch of matrices.
 
     Q is never formed. On a GPU, a tall matrix is cut into pieces, whose R's are factorised again.
     """
@@ -96,7 +106,10 @@ def triangular(matrix: Tensor, width: int) -> Tensor:
 
 
 def by_output(table: Tensor, arm: Tensor, outputs: int) -> Iterator[tuple[int, Tensor]]:
-    """Each output's own rows of a (runs, rows, columns) table, padded with rows of zeros."""
+    """Yields each output's index and its own rows of a (runs, rows, columns) table.
+
+    The rows are padded with rows of zeros, and an output that has none may be skipped.
+    """
     if outputs == 1:
         yield 0, table
         return
@@ -118,5 +131,5 @@ def by_output(table: Tensor, arm: Tensor, outputs: int) -> Iterator[tuple[int, T
 
 
 def whitened(a: Tensor, target: Tensor, std: Tensor | float) -> Tensor:
-    """(runs, rows, width + 1): [a | r] / σ."""
+    """Returns [a | r] / σ, the features and targets over the noise, as (runs, rows, width + 1)."""
     return torch.cat([a, target.unsqueeze(2)], 2) / (std.mT if isinstance(std, Tensor) else std)

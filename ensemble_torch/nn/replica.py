@@ -1,4 +1,4 @@
-"""A module's structure and code, on other tensors.
+"""Makes light copies of a module, which run its code on other tensors.
 
 `torch.func.functional_call` swaps tensors into the one module for the length of a call. Whatever
 `forward` then keeps would be shared by all members, and another thread, or a checkpoint's second
@@ -34,10 +34,10 @@ _NOT_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
 
 
 class Replica:
-    """`module` is a copy of the original, with these `tensors` and `attributes` in it.
+    """Builds `module`, a copy of `original` with the given `tensors` and `attributes` in it.
 
-    It shares the parameters and buffers that are not given, and any object that is neither
-    data nor a way to its layers, such as a logger.
+    The copy shares the parameters and buffers that are not given. It also shares any object, such
+    as a logger, that is not plain data and does not refer to the module's layers.
     """
 
     def __init__(self, original: nn.Module, tensors: Tensors, attributes: Attributes) -> None:
@@ -62,7 +62,7 @@ class Replica:
         self.module: nn.Module = self.twins[id(original)]
 
     def changes(self) -> list[tuple[str, str]]:
-        """The copy's attributes that now differ from the original's."""
+        """Returns the (layer, name) of each attribute that has changed since the copy was made."""
         return [
             (path, name)
             for path, layer in self.layers.items()
@@ -71,10 +71,11 @@ class Replica:
         ]
 
     def attributes(self, keys: Iterable[tuple[str, str]]) -> Attributes:
-        """The copy's values of these attributes."""
+        """Returns the copy's values of these attributes."""
         return {key: getattr(self.twins[id(self.layers[key[0]])], key[1], None) for key in keys}
 
     def _twin(self, value: Any) -> Any:
+        """Returns the copy's counterpart of a value, which is made when it is first asked for."""
         if type(value) in _PLAIN:
             return value
         if (key := id(value)) not in self.twins:
@@ -111,7 +112,7 @@ class Replica:
         return twin
 
     def _rebound(self, function: FunctionType) -> FunctionType:
-        """A lambda, hook or wrapper that refers to the copy's layers in place of the original's."""
+        """Copies a lambda, hook or wrapper, so that it refers to the copy's layers."""
         self.twins[id(function)] = function  # It may refer to itself.
         cells = tuple(map(self._cell, function.__closure__ or ()))
         defaults = tuple(map(self._held, function.__defaults__ or ()))
@@ -126,13 +127,17 @@ class Replica:
         return CellType(own)
 
     def _held(self, value: Any) -> Any:
-        """For what a function holds. The user may be reading it, as with a hook's list."""
+        """Returns the counterpart of a value that a function holds, such as in its closure.
+
+        Plain data is not copied for this, since the user may be reading it, as with a hook's list.
+        """
         is_ours = type(value) in (FunctionType, MethodType, partial) or (
             type(value) in (list, tuple) and self._leads_to_part(value, 1)
         )
         return self._twin(value) if is_ours else self.twins.get(id(value), value)
 
     def _leads_to_part(self, value: Any, depth: int) -> bool:
+        """Returns whether a layer, parameter or buffer lies within `depth` steps of the value."""
         if id(value) in self.parts or not depth or isinstance(value, Tensor | ModuleType | type):
             return id(value) in self.parts
         inside = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
@@ -140,7 +145,7 @@ class Replica:
         return any(self._leads_to_part(item, depth - 1) for item in items)
 
     def _is_twin(self, old: Any, new: Any) -> bool:
-        """Whether `new` is still as it was made from `old`."""
+        """Returns whether `new` is the counterpart of `old`, and has not changed since."""
         if self.twins.get(id(old), old) is not new:
             return False
         if old is new:
@@ -157,14 +162,14 @@ class Replica:
 
 
 def is_record(value: Any) -> bool:
-    """Whether it is an object that only holds data, and so can be copied as a dict can."""
+    """Returns whether the value is an object that only holds data, and so copies like a dict."""
     if type(value) in (*_DATA, *_MUTABLE) or not hasattr(value, "__dict__"):
         return False
     return isinstance(value, SimpleNamespace) or is_dataclass(type(value)) or holds_data(value)
 
 
 def holds_data(value: Any, depth: int = 2 * _DEEPEST) -> bool:
-    """False if there is anything else inside, such as a layer, a function, a file or a lock."""
+    """Returns whether the value holds only data, and no layer, function, file, lock or the like."""
     if type(value) in _DATA or isinstance(value, np.generic):
         return True
     if type(value) in _DICTS:
@@ -193,5 +198,5 @@ def _records_of_hooks(layer: nn.Module) -> Iterator[Any]:
 
 
 def own_attributes(layer: nn.Module) -> dict[str, Any]:
-    """What a layer holds besides its parameters, buffers, children, hooks and mode."""
+    """Returns what a layer holds besides its parameters, buffers, children, hooks and mode."""
     return {name: value for name, value in vars(layer).items() if name not in _NOT_ATTRIBUTES}

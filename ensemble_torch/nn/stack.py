@@ -1,4 +1,4 @@
-"""Many members of one module, which run together where that is right, and otherwise in turn."""
+"""Runs many members of one module: together where that gives the same result, or else in turn."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -16,11 +16,12 @@ from ensemble_torch.nn.replica import Attributes, Replica, Tensors, hooks
 
 
 class Stack(nn.Module):
-    """`module` has a first axis of members on its buffers and on the parameters named in `stacked`.
+    """Runs the members of a module whose tensors are stacked along a first axis.
 
-    It is never called itself. It holds the tensors, the modes and the hooks, so that whatever torch
-    does to a module reaches all the members. It also holds, joined, the plain attributes in which
-    they differ, which are at first the given `attributes`.
+    `module` has that axis on its buffers and on the parameters named in `stacked`. It is never
+    called itself. It holds the tensors, the modes and the hooks, so that whatever torch does to a
+    module reaches all the members. It also holds, joined, the plain attributes in which they
+    differ, which are at first the given `attributes`.
     """
 
     def __init__(
@@ -35,14 +36,17 @@ class Stack(nn.Module):
         self._can_stack = can_stack
         """For each set of modes that has been tried, whether the members can run together."""
         self._differing: dict[tuple[str, str], set[Any]] = {}
-        """The shapes of the stacked tensors in each such attribute, which a user may reset."""
+        """For each attribute in which the members differ, the shapes of its stacked tensors.
+
+        The shapes tell them from a tensor that the user has put there since, to reset it.
+        """
         self._keep_attributes(attributes)
         for layer in module.modules():
             if isinstance(layer, nn.RNNBase):  # cuDNN would pack the weights as if they were one's.
                 vars(layer)["flatten_parameters"] = _leave_unpacked
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """What the module returns for these arguments, with a first axis of members."""
+        """Calls every member with these arguments, and stacks the results along a first axis."""
         layers = list(self.module.modules())
         # Under vmap, a hook would be handed tensors that it cannot keep.
         alike = not self._differing and not any(map(hooks, layers))
@@ -58,7 +62,15 @@ class Stack(nn.Module):
         return outputs
 
     def member(self, index: int) -> nn.Module:
-        """One member as a module of the factory's own class, which shares the ensemble's memory."""
+        """Returns one member as an ordinary module, which shares the ensemble's memory.
+
+        Args:
+            index: from 0 to `members` − 1.
+
+        Returns:
+            An instance of the factory's own class. It follows the ensemble's training, but its
+            gradients do not reach the ensemble's parameters.
+        """
         if (index := _checks.whole("member", checks.plain(index), 0)) >= self.members:
             raise ValueError(f"member must be from 0 to {self.members - 1}, not {index}")
         own = {name: buffer[index] for name, buffer in dense_buffers(self.module).items()}
@@ -71,12 +83,15 @@ class Stack(nn.Module):
         return f"members={self.members}"
 
     def __getstate__(self) -> dict[str, Any]:
-        """A tensor that `forward` kept cannot be copied with its graph, which a replica drops."""
+        """Detaches any tensor that `forward` kept, since it cannot be copied with its graph."""
         module = Replica(self.module, {}, {}).module if self._differing else self.module
         return super().__getstate__() | {"_modules": self._modules | {"module": module}}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A memory format would take the axis of members for the batch's, so it is kept out."""
+        """Converts the tensors, as for `to`, but ignores a memory format such as `channels_last`.
+
+        A memory format would take the axis of members for the batch's.
+        """
 
         def convert(tensor: Tensor) -> Tensor:
             return fn(tensor.flatten()).view(tensor.shape) if tensor.ndim > 3 else fn(tensor)
@@ -103,7 +118,7 @@ class Stack(nn.Module):
         return result
 
     def _common_buffers(self) -> list[str]:
-        """Those of the frozen layers, while the members agree on them, so that these run once.
+        """Names the frozen layers' buffers if the members agree on them, so those layers run once.
 
         It is all or none, since vmap misses a BatchNorm's update if only one statistic is stacked.
         """
@@ -144,6 +159,7 @@ class Stack(nn.Module):
         return tree_map_only(Tensor, Tensor.clone, found)
 
     def _keep_attributes(self, attributes: list[Attributes]) -> None:
+        """Joins the members' attributes, and stores them on `module`."""
         differing = {}
         for path, name in attributes[0]:
             held = vars(self.module.get_submodule(path))
@@ -161,7 +177,10 @@ class Stack(nn.Module):
         self._differing = differing
 
     def _keep_buffers(self, buffers: Tensors) -> None:
-        """Members work on copies of the buffers, so that a call that fails changes nothing."""
+        """Stores the buffers that a call has left.
+
+        Members work on copies of the buffers, so that a call that fails changes nothing.
+        """
         for full_name, new in buffers.items():
             path, _, name = full_name.rpartition(".")
             layer = self.module.get_submodule(path)
@@ -182,7 +201,7 @@ def _overwrite(buffer: Tensor, values: Tensor) -> None:
 
 
 def _follow_new_data(stored: Tensor, used: Tensor) -> None:
-    """For a layer that constrains its weight by assigning to `weight.data`."""
+    """Copies a weight back into the stack if a layer has constrained it by assigning to `.data`."""
     with suppress(RuntimeError):  # A tensor that is being traced has no address.
         if type(used) is Tensor and used.data_ptr() != stored.data_ptr():
             stored.data.copy_(used.data)

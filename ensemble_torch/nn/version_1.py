@@ -8,10 +8,10 @@ from ensemble_torch.nn.buffers import Constant
 
 
 def upgrade(state: dict[str, Any], prefix: str, **lacking: nn.Module) -> bool:
-    """Converts the integer keys in place, and adds the state of the parts that version 1 lacks.
+    """Converts a state dict of version 1 in place, and returns whether it was of that version.
 
-    That version did not hold the noise or the prior, so the module that loads it supplies its own.
-    It returns whether the state was of that version.
+    The members' integer keys become a `Constant`. Version 1 did not hold the noise or the prior, so
+    the module that loads it supplies its own, as the parts in `lacking`.
     """
     if (keys := state.pop(f"{prefix}_keys", None)) is None:
         return False
