@@ -1,4 +1,4 @@
-"""What a member is."""
+"""The heads: the model classes that an agent's members can have."""
 
 from ensemble_torch.heads.backbone import BackboneHead
 from ensemble_torch.heads.base import Head, Weights, played

@@ -25,12 +25,17 @@ _MOMENTUM = 0.1
 
 
 class BackboneHead(Wrapper):
-    """Members are `head`s, by name or table of settings, on the output of one `backbone`.
+    """Gives each member a head of its own, on the output of one network that they all share.
 
-    `backbone` is a module, which is copied, or a factory. It gets its inputs as they are, and
-    `features`, `example` and `context` describe them as in `ModuleHead`. A frozen one runs once for
-    each row, and a linear head on it is solved exactly. A `trained` one learns from all members
-    together, anchored to where it started.
+    Args:
+        backbone: a module, which is copied, or a factory. It gets its inputs as they are.
+        features: the count or the shape of the real numbers in a row.
+        arms: the number of arms or their names, or None for candidates.
+        head: the members' own head, by name or as a table of settings.
+        trained: whether the backbone learns, from all the members together and anchored to where it
+            started. A frozen one runs once for each row, and a linear head on it is solved exactly.
+        example: one row, in place of `features`, as in `ModuleHead`.
+        context: the count, the shape or an example of a context that follows each candidate.
     """
 
     _saved = {"module": "module", "recent_outputs": "recent"}
@@ -121,7 +126,7 @@ class BackboneHead(Wrapper):
         return self.module.training() if self.trained else super().training_mode()
 
     def _for_inner(self, weights: Weights, x: Tensor) -> tuple[Weights, Tensor]:
-        """The inner head's weights, and its (runs, rows, width) embedded rows."""
+        """Returns the inner head's weights, and its (runs, rows, width) embedded rows."""
         if not self.trained:
             return weights, x
         rest = {name: weight for name, weight in weights.items() if not name.startswith(_PREFIX)}
@@ -138,7 +143,7 @@ class BackboneHead(Wrapper):
 
 
 def _normalised(output: Tensor, centre: Tensor, spread: Tensor, learns: bool) -> Tensor:
-    """(runs, rows, width), as BatchNorm would give it, but with one deviation for all the units.
+    """Normalises (runs, rows, width) outputs like BatchNorm, with one deviation for all units.
 
     A large output would otherwise drive the backbone to switch its units off.
     """

@@ -15,11 +15,11 @@ _aten = torch.ops.aten
 
 
 class Activation(NamedTuple):
-    """The functions on tensors work in place."""
+    """An activation function and its derivative. The functions on tensors work in place."""
 
     apply: Callable[[Tensor], Tensor]
     backward: Callable[[Tensor, Tensor], Tensor]
-    """Given the slope after the activation, turns its output into the slope before it."""
+    """Given the gradient at its output, overwrites that output with the gradient at its input."""
     on_array: Callable[[Any], Any]
 
 
@@ -50,7 +50,7 @@ _NARROW = 16
 
 
 class _First:
-    """Members share their rows, so all their first layers are one matrix product."""
+    """The members' first layers, which are one matrix product because they get the same rows."""
 
     def __init__(self, weight: Tensor, gradient: Tensor, rows: int) -> None:
         runs, members, units, inputs = weight.shape
@@ -72,7 +72,11 @@ class _First:
 
 
 class _Later:
-    """`values` are (runs × members, units, rows): the layer's outputs, and then their slopes."""
+    """The members' layers at one depth after the first, each with the activation before it.
+
+    `values` is (runs × members, units, rows). It holds the layer's outputs after the forward pass,
+    and their gradients during the backward pass.
+    """
 
     def __init__(
         self, index: int, weights: Weights, gradient: Weights, below: Tensor, activation: Activation
@@ -107,7 +111,10 @@ class _Later:
 
 
 class MLPBackprop(Backprop):
-    """Every buffer and view is made once: for one run, making them costs more than the sums."""
+    """Runs an `MLPHead` forwards and backwards, for batches of a fixed size.
+
+    Every buffer and view is made once: for one run, making them costs more than the arithmetic.
+    """
 
     def __init__(self, weights: Weights, gradient: Weights, rows: int, activation: str) -> None:
         self.first = _First(weights["weight0"], gradient["weight0"], rows)

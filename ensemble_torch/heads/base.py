@@ -1,4 +1,4 @@
-"""What a member is: its weights' priors, and a forward pass over stacked weights."""
+"""The base class of heads, which give the members' priors and their forward pass."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Backprop(ABC):
 
     @abstractmethod
     def forward(self, x: Tensor, arm: Tensor) -> Tensor:
-        """(runs, members, rows): the played outputs."""
+        """Returns the played arms' outputs for embedded rows, as (runs, members, rows)."""
 
     @abstractmethod
     def backward(self, slope: Tensor, scale: float) -> None:
@@ -52,11 +52,14 @@ class Traits:
     has_intercept: bool = False
     """Whether the last column of `last_hidden` is a constant."""
     layouts: Sequence[Layout] = ()
-    """Those of x and of any context, where a user's module takes them."""
+    """The layouts of x and of any context, where a user's module takes them."""
     channels: Sequence[Tensor] = ()
     """The encoded columns of each channel of an image."""
     is_users_network: bool = False
-    """Its `last_hidden` may then be very wide, or have no `per_arm` weights above it."""
+    """Whether it trains a user's module.
+
+    Its `last_hidden` may then be very wide, or have no `per_arm` weights above it.
+    """
     keeps_initialisation: bool = False
     """Whether its networks must start exactly as they were built."""
     untrained: tuple[str, ...] = ()
@@ -66,15 +69,20 @@ class Traits:
 
 
 class Head(Stateful, Described, ABC):
-    """A model class for the members. A new one needs `priors` and `forward`.
+    """The members' model class. A subclass needs to define only `priors` and `forward`.
 
-    With `arms`, a row of input is a context and there is an output for each arm. Without, a row
-    is one candidate action, followed by any `context`, and there is one output. The attribute
+    With `arms`, a row of input is a context and there is an output for each arm. Without, a row is
+    one candidate action, followed by any `context`, and there is one output. The attribute
     `features` is the width of that whole row. A head holds no weights, and an agent works on its
     own copy, so one head can serve many agents.
 
     A row passes through `encode`, then standardisation (if the agent finds its own units), then
     `embed`, all once; and through `forward` whenever the weights are used.
+
+    Args:
+        features: the number of inputs in a row, not counting `context`.
+        arms: the number of arms or their names, or None for candidates.
+        context: the number of context features that follow each candidate.
     """
 
     linear = False
@@ -98,62 +106,126 @@ class Head(Stateful, Described, ABC):
 
     @property
     def outputs(self) -> int:
+        """The number of outputs: one for each arm, or 1 for candidates."""
         return self.arms or 1
 
     def setup(
         self, runs: int, members: int, random: Stream, dtype: torch.dtype, user_units: bool
     ) -> None:
-        """Draws whatever stays fixed. Without `user_units`, inputs and outputs are of order 1."""
+        """Prepares the head for one model, and draws whatever then stays fixed.
+
+        Args:
+            runs: the number of independent runs, which is 1 for an ordinary agent.
+            members: the number of members in each run.
+            random: the stream to draw from.
+            dtype: the precision of the weights.
+            user_units: whether inputs and outputs are in the user's units. If not, they are
+                standardised, and so of order 1.
+        """
 
     @abstractmethod
     def priors(self) -> dict[str, Gaussian]:
-        """Each weight's prior, which also gives its shape in one member."""
+        """Returns each weight's prior by name. Its mean has the weight's shape in one member."""
 
     @abstractmethod
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
-        """(runs, members, rows, outputs) from (runs, rows, width) embedded rows."""
+        """Evaluates every member on every row.
+
+        Args:
+            weights: each weight by name, as (runs, members, *shape).
+            x: (runs, rows, width): rows that have passed through `embed`.
+
+        Returns:
+            (runs, members, rows, outputs).
+        """
 
     def default_solver(self) -> str:
         """Returns the name of the solver that suits it when the model finds its own settings."""
         return "closed-form" if self.linear else "adam"
 
     def encode(self, x: Tensor) -> Tensor:
-        """A fixed map of raw float64 rows, (runs, rows, features) to (runs, rows, any)."""
+        """Applies a fixed map to raw rows, before any standardisation.
+
+        Args:
+            x: (runs, rows, features), in float64.
+
+        Returns:
+            (runs, rows, columns), with any number of columns.
+        """
         return x if self.features else x[..., :0]  # A simulation offers a context to any agent.
 
     def embed(self, x: Tensor) -> Tensor:
-        """A fixed map of standardised rows to (runs, rows, width)."""
+        """Applies a fixed map to encoded rows, after any standardisation.
+
+        Args:
+            x: (runs, rows, columns).
+
+        Returns:
+            (runs, rows, width): the rows as `forward` takes them.
+        """
         return x
 
     def last_hidden(self, weights: Weights, x: Tensor) -> Tensor:
-        """(runs, members, rows, width): what an arm's `per_arm` weights, joined, multiply."""
+        """Computes the last layer's inputs, which an arm's `per_arm` weights, joined, multiply.
+
+        Args:
+            weights: each weight by name, as (runs, members, *shape).
+            x: (runs, rows, width): rows that have passed through `embed`.
+
+        Returns:
+            (runs, members, rows, units), including the constant for any bias.
+        """
         if self.linear:
             members = weights["weight"].shape[1]
             return library(x).broadcast_to(x[:, None], (x.shape[0], members, *x.shape[1:]))
         raise ValueError(f"this agent needs a last hidden layer, which {type(self).__name__} lacks")
 
     def backprop(self, weights: Weights, gradient: Weights, rows: int) -> Backprop | None:
-        """Hand-written passes over batches of `rows` rows, or None to use autograd.
+        """Offers hand-written forward and backward passes, in place of autograd.
 
         The tensors in `weights` and `gradient` are changed in place between steps.
+
+        Args:
+            weights: each weight by name, as (runs, members, *shape).
+            gradient: tensors of the same shapes, to which the backward pass adds.
+            rows: the number of rows in every batch.
+
+        Returns:
+            The passes, or None to use autograd.
         """
         return None
 
     def draw_builds(self, runs: int, networks: int, random: Stream) -> Weights:
-        """(runs, networks, ...): a module's buffers, and the weights that it draws for itself."""
+        """Draws the tensors that a user's module initialises for itself, once for each network.
+
+        Args:
+            runs: the number of independent runs.
+            networks: the number of networks in each run.
+            random: the stream to draw from.
+
+        Returns:
+            The module's buffers, and the weights that are not drawn from `priors`, each as (runs,
+            networks, *shape). A head without a module has none.
+        """
         return {}
 
     def training_mode(self) -> AbstractContextManager[None]:
-        """What a gradient step's forward pass runs in."""
+        """Returns the context manager in which a gradient step runs its forward pass."""
         return nullcontext()
 
     def real_columns(self) -> Tensor | None:
-        """Which encoded columns are not integers, which stay exactly as they are. None is all."""
+        """Returns a mask of the encoded columns that hold real numbers, or None if all do.
+
+        The others hold integers, such as ids, which stay exactly as they are.
+        """
         is_real = np.concatenate([[True], *(layout.is_real for layout in self.traits.layouts)])[1:]
         return None if is_real.all() else torch.from_numpy(is_real)
 
     def example_row(self, runs: int, device: torch.device) -> Tensor:
-        """(runs, 1, features) for finding shapes. A module may refuse zeros, not its example."""
+        """Returns a valid raw row, as (runs, 1, features), with which to find shapes.
+
+        It is the user's example if there is one, since a module may refuse zeros.
+        """
         parts = [layout.flatten(layout.name, layout.example) for layout in self.traits.layouts]
         row = torch.cat(parts) if parts else torch.zeros(self.features, dtype=torch.float64)
         return row.to(device).repeat(runs, 1, 1)
@@ -163,14 +235,22 @@ class Head(Stateful, Described, ABC):
 
 
 def played(outputs: Tensor, arm: Tensor) -> Tensor:
-    """(runs, members, rows): the outputs of the (runs, rows) arms that were played."""
+    """Selects the output of the arm that was played in each row.
+
+    Args:
+        outputs: (runs, members, rows, outputs).
+        arm: (runs, rows) indices.
+
+    Returns:
+        (runs, members, rows).
+    """
     if outputs.shape[-1] == 1:
         return outputs[..., 0]
     return outputs.gather(-1, arm[:, None, :, None].expand(*outputs.shape[:-1], 1))[..., 0]
 
 
 def pick(weights: Weights, member: Tensor | None) -> Weights:
-    """The weights of each run's (runs,) `member` alone, or those of all the members."""
+    """Selects one member's weights in each run, by (runs,) indices. With None, it keeps all."""
     if member is None:
         return weights
     run = torch.arange(len(member), device=member.device)

@@ -1,4 +1,7 @@
-"""Tries out a user's module, to find what it is made of and to refuse one that cannot serve."""
+"""Tries out a user's module, to find what it is made of and to refuse one that cannot serve.
+
+Call whatever builds or runs a module here under `seeded`.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +20,7 @@ from ensemble_torch.nn.prior import initial_law
 
 
 def layouts_of(features: Any, example: Any, context: Any) -> list[Layout]:
-    """Of x, and of the context if there is one."""
+    """Returns the layout of x, followed by that of the context if there is one."""
     if features is None and example is None:
         raise ValueError("give the shape of one row as features, or one row itself as example=")
     own = Layout.of_shape("features", features) if example is None else Layout("example", example)
@@ -32,7 +35,7 @@ def layouts_of(features: Any, example: Any, context: Any) -> list[Layout]:
 
 
 def trial_rows(layouts: list[Layout], centred: bool) -> Tensor:
-    """Call it, and all else here that builds or runs a module, under `seeded`."""
+    """Returns 16 random flat rows on which to try a module. Call it under `seeded`."""
     return torch.cat([layout.trial(16, centred) for layout in layouts], 1)
 
 
@@ -62,7 +65,7 @@ def prior_of(builds: Tensor) -> Gaussian:
 
 
 def require_repeatable(module: UserModule, rows: Tensor) -> Tensor:
-    """The (rows, width) outputs."""
+    """Refuses a module that is random in evaluation mode, and returns its (rows, width) outputs."""
     before = torch_states(), other_states()
     output = module.try_rows(rows)
     if (torch_states(), other_states()) != before:
@@ -74,6 +77,7 @@ def require_repeatable(module: UserModule, rows: Tensor) -> Tensor:
 
 
 def require_trainable(module: UserModule, rows: Tensor) -> None:
+    """Refuses a module that has no weights to train, is TorchScript, or mixes its rows."""
     if not trainable(module.module):
         raise ValueError("the module has no weights to train")
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.module.modules()):
@@ -87,7 +91,10 @@ def require_trainable(module: UserModule, rows: Tensor) -> None:
 
 
 def require_finite_at_the_centre(module: UserModule) -> None:
-    """Standardising turns a real input that has not varied into 0."""
+    """Refuses a module whose output is not finite where its real inputs are all 0.
+
+    Standardising turns a real input that has not varied into 0.
+    """
     parts = [
         each.flatten(each.name, each.example) * torch.from_numpy(~each.is_real)
         for each in module.layouts
@@ -100,7 +107,7 @@ def require_finite_at_the_centre(module: UserModule) -> None:
 
 
 def image_channels(module: UserModule, rows: Tensor) -> list[Tensor]:
-    """The columns of each channel that a 2-D or 3-D convolution takes straight from a row."""
+    """Finds the columns of each channel that a 2-D or 3-D convolution takes straight from a row."""
     twin = module.copy_of_module()
     channels: list[Tensor] = []
     is_real = torch.cat([torch.from_numpy(layout.is_real) for layout in module.layouts])
@@ -122,9 +129,11 @@ def image_channels(module: UserModule, rows: Tensor) -> list[Tensor]:
 
 
 def last_linear(module: UserModule, rows: Tensor) -> tuple[str | None, tuple[str, ...]]:
-    """The name of the last `nn.Linear` to get a vector for each row.
+    """Finds the last `nn.Linear` that the module calls with one vector for each row.
 
-    If the module's output is simply that layer's, the names of its weight and bias follow.
+    Returns:
+        The layer's name, or None if there is none; and the names of its weight and any bias if the
+        module's output is simply that layer's, or else no names.
     """
     calls = list(_linear_calls(module, rows))
     if not calls:
@@ -138,7 +147,10 @@ def last_linear(module: UserModule, rows: Tensor) -> tuple[str | None, tuple[str
 
 
 def _linear_calls(module: UserModule, rows: Tensor) -> Iterator[tuple[str, bool]]:
-    """Each such call's layer, and whether its result is the module's."""
+    """Lists the calls of an `nn.Linear` that give one vector for each row.
+
+    Each comes as the layer's name, and whether its result is the module's output.
+    """
     twin, calls = module.copy_of_module(), []
     names = {layer: name for name, layer in twin.named_modules() if isinstance(layer, nn.Linear)}
 

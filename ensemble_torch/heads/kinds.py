@@ -15,7 +15,7 @@ KINDS: dict[str, type[heads.Head]] = {
 
 
 def build_head(spec: _kinds.Spec, context: int = 0, **shape: Any) -> heads.Head:
-    """A head from its name or its table of settings; `shape` is its `features` and `arms`."""
+    """Builds a head from its name or its table of settings. `shape` has `features` and `arms`."""
     kind, settings = _kinds.split(spec)
     shape |= {"context": context} if context else {}  # Not every head has that setting.
     return _kinds.create("head", _kinds.find("head", kind, KINDS), shape | settings)

@@ -1,4 +1,4 @@
-"""Between a module's own inputs and the flat float64 rows that an agent stores."""
+"""Converts between a module's own inputs and the flat float64 rows that an agent stores."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,10 @@ _EXACT = 2**53 - 1  # Up to here, a float64 holds every whole number.
 
 
 class Layout:
-    """The shapes and types of `example`: one row, as a tensor or as dicts and tuples of them."""
+    """Records the shapes and types of one row of input, so as to flatten and restore such rows.
+
+    `example` is that row: a tensor, or dicts and tuples of tensors. `name` is for error messages.
+    """
 
     def __init__(self, name: str, example: Any) -> None:
         self.name, self.example = name, _as_tensors(name, example)
@@ -30,19 +33,19 @@ class Layout:
 
     @classmethod
     def of_shape(cls, name: str, features: Any) -> "Layout":
-        """For real numbers, from their count or their shape."""
+        """Returns the layout of a row of real numbers, from their count or their shape."""
         sizes = features if isinstance(features, list | tuple) and features else [features]
         return cls(name, np.zeros([_checks.whole(name, size) for size in sizes]))
 
     @classmethod
     def of(cls, name: str, value: Any) -> "Layout":
-        """From a count, a shape or an example."""
+        """Returns the layout for a count, a shape or an example."""
         sizes = value if isinstance(value, tuple | list) else [value]
         is_shape = all(isinstance(size, Integral) for size in sizes)
         return cls.of_shape(name, value) if is_shape else cls(name, value)
 
     def matches(self, value: Any) -> bool:
-        """Whether the value is nested like the example, and is not a list of such values."""
+        """Returns whether the value is nested like the example, and is no list of such values."""
         if isinstance(self.example, dict):
             return hasattr(value, "keys")
         if not (self.is_nested and isinstance(value, tuple | list) and value):
@@ -52,14 +55,14 @@ class Layout:
         return _is_nest(value[0]) == _is_nest(self.example[0])
 
     def rows(self, what: str, value: Any) -> Tensor:
-        """`flatten`, which also takes rows that are flat already."""
+        """Flattens inputs as `flatten` does, but also accepts rows that are flat already."""
         is_flat = getattr(value, "shape", ())[-1:] == (self.size,) and not self.matches(value)
         if is_flat and (self.is_nested or tuple(value.shape[-len(self.shape) :]) != self.shape):
             return _in_float64(what, value)
         return self.flatten(what, value)
 
     def flatten(self, what: str, value: Any) -> Tensor:
-        """(..., size) in float64, for inputs with any axes before the example's own."""
+        """Flattens inputs to (..., size) in float64, keeping any axes before the example's own."""
         parts = []
         for (path, part), leaf in zip(_gather(what, self.example, value), self.leaves, strict=True):
             part = _in_float64(path, part)
@@ -74,7 +77,10 @@ class Layout:
         return torch.cat([part.to(parts[0].device) for part in parts], -1)
 
     def unflatten(self, rows: Tensor, dtype: torch.dtype) -> Any:
-        """The inverse, with reals in `dtype`. It copies, since a layer may work in place."""
+        """Restores flat rows to the example's structure and types, with reals in `dtype`.
+
+        It copies them, since a layer may work in place.
+        """
         parts = [
             part.reshape(*part.shape[:-1], *leaf.shape).to(
                 dtype if leaf.is_floating_point() else leaf.dtype, copy=True
@@ -97,19 +103,26 @@ class Layout:
             )
 
     def trial(self, rows: int, centred: bool) -> Tensor:
-        """(rows, size): the example's integers, and random reals. Call it under `seeded`."""
+        """Draws (rows, size) flat rows: the example's integers, and random reals.
+
+        The reals are normal if `centred`, and otherwise uniform from 0 to 1. Call it under
+        `seeded`.
+        """
         reals = (torch.randn if centred else torch.rand)(rows, self.size).double()
         return reals.where(torch.from_numpy(self.is_real), self.flatten(self.name, self.example))
 
 
 def _in_float64(name: str, value: Any) -> Tensor:
-    """A tensor keeps its gradient."""
+    """Converts a value to a float64 tensor. A tensor keeps its gradient."""
     is_tensor = isinstance(value, Tensor)
     return value.double() if is_tensor else torch.from_numpy(_checks.array(name, value))
 
 
 def _is_nest(value: Any) -> bool:
-    """A list is a nest if it holds tensors, as a DataLoader's does, and otherwise one array."""
+    """Returns whether the value is a container of separate inputs, and not one array.
+
+    A list is a container if it holds tensors, as a DataLoader's does.
+    """
     if isinstance(value, list):
         return bool(value) and isinstance(value[0], Tensor | Mapping | tuple)
     return isinstance(value, Mapping | tuple)
@@ -125,7 +138,7 @@ def _as_tensors(name: str, value: Any) -> Any:
 
 
 def _gather(path: str, example: Any, value: Any) -> Iterator[tuple[str, Any]]:
-    """The value's leaves in the example's order, each with its name."""
+    """Yields the value's leaves in the example's order, each with its name."""
     if isinstance(example, Tensor):
         yield path, value
         return

@@ -14,17 +14,23 @@ from ensemble_torch.streams import Stream
 
 
 class LinearHead(Head):
-    """f(x) = θᵀx, with θ ~ N(prior_mean, prior_cov). With `arms`, each arm has its own θ.
+    """Makes each member linear: f(x) = θᵀx, with θ ~ N(prior_mean, prior_cov).
 
-    `prior_cov` is a number, a diagonal or a matrix. A prior is in the user's units, so it needs
-    the agent's `noise_std`, with which the default is N(0, I), or the Bernoulli likelihood.
+    A prior is in the user's units, so it needs the agent's `noise_std`, with which the default is
+    N(0, I), or the Bernoulli likelihood.
 
-    `bias` appends an intercept to θ; by default there is one only with `arms`. A prior may have
-    one more entry for it. Otherwise a single number covers it too, and beside a longer prior it
-    is N(0, 1). An agent that finds its own units always fits an intercept: that is the offset.
-
-    With `context`, x is the candidate, the context, and each candidate feature's products with the
-    context. Without the products, the context would add the same to every candidate.
+    Args:
+        features: the number of inputs in a row, not counting `context`.
+        arms: the number of arms or their names, or None for candidates. Each arm has its own θ.
+        prior_mean: a number or a vector.
+        prior_cov: a number, a diagonal or a matrix.
+        bias: whether θ ends in an intercept; by default, only with `arms`. A prior may have one
+            more entry for it. Otherwise a single number covers it too, and beside a longer prior it
+            is N(0, 1). An agent that finds its own units always fits an intercept: that is the
+            offset.
+        context: the number of context features. x is then the candidate, the context, and each
+            candidate feature's products with the context. Without the products, the context would
+            add the same to every candidate.
     """
 
     linear = True
@@ -74,10 +80,17 @@ class LinearHead(Head):
 
 
 class RandomFeaturesHead(LinearHead):
-    """A linear head on `width` random Fourier features (Rahimi and Recht, 2007).
+    """Makes each member linear in random Fourier features (Rahimi and Recht, 2007).
 
     It approximates a Gaussian process whose kernel is exp(−|x − x'|² / (2 length_scale²)), and is
-    solved exactly. The default length scale, √features, suits standardised inputs.
+    solved exactly.
+
+    Args:
+        features: the number of inputs in a row, not counting `context`.
+        arms: the number of arms or their names, or None for candidates.
+        width: the number of random features.
+        length_scale: the kernel's. The default, √features, suits standardised inputs.
+        context: the number of context features that follow each candidate.
     """
 
     _saved = {"frequency": "frequency", "phase": "phase"}
@@ -111,13 +124,16 @@ class RandomFeaturesHead(LinearHead):
 
 
 def with_products(x: Any, context: int) -> Any:
-    """(runs, rows, features) rows, followed by the products of their candidate and context."""
+    """Appends to (runs, rows, features) rows each candidate feature's products with the context."""
     products = x[..., :-context, None] * x[..., None, -context:]
     return library(x).concatenate([x, products.reshape(*x.shape[:2], -1)], 2)
 
 
 def linear_outputs(weight: Tensor, x: Tensor) -> Tensor:
-    """(runs, members, rows, outputs) from a (runs, members, outputs, width) weight and rows x."""
+    """Multiplies (runs, rows, width) rows by a (runs, members, outputs, width) weight.
+
+    The result is (runs, members, rows, outputs).
+    """
     weight = like(weight, x)
     if weight.shape[2] == 1:
         return product(weight[:, :, 0], x.mT)[..., None]
@@ -126,7 +142,10 @@ def linear_outputs(weight: Tensor, x: Tensor) -> Tensor:
 
 
 def unit_prior(width: int, std: float = OUTPUT_STD) -> Gaussian:
-    """Slopes that together move the output by `std` on standardised inputs, then an intercept."""
+    """Returns the prior of `width` slopes and then an intercept, for standardised inputs.
+
+    The slopes together give the output a deviation of `std`, and so does the intercept.
+    """
     stds = torch.full((width + 1,), std / math.sqrt(width or 1), dtype=torch.float64)
     stds[-1] = std
     return Gaussian(torch.zeros_like(stds), stds)

@@ -22,12 +22,20 @@ _HIDDEN_SIZE = 0.35
 
 
 class MLPHead(Head):
-    """A perceptron with layers of `hidden` units. With none it acts as a `LinearHead`.
+    """Makes each member a multilayer perceptron.
 
-    `activation` is "relu", "leaky-relu" or "tanh". By default each layer's prior is scaled to its
-    width. `prior_mean` and `prior_cov` instead give every weight one mean and one variance, in
-    the user's units, and so need the agent's `noise_std` or the Bernoulli likelihood. Each layer
-    has a bias, unless you give both `bias=False` and `noise_std` or a prior.
+    By default each layer's prior is scaled to its width. `prior_mean` and `prior_cov` are instead
+    in the user's units, and so need the agent's `noise_std` or the Bernoulli likelihood.
+
+    Args:
+        features: the number of inputs in a row, not counting `context`.
+        arms: the number of arms or their names, or None for candidates.
+        hidden: the hidden layers' widths. With none, it acts as a `LinearHead`.
+        activation: "relu", "leaky-relu" or "tanh".
+        prior_mean: one mean for every weight.
+        prior_cov: one variance for every weight.
+        bias: each layer has a bias, unless you give both `bias=False` and `noise_std` or a prior.
+        context: the number of context features that follow each candidate.
     """
 
     transient = ("only_layer",)
@@ -109,7 +117,7 @@ class MLPHead(Head):
         return append_one(hidden) if self.bias else hidden
 
     def _hidden(self, weights: Weights, x: Tensor) -> Tensor:
-        """The last hidden layer's output, as (runs × members, units, rows)."""
+        """Returns the last hidden layer's output, as (runs × members, units, rows)."""
         activation, weight = ACTIVATIONS[self.activation], like(weights["weight0"], x)
         activate = activation.apply if isinstance(x, Tensor) else activation.on_array
         first = _times(weight.reshape(x.shape[0], -1, x.shape[2]), x.mT)
@@ -135,5 +143,5 @@ class MLPHead(Head):
 
 
 def _times(left: Any, right: Any) -> Any:
-    """A batched `@`, without the work that torch does to broadcast."""
+    """Multiplies batches of matrices like `@`, without the work that torch does to broadcast."""
     return torch.bmm(left, right) if isinstance(left, Tensor) else left @ right

@@ -19,14 +19,20 @@ from ensemble_torch.streams import Stream
 
 
 class ModuleHead(Head):
-    """Each of an agent's networks is a module from `factory`, which gives (rows, outputs).
-
-    `features` is the count or the shape of the real numbers in a row. For other inputs, `example`
-    is one row: a tensor, or a tuple or dict of the module's arguments. `context` is a count, a
-    shape or an example too. Real inputs are standardised unless `standardize` is false.
+    """Makes each of an agent's networks from your own torch module.
 
     Each weight's prior is a Gaussian with the mean and spread of the module's own initialisation.
     If the agent finds its own units, a final `nn.Linear` has a prior that is rescaled to suit them.
+
+    Args:
+        factory: a function of no arguments, or its name as "file.py:name". It returns a new module,
+            which maps a batch of rows to (rows, outputs).
+        features: the count or the shape of the real numbers in a row.
+        arms: the number of arms or their names, or None for candidates.
+        standardize: whether an agent that finds its own units standardises the real inputs.
+        example: one row, for inputs that `features` cannot describe: a tensor, or a tuple or dict
+            of the module's arguments.
+        context: the count, the shape or an example of a context that follows each candidate.
     """
 
     _saved = {"module": "module"}
@@ -102,7 +108,11 @@ class ModuleHead(Head):
         return self.module(weights, x)
 
     def last_hidden(self, weights: Weights, x: Tensor) -> Tensor:
-        """With no final linear layer: the last one's inputs, if there is one, and the outputs."""
+        """Computes the last layer's inputs, as `Head.last_hidden` does.
+
+        If the module does not end in a linear layer, the result is instead the inputs of its last
+        `nn.Linear`, if it has one, followed by the module's outputs.
+        """
         both = self.module(weights, x, self.last_linear)
         if not self.per_arm:
             return both
@@ -129,6 +139,6 @@ class ModuleHead(Head):
 
 
 def _for_outputs(prior: Gaussian, outputs: int) -> Gaussian:
-    """An output layer's prior, in which any added arm is like the last."""
+    """Extends an output layer's prior to this many outputs. An added arm copies the last one's."""
     index = torch.arange(outputs).clamp(max=len(prior.mean) - 1)
     return Gaussian(prior.mean[index], prior.std)

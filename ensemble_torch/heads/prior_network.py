@@ -16,11 +16,18 @@ _PREFIX = "frozen."
 
 
 class PriorNetworkHead(Wrapper):
-    """f(x) + scale · p(x), where p is a frozen prior draw (Osband, Aslanides and Cassirer, 2018).
+    """Adds a frozen random network to each member (Osband, Aslanides and Cassirer, 2018).
 
-    f and p are both like `head`, which is a head, its name or its table of settings. f's output
-    layer starts at, and is pulled towards, its prior's mean, so where there are no data the members
-    differ by p alone. For a linear head and `scale` 1, members have the law of anchored ones.
+    A member is f(x) + scale · p(x), where p is a draw from the prior. f's output layer starts at,
+    and is pulled towards, its prior's mean, so where there are no data the members differ by p
+    alone. For a linear head and `scale` 1, members have the distribution of anchored ones.
+
+    Args:
+        features: the size of a row. Leave it out if `head` has its own.
+        arms: the number of arms or their names, or None for candidates.
+        head: the model class of both f and p: a head, its name or its table of settings.
+        scale: the factor on p.
+        context: the number of context features that follow each candidate.
     """
 
     def __init__(

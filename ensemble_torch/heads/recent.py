@@ -13,7 +13,10 @@ _AT_ONCE = 256  # Rows that pass through the network together, which bounds its 
 
 
 class Recent(Stateful):
-    """It is saved, because a row's outputs may be rounded differently in another batch."""
+    """Caches a frozen network's outputs for the latest rows, by each row's hash.
+
+    It is saved, because a row's outputs may be rounded differently in another batch.
+    """
 
     _saved = {"keys": "keys", "outputs": "outputs"}
 
@@ -23,7 +26,7 @@ class Recent(Stateful):
 
     @torch.no_grad()
     def __call__(self, network: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-        """(rows, width): the network's outputs for (rows, features), each computed only once."""
+        """Returns the network's (rows, width) outputs, computing only those that are not cached."""
         if rows.is_meta:
             return network(rows)
         keys, known = row_keys(rows).tolist(), set(self.keys)

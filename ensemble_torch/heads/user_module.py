@@ -26,10 +26,11 @@ Factory = Callable[[], nn.Module] | str
 
 
 class UserModule(Stateful):
-    """`module` is a copy in evaluation mode, whose tensors never change, so that copies share them.
+    """Calls a user's module on flat rows, with its own weights or with the members'.
 
-    `layouts` are those of x and of any context. The tensors named in `given` are frozen, and the
-    user passes them to `load` again, so a file has only their `checksum`.
+    `module` is a copy in evaluation mode. Its tensors never change, so copies of this object share
+    them. `layouts` are those of x and of any context. The tensors named in `given` are frozen, and
+    the user passes them to `load` again, so a file has only their `checksum`.
     """
 
     _saved = {"checksum": "checksum", "tensors": "stored", "dropout_stream": "random"}
@@ -71,7 +72,10 @@ class UserModule(Stateful):
 
     @stored.setter
     def stored(self, saved: Weights) -> None:
-        """A file that holds given tensors goes on holding them, as the user's may be others."""
+        """Loads saved tensors into the module.
+
+        If the file holds `given` ones, later files hold them too, since the user's may differ.
+        """
         tensors = self.tensors
         for name in saved.keys() & tensors.keys():
             if (shape := saved[name].shape) != tensors[name].shape:
@@ -81,7 +85,7 @@ class UserModule(Stateful):
             self.given = set()
 
     def copy_of_module(self) -> nn.Module:
-        """One that a trial may change."""
+        """Returns a copy of the module that a trial run may change, or add hooks to."""
         shares = not self._edits_weights
         return _twin(
             self.module, lambda t: t if isinstance(t, nn.Parameter) and shares else t.clone()
@@ -93,7 +97,10 @@ class UserModule(Stateful):
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """Calls on weights that require gradients are in training mode, with seeded dropout."""
+        """Opens a context in which a gradient step runs in training mode, with seeded dropout.
+
+        Only calls on weights that require gradients are in that mode.
+        """
         assert self.random is not None
         self.is_training = self.has_training_mode
         try:
@@ -104,7 +111,7 @@ class UserModule(Stateful):
 
     @torch.no_grad()
     def try_rows(self, rows: Tensor, module: nn.Module | None = None) -> Tensor:
-        """`plain`, on a copy or on another build, with an error that says what to do."""
+        """Runs `plain` on a copy or on another build, and explains any failure in a ValueError."""
         try:
             return self.plain(rows, self.copy_of_module() if module is None else module)
         except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
@@ -115,7 +122,7 @@ class UserModule(Stateful):
             ) from error
 
     def plain(self, rows: Tensor, module: nn.Module | None = None) -> Tensor:
-        """(rows, width) from (rows, features), with the module's own weights."""
+        """Runs the module with its own weights, from (rows, features) to (rows, width)."""
         module = self.module if module is None else module
         like = next((w for w in module.parameters() if w.is_floating_point()), rows.float())
         args, kwargs = self._arguments(module, rows.to(like.device), like.dtype)
@@ -127,7 +134,7 @@ class UserModule(Stateful):
         return output.reshape(len(rows), -1)
 
     def __call__(self, weights: Weights, x: Tensor, tap: str | None = None) -> Tensor:
-        """(runs, members, rows, width) from stacked weights and (runs, rows, features).
+        """Runs all the members, from (runs, rows, features) to (runs, members, rows, width).
 
         Buffers may be among the weights, and a call in training mode updates those. With `tap`, the
         result is the input of the layer of that name, followed by the outputs.
@@ -154,7 +161,10 @@ class UserModule(Stateful):
         return stack(*args, **kwargs).reshape(runs, members, rows, -1)
 
     def _arguments(self, module: nn.Module, rows: Tensor, dtype: torch.dtype) -> Inputs:
-        """A dict gives keywords and a tuple gives arguments. Any context follows the candidate."""
+        """Turns flat rows into the module's positional and keyword arguments.
+
+        A dict gives keywords and a tuple gives arguments. Any context follows the candidate.
+        """
         is_plain = all(each.is_real.all() and not each.is_nested for each in self.layouts)
         if len(self.layouts) > 1 and is_plain and not _takes_two_arguments(module):
             return (rows.to(dtype, copy=True),), {}
@@ -171,7 +181,10 @@ class UserModule(Stateful):
 
 
 class _Tapped(nn.Module):
-    """The hook lasts for one call, since a module that always has one cannot run under vmap."""
+    """Wraps a module, so that it returns one layer's input followed by its own output.
+
+    The hook lasts for one call, since a module that always has one cannot run under vmap.
+    """
 
     def __init__(self, module: nn.Module, layer: str) -> None:
         super().__init__()
@@ -186,7 +199,7 @@ class _Tapped(nn.Module):
 
 
 def _train(module: nn.Module, has_statistics: bool) -> None:
-    """Training mode, except in frozen parts, and in BatchNorm if the batch has no statistics."""
+    """Sets training mode, except in frozen parts, and in BatchNorm if the batch has one row."""
     for layer in module.train().modules():
         weights = [weight.requires_grad for weight in layer.parameters()]
         if (weights and not any(weights)) or (isinstance(layer, _BatchNorm) and not has_statistics):
@@ -194,7 +207,7 @@ def _train(module: nn.Module, has_statistics: bool) -> None:
 
 
 def _twin(module: nn.Module, convert: Callable[[Tensor], Tensor] = Tensor.detach) -> nn.Module:
-    """A copy with tensors of its own, which by default share the memory of the original's."""
+    """Copies a module, with new tensors that by default share the memory of the original's."""
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
         return copy.deepcopy(module)
     own = {name: convert(buffer).detach() for name, buffer in dense_buffers(module).items()}
@@ -212,7 +225,7 @@ def _takes_two_arguments(module: nn.Module) -> bool:
 
 
 def _digest(tensors: Weights) -> str:
-    """Of the values in float32, so that a cast to float64 does not change it."""
+    """Hashes the tensors' values in float32, so that a cast to float64 changes nothing."""
     digest = hashlib.sha256()
     for tensor in tensors.values():
         digest.update(tensor.detach().cpu().float().contiguous().numpy().data)

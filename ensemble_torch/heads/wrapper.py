@@ -16,7 +16,7 @@ from ensemble_torch.streams import Stream
 
 
 class Wrapper(Head):
-    """Acts as `inner` does, in all that a subclass does not change."""
+    """A head that acts as the head `inner` does, in all that a subclass does not change."""
 
     _saved = {"inner": "inner"}
 
@@ -62,7 +62,10 @@ class Wrapper(Head):
 
 
 def build_inner(spec: _kinds.Spec, features: Any, arms: Arms, context: int = 0) -> Head:
-    """`spec` may be a head. With no `features`, it has its shape from its own settings."""
+    """Builds a wrapper's inner head from a name or a table of settings, or copies a given head.
+
+    With no `features`, the head has its shape from its own settings.
+    """
     from ensemble_torch.heads.kinds import build_head  # Its table lists the wrappers themselves.
 
     is_built = isinstance(spec, Head)
