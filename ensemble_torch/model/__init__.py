@@ -1,1 +1,1 @@
-"""The loss, and the parts that it is made of."""
+"""An agent's model: its loss, the solvers that minimise it, and the search for its settings."""

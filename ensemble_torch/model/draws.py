@@ -1,4 +1,4 @@
-"""What makes members differ: the laws of their anchors and of their perturbations."""
+"""Draws what makes the members differ: their anchors and their perturbations."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Stream, Streams
 
 Law = Callable[[Stream, tuple[int, ...]], Tensor]
-"""Makes draws of the given shape, as a rule with mean 0 and variance 1."""
+"""A distribution: a function that draws this shape, as a rule with mean 0 and variance 1."""
 
 
 def gaussian(random: Stream, shape: tuple[int, ...]) -> Tensor:
@@ -22,12 +22,12 @@ def gaussian(random: Stream, shape: tuple[int, ...]) -> Tensor:
 
 
 def signs(random: Stream, shape: tuple[int, ...]) -> Tensor:
-    """−1 or 1 with equal chance."""
+    """Draws −1 or 1 with equal chance."""
     return 2.0 * random.integers(2, *shape) - 1
 
 
 def sphere(random: Stream, shape: tuple[int, ...]) -> Tensor:
-    """Uniform along the last axis on the sphere whose entries have a mean square of 1."""
+    """Draws vectors along the last axis, uniformly on the sphere where their mean square is 1."""
     z = random.normal(*shape)
     return z * z.square().mean(-1, keepdim=True).rsqrt()
 
@@ -45,7 +45,11 @@ class Draws:
     anchor: Law = gaussian
     """Draws (runs, members, *a weight's shape), in units of its prior's deviation."""
     prior_scale: float | None = 1.0
-    """None is for a point estimate: 0, except in a network, whose units would all be the same."""
+    """The factor on the anchors' deviations from the prior's mean.
+
+    None is for a point estimate. It means 0, but 1 for a network that only gradient steps train,
+    whose units would otherwise all be the same.
+    """
     given_anchors: Array | None = None
     """(members, size): anchors to use in place of draws."""
     weigh_rows: bool = False
@@ -75,9 +79,10 @@ class Randomness(Stateful):
             self.centring = _centring(members, groups, self.device)
 
     def noise(self, rows: int, afresh: bool = False, as_array: bool = False) -> Any:
-        """(runs, rows, members) perturbations in units of the noise.
+        """Draws (runs, rows, members) perturbations, in units of the noise.
 
-        Those for old rows are drawn `afresh`, and their number shifts no other draws.
+        `afresh` is for redrawing those of old rows. It uses a separate stream, so that their number
+        shifts no other draws.
         """
         shape, scale = (self.runs, rows, self.members), self.draws.perturbation_scale
         stream = self.anchor_stream.fork() if afresh else self.noise_stream
@@ -96,15 +101,16 @@ class Randomness(Stateful):
         return to_array(unit) if as_array else unit
 
     def unit_anchors(self, *shape: int) -> Tensor:
-        """(runs, *shape, members) deviations from a prior's mean, in units of its own."""
+        """Draws (runs, *shape, members) anchors for a prior of N(0, 1), times `prior_scale`."""
         unit = self.draws.anchor(self.anchor_stream, (self.runs, self.members, *shape))
         return self._centred(unit.movedim(1, -1)) * (self.draws.prior_scale or 0.0)
 
     def anchors(self, head: Head, dtype: torch.dtype) -> tuple[Weights, Weights]:
-        """The members' anchors, and the networks' as they were before `prior_scale`.
+        """Draws the members' anchors, and returns them with each network's draw from the prior.
 
-        A user's module draws its own hidden weights, and its buffers follow the networks' weights.
-        At a `prior_scale` of 0, all the networks have the same.
+        The latter are not multiplied by `prior_scale`, but at a scale of 0 all the networks have
+        the same. A user's module draws its own hidden weights, and its buffers come with the
+        networks' draws.
         """
         anchors, scale = {}, self.draws.prior_scale or 0.0
         drawn = head.draw_builds(self.runs, self.networks, self.anchor_stream)
@@ -121,7 +127,7 @@ class Randomness(Stateful):
         return anchors, drawn
 
     def _centred(self, unit: Any) -> Any:
-        """Along the last axis. Each entry is still a standard normal draw."""
+        """Subtracts each group's mean along the last axis, and restores each entry's variance."""
         if not self.centring:
             return unit
         belongs, shares, gain = (like(part, unit) for part in self.centring)
@@ -129,7 +135,10 @@ class Randomness(Stateful):
 
 
 def _centring(members: int, groups: int, device: torch.device) -> tuple[Tensor, ...]:
-    """Who belongs to each group, their shares of its mean, and what makes up for its removal."""
+    """Returns the membership matrix, the averaging weights, and the correction √(n/(n−1)).
+
+    A group of one member is left as it is.
+    """
     group = torch.arange(members, device=device) % groups
     belongs = (group[:, None] == torch.arange(groups, device=device)).double()
     size = belongs.sum(0)[group]

@@ -78,7 +78,7 @@ def with_arms(settings: Settings, loss: Loss, count: int) -> Settings:
 
 
 def with_exploration(settings: Settings, loss: Loss) -> Settings:
-    """Adds what follows from the other settings: the temperatures, and how questions are read."""
+    """Adds what the other settings imply: the temperatures, and the clipping of queries."""
     assert settings.history and settings.scales
     history = settings.history
     known = history.experience, history.record, history.summary, _reward_noise(settings)
@@ -93,7 +93,7 @@ def with_exploration(settings: Settings, loss: Loss) -> Settings:
 
 
 def figures(settings: Settings, has_hidden_units: bool) -> dict[str, Tensor]:
-    """Returns those of the found settings that are worth a chart, each as (runs,)."""
+    """Returns the found settings that are worth a chart, each as (runs,)."""
     found = {}
     if settings.history and settings.scales and isinstance(settings.noise_std, Tensor):
         values, weights = (part[..., -1] for part in settings.history.summary[:2])
@@ -142,11 +142,13 @@ def _errors(evidence: Evidence, history: History, new: scales.Scales) -> tuple[T
 def _with_noise(
     settings: Settings, loss: Loss, mean: Tensor, variance: Tensor
 ) -> tuple[Settings, Tensor, Tensor]:
-    """Adds the noise, or a click's or a count's base rate, from the rewards' mean and variance.
+    """Estimates the noise, or a click's or a count's base rate, and adds it to the settings.
+
+    `mean` and `variance` are those of the rewards.
 
     Returns:
-        The settings, and in the output's units the (runs, 1) variance that priors are multiples of
-        and each arm's (runs, outputs) σ².
+        The settings; the (runs, 1) pooled variance, of which priors are multiples; and each arm's
+        (runs, outputs) σ². The last two are in the output's units.
     """
     assert settings.history and settings.scales
     history = settings.history
@@ -171,10 +173,12 @@ def _with_noise(
 def _with_prior(
     settings: Settings, draft: ExactSolver, pooled: Tensor, own: Tensor
 ) -> tuple[Settings, Tensor]:
-    """Adds the last layer's prior, which the first network's rows give for all, and its posterior.
+    """Estimates the last layer's prior, and adds it and its posterior to the settings.
+
+    The prior is found on the first network's features, and serves all the networks.
 
     Returns:
-        The settings, and the (runs, outputs) number of parameters that each arm has fitted.
+        The settings, and each arm's (runs, outputs) effective number of parameters.
     """
     assert settings.history and settings.prior
     constants, networks, hidden = draft.loss.constants, draft.networks, draft.hidden_width
@@ -197,7 +201,10 @@ def _with_prior(
 def _trials(
     data: Condensed, prior: priors.Prior, groups: Tensor, noise: Tensor, constants: Constants
 ) -> dict[str, Tensor]:
-    """Returns the (runs, trials, outputs, width) means under each of the `hidden_variances`."""
+    """Returns the posterior mean under each candidate prior in `hidden_variances`.
+
+    They are (runs, trials, outputs, width). The next refit scores them on the rows that come next.
+    """
     variances = torch.cat([noise * v for v in constants.hidden_variances], 1)
     runs, count = variances.shape
     data = data.select(torch.arange(runs * count, device=noise.device) // count)
@@ -209,7 +216,7 @@ def _trials(
 def _with_experience(
     settings: Settings, evidence: Evidence, parameters: Tensor, surprises: Tensor
 ) -> Settings:
-    """Adds what exploration needs, from each arm's settled parameters and the new rows' errors."""
+    """Updates the `Experience`, from each arm's effective parameters and the new rows' errors."""
     assert settings.history
     history = settings.history
     plays, total = history.record.plays, history.record.plays.sum(1, keepdim=True)

@@ -1,4 +1,7 @@
-"""A perturbed row's term in the loss. Throughout, `output` is (runs, members, rows)."""
+"""The likelihoods, which give a perturbed row's term in the loss.
+
+Throughout, `output` is (runs, members, rows).
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,16 +21,20 @@ _FLAT = 1e-12  # A curvature that is lost in rounding.
 
 
 class Likelihood(Stateful, ABC):
-    """`std` is σ in the output's units: a number, (runs, 1) or (runs, outputs)."""
+    """The distribution of a reward given the head's output, and the loss that follows from it.
+
+    Args:
+        std: σ in the output's units: a number, (runs, 1) or (runs, outputs).
+    """
 
     _saved = {}
     family: "Family | None" = None
-    """None for Gaussian rewards."""
+    """The rewards' family of distributions, or None if they are Gaussian."""
     gain, spread = 1.0, 1.0
     squared_error = False
     """Whether the term is (r + w − f)² / σ², which a linear head can minimise exactly."""
     bounds = (-math.inf, math.inf)
-    """The rewards that can be learned."""
+    """The least and the greatest reward that can be learned."""
     knows_mean = True
     """Whether `mean` is the expected reward, and not just the output."""
 
@@ -36,11 +43,11 @@ class Likelihood(Stateful, ABC):
         self.base: Tensor | float = 0.0
 
     def apply(self, std: Tensor | float, base: Tensor | float) -> None:
-        """Takes on the noise and the base of new settings."""
+        """Sets the noise σ, and a family's parameter at an output of 0."""
         self.std, self.base = std, base
 
     def std_of(self, arm: Tensor) -> Tensor | float:
-        """σ for rows with these (runs, rows) arms: a number, or (runs, 1, rows)."""
+        """Returns σ for rows with these (runs, rows) arms: a number, or (runs, 1, rows)."""
         if not isinstance(self.std, Tensor):
             return self.std
         if isinstance(arm, np.ndarray):  # One row of one run.
@@ -48,27 +55,27 @@ class Likelihood(Stateful, ABC):
         return (self.std if self.std.shape[1] == 1 else self.std.gather(1, arm)).unsqueeze(1)
 
     def mean(self, output: Tensor) -> Tensor:
-        """The expected reward, in the rows' units."""
+        """Returns the expected reward for these outputs, in the units of `Rows.reward`."""
         return output
 
     def noise_at(self, mean: float, std: float) -> float:
-        """The rewards' deviation where their mean is this, for a model whose noise is `std`."""
+        """Returns the deviation of rewards with this mean, in a model whose noise is `std`."""
         return std
 
     @abstractmethod
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
-        """Twice each perturbed row's negative log likelihood, shaped like `output`."""
+        """Returns twice each perturbed row's negative log likelihood, shaped like `output`."""
 
     def slope(self, output: Tensor, rows: Rows) -> Tensor:
-        """The derivative of `loss` in `output`."""
+        """Returns the derivative of `loss` with respect to `output`."""
         return derivatives(lambda at: self.loss(at, rows), output, 1)[0]
 
     def misses(self, output: Tensor, reward: Tensor) -> Tensor:
-        """Returns how far (runs, rows) rewards lie above the forecasts."""
+        """Returns the residuals: how far the (runs, rows) rewards lie above the forecasts."""
         return reward.unsqueeze(1) - output
 
     def linearised(self, output: Tensor, reward: Tensor, damping: float) -> tuple[Tensor, Tensor]:
-        """Returns the targets and the weights of a squared error that stands for this loss."""
+        """Returns the targets and the weights of a squared error that approximates this loss."""
         raise NotImplementedError("a Gaussian's rows need no linearising")
 
 
@@ -78,11 +85,11 @@ class SquaredError(Likelihood):
     squared_error = True
 
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
-        """(r + w − f)² / σ²."""
+        """Returns each row's squared error on its perturbed target, (r + w − f)² / σ²."""
         return self._errors(output, rows)[0].square()
 
     def _errors(self, output: Tensor, rows: Rows) -> tuple[Tensor, Tensor | float]:
-        """(f − r − w) / σ, and 1 / σ."""
+        """Returns the standardised errors (f − r − w) / σ, and 1 / σ."""
         gain = 1 / self.std_of(rows.arm)
         if rows.weight is not None:
             # A row of weight u is a row of noise σ²/u, so its perturbation does not shrink with it.
@@ -98,7 +105,11 @@ class SquaredError(Likelihood):
 
 
 class KnownNoise(SquaredError):
-    """The paper's model: reward = output + N(0, std²)."""
+    """The paper's likelihood, in which reward = output + N(0, std²).
+
+    Args:
+        std: the noise's deviation, in the rewards' units.
+    """
 
 
 class Reweighted(SquaredError):
@@ -111,14 +122,15 @@ class Reweighted(SquaredError):
 
 
 class Family(NamedTuple):
-    """A law of rewards with one parameter, such as a click's log-odds."""
+    """A family of reward distributions with one parameter, such as a click's log-odds."""
 
     name: str
     nll: Callable[[Tensor, Tensor], Tensor]
-    """From (rows,) parameters and rewards to each row's negative log likelihood."""
+    """Maps (rows,) parameters and rewards to each row's negative log likelihood."""
     mean: Callable[[Tensor], Tensor] | None = None
+    """Maps the parameter to the expected reward."""
     link: Callable[[Tensor], Tensor] | None = None
-    """From the parameter to the expected reward, and back."""
+    """Maps the expected reward to the parameter."""
     bounds: tuple[float, float] = (-math.inf, math.inf)
 
 
@@ -142,7 +154,10 @@ FAMILIES = {
 
 
 def find_family(spec: Any) -> Family | None:
-    """From a name or the user's function. The Gaussian has none, as it perturbs the targets."""
+    """Returns the family for a name, or for the user's negative log likelihood.
+
+    The Gaussian gives None, since it perturbs the targets and does not weight the rows.
+    """
     found = spec if callable(spec) else _kinds.find("likelihood", spec, FAMILIES)
     if not callable(found):
         return found
@@ -160,11 +175,13 @@ def find_family(spec: Any) -> Family | None:
 
 
 class Weighted(Likelihood):
-    """Rewards of a `family`, whose parameter is base + gain · output. A perturbation is a weight.
+    """A likelihood of any `family`, in which a perturbation is a random weight on the row.
 
-    Noise on a 0/1 target would leave the loss without a lower bound. An Exp(1) weight (the
-    Bayesian bootstrap) gives an arm with s clicks in n the posterior Beta(s, n − s), and leaves
-    the anchor to explore before the first click. `spread` multiplies the weights' deviation.
+    The family's parameter is base + gain · output.
+
+    Noise on a 0/1 target would leave the loss without a lower bound. An Exp(1) weight (the Bayesian
+    bootstrap) gives an arm with s clicks in n the posterior Beta(s, n − s), and leaves the anchor
+    to explore before the first click. `spread` multiplies the weights' deviation.
     """
 
     family: Family
@@ -185,15 +202,15 @@ class Weighted(Likelihood):
         return 2 * self._weight(rows) * self._nll(self.base + self.gain * output, rows.reward)
 
     def misses(self, output: Tensor, reward: Tensor) -> Tensor:
-        """Minus the slope in the parameter, which for a click or a count is reward − mean."""
+        """Returns minus the nll's derivative, which for a click or a count is reward − mean."""
         return -self._derivatives(output, reward, 1)[0]
 
     def linearised(self, output: Tensor, reward: Tensor, damping: float) -> tuple[Tensor, Tensor]:
-        """Targets and weights whose squared error has this loss's slope and curvature at `output`.
+        """Returns targets and weights whose squared error matches this loss to second order.
 
-        Solving for them is a step of Newton's method. Where the curvature would grow by a share u
-        along a row's own step, full `damping` makes it log(1 + u) / u as long, which is exact for a
-        count. That does not move the minimum.
+        The expansion is around `output`, so solving for them is a step of Newton's method. Where
+        the curvature would grow by a share u along a row's own step, full `damping` makes the step
+        log(1 + u) / u as long, which is exact for a count. That does not move the minimum.
         """
         slope, curvature, change = self._derivatives(output, reward, 3)
         if damping:
@@ -211,6 +228,7 @@ class Weighted(Likelihood):
         return derivatives(lambda p: self._nll(p, reward), parameter, count)
 
     def _weight(self, rows: Rows) -> Tensor | float:
+        """Turns the rows' normal perturbations into their weights, which are Exp(1) by default."""
         if not self.spread:
             return 1.0 if rows.weight is None else rows.weight.unsqueeze(1)
         exponential = -torch.special.log_ndtr(rows.noise.mT)
@@ -222,7 +240,7 @@ class Weighted(Likelihood):
 
 @torch.enable_grad()
 def derivatives(function: Callable[[Tensor], Tensor], at: Tensor, count: int) -> list[Tensor]:
-    """The first `count` derivatives of a function that acts on each entry by itself."""
+    """Returns the first `count` derivatives of a function that acts on each entry by itself."""
     at = at.detach().requires_grad_()
     found = [function(at)]
     for order in range(1, count + 1):
@@ -232,7 +250,10 @@ def derivatives(function: Callable[[Tensor], Tensor], at: Tensor, count: int) ->
 
 
 def is_curved(family: Family) -> bool:
-    """Whether Newton's method suits it. The absolute error, for one, has no curvature."""
+    """Returns whether the nll has positive curvature, as Newton's method needs.
+
+    The absolute error, for one, has none.
+    """
     at = torch.linspace(-4.1, 4.1, 16, dtype=torch.float64)
     try:
         return bool((derivatives(lambda p: family.nll(p, torch.ones_like(p)), at, 3)[1] > 0).all())
@@ -241,7 +262,7 @@ def is_curved(family: Family) -> bool:
 
 
 def _with_moments(exponential: Tensor, mean: Tensor, ratio: float) -> Tensor:
-    """Exp(1) draws, made into draws of at least 0 with this mean and a variance of ratio · mean.
+    """Turns Exp(1) draws into draws of at least 0, with this mean and a variance of ratio · mean.
 
     A draw is above −log p with chance p, and its excess is then Exp(1) again, which gives any
     variance from mean² up. A shift gives the smaller ones.

@@ -16,7 +16,9 @@ from ensemble_torch.storage.state import Stateful, replaced
 
 
 class Loss(Stateful):
-    """Lₘ(θ) = Σ_s (r_s + w_sm − f_θ(x_s))² / σ² + (θ − θ₀ₘ)ᵀ Σ₀⁻¹ (θ − θ₀ₘ), for each member m.
+    """Holds the members' anchors, and computes the loss that each member m minimises.
+
+    Lₘ(θ) = Σ_s (r_s + w_sm − f_θ(x_s))² / σ² + (θ − θ₀ₘ)ᵀ Σ₀⁻¹ (θ − θ₀ₘ)
 
     This is Lu and Van Roy (2017), section 3. With forgetting, a row's term is multiplied by
     `retention` for each later row.
@@ -48,7 +50,7 @@ class Loss(Stateful):
         self.priors = {n: p.to(self.device, self.dtype) for n, p in self.head.priors().items()}
 
     def apply(self, settings: Settings) -> None:
-        """Takes on new scales and a new noise."""
+        """Hands new settings to the scaler and the likelihood."""
         self.scaler.apply(settings)
         self.likelihood.apply(settings.noise_std, settings.base)
 
@@ -81,20 +83,20 @@ class Loss(Stateful):
         self.widen_anchors(anchors)
 
     def widen_anchors(self, wider: Weights) -> None:
-        """Takes from these anchors those of the arms that the head has gained."""
+        """Appends the anchors of the head's new arms, which it takes from `wider`."""
         self.anchors = widen(self.anchors, wider)
         self.restored()
 
     def __call__(self, weights: Weights, rows: Rows, seen: int) -> Tensor:
-        """(runs, members): Lₘ / seen, estimated from `rows`, a fair sample of `seen` rows."""
+        """Estimates Lₘ / seen, as (runs, members), from `rows`, a fair sample of `seen` rows."""
         return self.data(weights, rows).mean(-1) + self.anchor(weights) / seen
 
     def data(self, weights: Weights, rows: Rows) -> Tensor:
-        """(runs, members, rows): each row's term."""
+        """Returns each row's term in the loss, as (runs, members, rows)."""
         return self.likelihood.loss(played(self.head.forward(weights, rows.x), rows.arm), rows)
 
     def anchor(self, weights: Weights, anchors: Weights | None = None) -> Tensor:
-        """(runs, members): the anchor term."""
+        """Returns the anchor term (θ − θ₀ₘ)ᵀ Σ₀⁻¹ (θ − θ₀ₘ), as (runs, members)."""
         whitened = {}
         for name, prior in self.priors.items():
             pair = weights[name], (anchors or self.anchors)[name]
@@ -104,7 +106,7 @@ class Loss(Stateful):
         return self.flatten(whitened).square().sum(2)
 
     def gradient(self, weights: Weights, rows: Rows, seen: int) -> Weights:
-        """The gradient of `self(weights, rows, seen)`, by autograd."""
+        """Returns the gradient of `self(weights, rows, seen)`, by autograd."""
         return self.value_and_gradient(weights, rows, seen)[1]
 
     @torch.enable_grad()
@@ -116,12 +118,12 @@ class Loss(Stateful):
         return values.detach(), dict(zip(leaves, gradients, strict=True))
 
     def flatten(self, weights: Weights) -> Tensor:
-        """(runs, members, size): each member's weights in one vector, without any buffers."""
+        """Joins each member's weights, without any buffers, into (runs, members, size)."""
         parts = (weights[name].reshape(*weights[name].shape[:2], -1) for name in self.priors)
         return torch.cat([for_each_member(part, self.members) for part in parts], 2)
 
     def unflatten(self, flat: Tensor) -> Weights:
-        """The inverse of `flatten`."""
+        """Splits (runs, members, size) vectors back into named weights."""
         parts = flat.split([prior.mean.numel() for prior in self.priors.values()], 2)
         return {
             name: part[:, : anchor.shape[1]].reshape(anchor.shape)
@@ -137,14 +139,14 @@ class Loss(Stateful):
 
 
 def for_each_member(weight: Tensor, members: int) -> Tensor:
-    """(runs, members, ...) from a weight that has a row for each network, or just one."""
+    """Expands a weight that is held for each network, or only once, to (runs, members, ...)."""
     if weight.shape[1] == members:
         return weight
     return weight[:, torch.arange(members, device=weight.device) % weight.shape[1]]
 
 
 def widen(weights: Weights, wider: Weights) -> Weights:
-    """`weights`, with the entries of the arms that only `wider` has."""
+    """Returns `weights`, extended by the entries of the arms that only `wider` has."""
     return {
         name: torch.cat([own, wider[name][:, : own.shape[1], own.shape[2] :]], 2)
         if own.shape[2:] != wider[name].shape[2:]

@@ -35,10 +35,26 @@ _TAKE_ARRAYS = {LinearHead, MLPHead, ClosedForm, LastLayer, Adam}  # But not the
 
 
 class Model(Stateful):
-    """`members` anchored models for each of `runs` runs, and all that they have learned.
+    """Holds an agent's members, for each of many runs, and all that they have learned.
 
-    The arguments are those of `EnsembleSampling`. Inputs and rewards are float64, in the user's
-    units. Unless `noise_std` or a prior is given, the model finds its `settings` at each refit.
+    Inputs and rewards are float64, in the user's units. Unless `noise_std` or a prior is given, the
+    model estimates its `settings` again at each *refit*, a few times for each doubling of the rows.
+    `EnsembleSampling` says more about the arguments that it shares.
+
+    Args:
+        head: the members' model class. It is copied.
+        runs: the number of independent runs, which is the first axis of every tensor.
+        streams: the source of all random draws. It also gives the device.
+        members: the number in each run. By default 10, or more if there are many arms.
+        noise_std: the deviation of the rewards' noise. None measures it.
+        solver: a name, a table of settings or a `Solver`. None chooses one to suit the head.
+        dtype: float32 or float64. By default, the solver's.
+        likelihood: "gaussian", "bernoulli", "poisson", or a negative log likelihood.
+        forgetting: the share of its weight that a row loses to each later one.
+        draws: the distributions and the scales of the anchors and the perturbations.
+        networks: how many separate networks the "last-layer" solver spreads the members over.
+        constants: the fixed numbers with which a refit finds the settings.
+        optimizer: builds a `torch.optim` optimiser, which replaces the solver's own steps.
     """
 
     _saved = {name: name for name in ("count", "head", "scaler", "randomness", "settings")}
@@ -99,11 +115,25 @@ class Model(Stateful):
         self.solver.read_settings(self.settings)
 
     def embed(self, x: Tensor) -> Tensor:
-        """Returns (runs, rows, width) rows as the head's `forward` takes them."""
+        """Encodes, scales and embeds the rows of a query, for the head's `forward`.
+
+        Args:
+            x: (runs, rows, features).
+
+        Returns:
+            (runs, rows, width).
+        """
         return self.scaler.embed(self.scaler.encode(x))
 
     def embed_played(self, x: Tensor) -> Tensor:
-        """`embed` for rows that are learned, whose outliers may be clipped."""
+        """Embeds rows as they are for learning, which clips outliers that `embed` would keep.
+
+        Args:
+            x: (runs, rows, features).
+
+        Returns:
+            (runs, rows, width).
+        """
         return self.scaler.embed_played(self.scaler.encode(x))
 
     def outputs(self, x: Tensor, member: Tensor | None = None) -> Tensor:
@@ -122,7 +152,14 @@ class Model(Stateful):
         return self.solver.outputs(self.embed(x), member)
 
     def to_reward(self, outputs: Tensor) -> Tensor:
-        """Returns float64 expected rewards for outputs of shape (runs, ...)."""
+        """Converts the head's outputs to expected rewards, in the user's units.
+
+        Args:
+            outputs: (runs, ...).
+
+        Returns:
+            A float64 tensor of the same shape.
+        """
         flat = cast(outputs, torch.float64).reshape(self.runs, 1, -1)
         return self.scaler.to_reward(self.likelihood.mean(flat)).reshape(outputs.shape)
 
@@ -145,7 +182,14 @@ class Model(Stateful):
         self._take(self.scaler.encode(x), arm, reward, noise, due)
 
     def fit(self, x: Tensor, arm: Tensor, reward: Tensor, noise: Tensor | None = None) -> None:
-        """`learn`, with as much training as the rows can use."""
+        """Learns a whole log as `learn` does, but with as much training as the rows can use.
+
+        Args:
+            x: (runs, rows, features).
+            arm: (runs, rows): the output that was played.
+            reward: (runs, rows).
+            noise: (runs, rows, members) perturbations in units of σ. By default they are drawn.
+        """
         if not (rows := x.shape[1]):
             return
         due, passes = [], 0
@@ -159,13 +203,17 @@ class Model(Stateful):
         self.solver.converge()
 
     def refit(self) -> None:
-        """Finds the settings again, unless they were given, and brings the members into line."""
+        """Estimates the settings again, unless they were given, and updates the members to suit."""
         settings = finding.find_settings(self.solver.evidence(), self.settings)
         self.solver.apply(settings)
         self.settings = settings._replace(solution=None)
 
     def add_arms(self, count: int) -> None:
-        """Appends this many arms, which start at the prior."""
+        """Appends arms, which start at the prior.
+
+        Args:
+            count: how many to add.
+        """
         if self.head.arms is None or not self.head.per_arm:
             raise ValueError("to gain arms, a head needs arms and a linear last layer")
         self.loss.add_arms(count)
@@ -180,12 +228,24 @@ class Model(Stateful):
         return history.noise_std if history and isinstance(std, Tensor) else std
 
     def noise_level(self, arm: Tensor) -> Tensor:
-        """Returns the (runs, rows) unit of these arms' perturbations, in reward units."""
+        """Returns the σ by which these arms' perturbations are multiplied, in reward units.
+
+        Args:
+            arm: (runs, rows) indices.
+
+        Returns:
+            (runs, rows), in float64.
+        """
         level = torch.ones(arm.shape, dtype=torch.float64, device=self.device).unsqueeze(1)
         return (level * self.likelihood.std_of(arm) * self.scaler.size).squeeze(1)
 
     def diagnostics(self) -> dict[str, Tensor]:
-        """Returns (runs,) figures: the loss's two terms for each row, and what was found."""
+        """Measures the loss and the settings, for charts.
+
+        Returns:
+            (runs,) tensors by name: the data term on the latest rows, the anchor term for each row
+            seen, and the main settings that were found. Before any rows there are none.
+        """
         figures, has_hidden_units = {}, bool(getattr(self.solver, "hidden_width", 0))
         if self.recent.count:
             rows = self.scaler.rows(*self.recent.rows)
@@ -204,7 +264,10 @@ class Model(Stateful):
         due: list[int],
         passes: int = 1,
     ) -> None:
-        """Learns encoded rows, with a refit at each count that is `due`. 0 passes only add them."""
+        """Learns encoded rows, and refits whenever the count of rows reaches one in `due`.
+
+        `passes` multiplies the training. At 0, the rows are added without any.
+        """
         if not (total := x.shape[1]):
             return
         noise = self.randomness.noise(total) if noise is None else noise
@@ -221,6 +284,7 @@ class Model(Stateful):
                 self.refit()
 
     def _few_refits(self, last: int) -> list[int]:
+        """Returns a thinner schedule of refits for a batch, which ends with one at `last` rows."""
         refits = min(self.refits, schedule.REFITS_IN_A_BATCH)
         return [*self._refits_in(last - 1 - self.count, refits), last]
 
@@ -239,7 +303,10 @@ class Model(Stateful):
         return "adam" if self.user_units else default
 
     def _default_members(self, draws: Draws) -> int:
-        """A batch explores no more arms than there are members, so many arms get more of them."""
+        """Chooses the number of members, which under an exact solver grows with the arms.
+
+        A batch of decisions explores no more arms than there are members.
+        """
         if not self.solver.is_exact or draws.given_anchors is not None:
             return MEMBERS
         arms, width = self.head.outputs, self.head.features + 1 + _HIDDEN * (not self.head.linear)
@@ -288,7 +355,7 @@ class Model(Stateful):
         return is_plain and not forgets_each_row and self.runs == 1 and self.device.type == "cpu"
 
     def _bytes_without_rows(self) -> int:
-        """For one run's members and an exact solver's covariances, with room to work on them."""
+        """Estimates the memory for one run's members and covariances, with room to work on them."""
         shapes = {name: prior.mean.shape for name, prior in self.head.priors().items()}
         counts = {n: self.members if n in self.head.per_arm else self.networks for n in shapes}
         weights = sum(counts[name] * shape.numel() for name, shape in shapes.items())
@@ -301,7 +368,7 @@ class Model(Stateful):
 
 
 def _shuffled(x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
-    """(runs, rows): an order that looks random, and is the same however the rows came."""
+    """Returns a (runs, rows) order that looks random, and is the same however the rows came."""
     key = row_keys(torch.cat([x, arm.unsqueeze(2), reward.unsqueeze(2)], 2))
     # Sorting puts equal rows together, and their places part them again.
     return key.argsort(1)[:, mixed(torch.arange(x.shape[1], device=x.device)).argsort()]

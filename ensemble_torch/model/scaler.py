@@ -30,12 +30,12 @@ class Scaler(Stateful):
     def __init__(self, head: Head, dtype: torch.dtype) -> None:
         self.head, self.dtype = head, dtype
         self.input_dtype = dtype if head.real_columns() is None else torch.float64
-        """An id needs all its digits."""
+        """The precision of the head's inputs. It is float64 if any is an id, to keep its digits."""
         self.stored_dtype = self.input_dtype
-        """That of the rows in replay."""
+        """The precision of the rows in replay."""
 
     def apply(self, settings: Settings) -> None:
-        """Takes on the settings' scales."""
+        """Adopts the settings' scales."""
 
     def adjustable(self, inputs_too: bool) -> Tensor | bool:
         """Marks the columns, of which the reward is the last, whose scales may change."""
@@ -46,7 +46,7 @@ class Scaler(Stateful):
         return self.head.encode(x)
 
     def embed(self, encoded: Tensor) -> Tensor:
-        """Returns the head's input for encoded rows that it is asked about."""
+        """Returns the head's input for the encoded rows of a query."""
         return self.head.embed(cast(encoded, self.input_dtype))
 
     def embed_played(self, encoded: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ class Scaler(Stateful):
         return Rows(self.embed(encoded), arm, cast(reward, self.dtype), cast(noise, self.dtype))
 
     def stored_rows(self, table: Tensor, arm: Tensor, noise: Tensor) -> Rows:
-        """Returns the rows that replay holds as a (runs, rows, inputs + 1) table."""
+        """Turns a stored (runs, rows, inputs + 1) table into `Rows`, in the present scales."""
         return Rows(table[..., :-1], arm, cast(table[..., -1], self.dtype), cast(noise, self.dtype))
 
     def to_reward(self, output: Tensor) -> Tensor:
@@ -69,10 +69,10 @@ class Scaler(Stateful):
 class FollowingScaler(Scaler):
     """Standardises the encoded inputs and the reward, by scales that each refit replaces.
 
-    Rows are stored as they came, so they are always read in the scales of the moment.
+    Rows are stored as they came, so they are always read in the present scales.
 
-    Agents from before format 3 may have kept their rows only after `embed`. They cannot open whole
-    without `fixed`, which holds the scales that led to those rows.
+    An agent that was saved before format 3 may have kept its rows only after `embed`. To load such
+    an agent, `fixed` holds the scales that led to those rows.
     """
 
     _saved = {"fixed_scales": "fixed"}
@@ -138,6 +138,7 @@ class FollowingScaler(Scaler):
 
 
 def scaled(table: Any, scales: tuple[Tensor, ...]) -> Any:
+    """Clips, centres and scales the columns of a tensor or an array, by `Scales`."""
     low, high, centre, gain = (like(part, table) for part in scales)
     result = clamp(table, low, high)
     result -= centre

@@ -12,7 +12,7 @@ from ensemble_torch.model.tuning.scales import Scales, Summary
 
 
 class History(NamedTuple):
-    """What the refits have measured so far, and the next one extends."""
+    """The statistics that the refits have gathered so far, which the next one extends."""
 
     rows: int
     summary: Summary
@@ -26,14 +26,17 @@ class Solution(NamedTuple):
     """An exact last layer's posterior under new settings, from which its members are drawn."""
 
     draft: Any
-    """The copy of the solver whose features and rows led to it."""
+    """The copy of the solver whose features and rows gave the posterior."""
     posterior: Posterior
     trials: dict[str, Tensor]
-    """The means under the trial priors of the hidden units, for the next refit to judge."""
+    """The means under the hidden units' candidate priors, which the next refit scores."""
 
 
 class Settings(NamedTuple):
-    """All that stays fixed between two refits. Given settings have only the first two."""
+    """All that stays fixed between two refits.
+
+    If the user gave the noise or the prior, only the first two fields are set.
+    """
 
     noise_std: Tensor | float
     """σ in the units of the head's output: a number, or (runs, outputs)."""
@@ -42,15 +45,15 @@ class Settings(NamedTuple):
     base: Tensor | float = 0.0
     """The log-odds or the log rate at an output of 0: a number, or (runs, 1, 1)."""
     scales: Scales | None = None
-    """Those of the rows."""
+    """The scales of the rows that are learned."""
     questions: Scales | None = None
-    """Those of the inputs to `predict` and `act`, which are clipped less."""
+    """The scales of queries, the inputs to `predict` and `act`, which are clipped less."""
     codes: tuple[Tensor, ...] = ()
-    """The values of a question that are nevertheless clipped as a row's are."""
+    """Sentinel values, such as 99999, that are clipped in a query as they are in a learned row."""
     prior: Prior | None = None
-    """That of an exact last layer."""
+    """The prior of an exact last layer."""
     exploration: Exploration | None = None
     """The temperatures of `act`."""
     history: History | None = None
     solution: Solution | None = None
-    """It is there only on the way from `find_settings` to `Solver.apply`."""
+    """The new posterior. It is set only on the way from `find_settings` to `Solver.apply`."""

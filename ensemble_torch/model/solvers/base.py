@@ -22,18 +22,23 @@ _LATEST = 256  # Rows on which the members' variance is measured.
 
 
 class Evidence(NamedTuple):
-    """What a refit finds new settings from. It is only read."""
+    """The data from which a refit finds new settings. The refit only reads it."""
 
     loss: Loss
     rows: Rows
-    """Those that have come since the last refit, in the scales that it found."""
+    """The rows that have come since the last refit, in the scales that it found."""
     adjustable: Tensor | bool
     """Marks the columns whose scales may still change."""
     forecasts: list[Tensor]
-    """(runs, any, rows) outputs for them: as of the last refit, as of now, and under any trial
-    priors. There are none before the first refit."""
+    """The outputs for those rows as of the last refit, as of now, and under any trial priors.
+
+    Each is (runs, any, rows). There are none before the first refit.
+    """
     variance: Tensor | None
-    """(runs, latest rows): that of the members' expected rewards, unless a posterior gives it."""
+    """The variance between the members' expected rewards, as (runs, latest rows).
+
+    It is None if an exact posterior gives it.
+    """
     draft: Callable[[Loss], Any] | None
     """Returns a copy of an exact solver, with its rows as a loss with new scales reads them."""
 
@@ -48,7 +53,7 @@ class Solver(Stateful, Described, ABC):
     dtype = torch.float64
     """The precision that agents use with this solver unless told otherwise."""
     refreshes = 0
-    """Refits for each doubling of the data, if the solver needs them for itself."""
+    """The number of refits for each doubling of the data, if the solver needs them for itself."""
     is_exact = False
     """Whether it keeps each member's last layer at its exact minimum."""
     _saved = {"stream": "random", "held_rows": "_held"}
@@ -56,7 +61,12 @@ class Solver(Stateful, Described, ABC):
     transient: ClassVar[tuple[str, ...]] = ("loss",)
 
     def start(self, loss: Loss, random: Stream) -> None:
-        """Gives it its loss and its random stream, and calls `setup`."""
+        """Attaches the solver to a model, and calls `setup`.
+
+        Args:
+            loss: the loss to minimise, which becomes `self.loss`.
+            random: the stream for the solver's own draws, which becomes `self.random`.
+        """
         self.loss, self.random = loss, random
         self._held: Buffer | None = Buffer()
         self._unseen = Buffer()
@@ -70,33 +80,49 @@ class Solver(Stateful, Described, ABC):
     @property
     @abstractmethod
     def weights(self) -> Weights:
-        """The members as they stand."""
+        """The members' present weights by name, each as (runs, members, *shape)."""
 
     @abstractmethod
     def add(self, rows: Rows) -> None:
-        """Takes in new rows, oldest first."""
+        """Takes in new rows. Any training on them is left to `train`.
+
+        Args:
+            rows: the rows, oldest first. Each of their tensors begins with (runs, rows).
+        """
 
     @abstractmethod
     def clear(self) -> None:
         """Drops all rows, which are about to be added again with their inputs rescaled."""
 
     def train(self) -> None:
-        """One round's work, after a row was added."""
+        """Does one round of training, after a row was added."""
 
     def converge(self) -> None:
-        """All the work that it takes to reach the minimum, after many rows were added."""
+        """Trains for as long as it takes to reach the minimum, after many rows were added."""
         self.train()
 
     @abstractmethod
     def grow(self) -> None:
-        """Follows `self.loss.anchors`, which have gained arms."""
+        """Extends the state to the arms that `self.loss.anchors` has just gained."""
 
     def bytes_per_run(self, steps: int) -> int:
-        """An upper bound on the memory that a run will need by then."""
+        """Bounds the memory that one run will need.
+
+        Args:
+            steps: the number of rows that the run will have seen.
+
+        Returns:
+            An upper bound, in bytes.
+        """
         return 14 * sum(anchor[0].nbytes for anchor in self.loss.anchors.values())
 
     def learn(self, rows: Rows, passes: int = 1) -> None:
-        """`add` and a round of `train` for each row. `passes` may multiply the training."""
+        """Adds rows and trains on them: by default, with `add` and `train` for each in turn.
+
+        Args:
+            rows: the rows, oldest first.
+            passes: a factor on the amount of training, which a solver may ignore.
+        """
         count = rows.x.shape[1]
         for row in range(count):
             parts = (part if part is None else part[:, row : row + 1] for part in rows)
@@ -104,11 +130,27 @@ class Solver(Stateful, Described, ABC):
             self.train()
 
     def outputs(self, x: Tensor, member: Tensor | None = None) -> Tensor:
-        """(runs, members, rows, outputs) for embedded rows; only (runs,) `member`'s if given."""
+        """Evaluates the members.
+
+        Args:
+            x: (runs, rows, width): embedded rows.
+            member: (runs,): the only one of each run's members to evaluate.
+
+        Returns:
+            (runs, members, rows, outputs), with 1 for the members if `member` is given.
+        """
         return self.loss.head.forward(pick(self.weights, member), x)
 
     def member(self, index: int) -> tuple[Weights, Callable[[Weights, Tensor], Tensor]]:
-        """One member's weights in one run, and what makes outputs of those and of embedded rows."""
+        """Extracts one member, from a model that has one run.
+
+        Args:
+            index: the member's number.
+
+        Returns:
+            Its weights, each as (1, 1, *shape), and a function that maps those and embedded rows to
+            (1, 1, rows, outputs).
+        """
         return pick(self.weights, torch.tensor([index])), self.loss.head.forward
 
     def weights_are_whole(self) -> bool:
@@ -125,7 +167,12 @@ class Solver(Stateful, Described, ABC):
         return self
 
     def use_optimizer(self, spec: Spec) -> None:
-        """Lets the user's optimiser take the steps."""
+        """Lets the user's optimiser take the steps, or raises ValueError if it cannot.
+
+        Args:
+            spec: a function from named parameters to an optimiser, a class's name in `torch.optim`,
+                or a table of that name and its settings.
+        """
         raise ValueError('optimizer= replaces the steps of "last-layer", "adam" or "sgd"')
 
     def has_strayed(self) -> Tensor:
@@ -133,7 +180,7 @@ class Solver(Stateful, Described, ABC):
         return torch.zeros(self.loss.runs, dtype=torch.bool, device=self.loss.device)
 
     def add_arms(self) -> None:
-        """Calls `grow`, and gives the new arms a place in what the last refit saw."""
+        """Calls `grow`, and extends to the new arms the weights that the last refit kept."""
         self.grow()
         self._former = widen(self._former, self._weights_to_judge())
 
@@ -148,7 +195,13 @@ class Solver(Stateful, Described, ABC):
         return 0
 
     def note_unseen(self, rows: Rows) -> None:
-        """Keeps rows whose scales may change, for the next refit."""
+        """Keeps new rows, on which the next refit will measure the errors.
+
+        It keeps none if the settings were given.
+
+        Args:
+            rows: the rows that were just learned.
+        """
         if rows.raw is not None:
             self._unseen.append((rows.raw, rows.arm, rows.noise))
 
@@ -162,7 +215,11 @@ class Solver(Stateful, Described, ABC):
         return Evidence(self.loss, rows, adjustable, forecasts, self._variance(rows), None)
 
     def apply(self, settings: Settings) -> None:
-        """Makes these the loss's settings, and brings the members into line with them."""
+        """Hands new settings to the loss, and updates the members to suit them.
+
+        Args:
+            settings: what the refit has found from `evidence`.
+        """
         self.read_settings(settings)
         if self._unseen.count:
             self.refit(self.loss.scaler.stored_rows(*self._unseen.rows))
@@ -170,11 +227,19 @@ class Solver(Stateful, Described, ABC):
         self._former = {name: w.detach().clone() for name, w in self._weights_to_judge().items()}
 
     def read_settings(self, settings: Settings) -> None:
-        """Hands the settings to each loss that it has, and changes nothing else."""
+        """Hands settings to each loss that the solver has, and leaves the members as they are.
+
+        Args:
+            settings: the model's settings.
+        """
         self.loss.apply(settings)
 
     def refit(self, new: Rows) -> None:
-        """Learns all its rows again in the loss's new scales. `new` has the latest ones."""
+        """Learns all the rows again, in the loss's new scales.
+
+        Args:
+            new: the rows since the last refit.
+        """
         if new.raw is None or self._held is None:
             return
         self._held.append((new.raw, new.arm, new.noise))
@@ -188,11 +253,14 @@ class Solver(Stateful, Described, ABC):
         return self._held is not None
 
     def _weights_to_judge(self) -> Weights:
-        """What the next refit will make its `_forecasts` with."""
+        """Returns the weights to keep, whose `_forecasts` the next refit will score."""
         return self.weights
 
     def _forecasts(self, rows: Rows) -> list[Tensor]:
-        """Gradient steps leave no posterior to correct for, so the later ones are the same."""
+        """Returns the outputs for `Evidence.forecasts`.
+
+        Gradient steps leave no posterior to correct for, so both are those of the last refit.
+        """
         return 2 * [played(self.loss.head.forward(self._former, rows.x), rows.arm)]
 
     def _variance(self, rows: Rows) -> Tensor | None:

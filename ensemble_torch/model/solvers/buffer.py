@@ -9,7 +9,7 @@ from ensemble_torch.storage.state import Stateful
 
 
 class Buffer(Stateful):
-    """Tuples of (runs, rows, ...) tensors, which are joined only when they are read.
+    """Collects tuples of (runs, rows, ...) tensors, and joins them only when they are read.
 
     With `limit`, only that many of the latest rows are kept.
     """

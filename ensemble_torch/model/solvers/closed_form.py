@@ -23,11 +23,12 @@ _FEWEST_KEPT = 1024
 
 
 class ClosedForm(ExactSolver):
-    """The paper's recursion, in a square-root form.
+    """Solves a linear head exactly, by the paper's update in a square-root form.
 
-    With `noise_std` it stores no rows. Without, a refit needs them in its new scales. Some are
-    `kept` as a table, arms and weights: the outliers, which may yet be believed, and the latest.
-    Of the others only their `folded` products are left, in the scales `folded_in`.
+    With `noise_std` it stores no rows. Without, a refit needs them in its new scales. The latest
+    rows are then `kept` as a table, arms and weights, and so are the outliers, which later scales
+    may no longer clip. The others are `folded` into each arm's Gram matrix, in the scales
+    `folded_in`.
     """
 
     _saved = {"kept_rows": "kept", "folded": "folded", "folded_in": "folded_in"}
@@ -77,7 +78,7 @@ class ClosedForm(ExactSolver):
         return partial(self._with_rows, new)
 
     def _with_rows(self, new: Rows, loss: Loss) -> ExactSolver:
-        """Returns a copy that also has the `new` rows, with its products in the loss's scales."""
+        """Returns a copy that also has the `new` rows, with `folded` in the loss's scales."""
         assert new.raw is not None
         scales, fade = cast(FollowingScaler, loss.scaler).scales, loss.retention ** new.arm.shape[1]
         weight = fading(new.arm.shape[1], loss.retention, loss.device).expand(loss.runs, -1)
@@ -93,7 +94,10 @@ class ClosedForm(ExactSolver):
         return replaced(self, loss=loss, kept=kept, folded=folded, folded_in=tuple(scales))
 
     def _most_kept(self) -> int:
-        """With forgetting, all that are remembered, so that each can be dropped in its turn."""
+        """Returns how many rows are kept whole before the oldest are folded.
+
+        With forgetting, it is all that are remembered, so that each can be dropped in its turn.
+        """
         remembered = horizon(self.loss.retention, self.loss.constants.negligible)
         if remembered <= CAPACITY:
             return int(remembered)
@@ -108,7 +112,10 @@ class ClosedForm(ExactSolver):
         return as_table(self.design(rows._replace(weight=weight))), arm
 
     def _rescaled(self, products: Tensor, old: Scales, new: Scales) -> Tensor:
-        """Each scaled value z becomes gain · z + shift, which is linear in [Φ | y]."""
+        """Converts Gram matrices of [Φ | y] from the `old` scales to the `new`.
+
+        Each scaled value z becomes gain · z + shift, which is linear in [Φ | y].
+        """
         gain = torch.where(old.gain > 0, new.gain / old.gain, 0).unsqueeze(1)
         shift = ((old.centre - new.centre) * new.gain).unsqueeze(1)
 
@@ -122,7 +129,7 @@ class ClosedForm(ExactSolver):
         return moved(moved(products).mT)
 
     def _embeds_affinely(self) -> bool:
-        """Whether the features are the inputs, any products with the context, and 1."""
+        """Returns whether the features are the inputs, any products with the context, and 1."""
         loss, context = self.loss, self.context
         row = loss.head.encode(loss.head.example_row(loss.runs, loss.device))
         x = torch.ones_like(row, dtype=loss.dtype).cumsum(2).sin()
@@ -142,7 +149,10 @@ def _split(kept: tuple[Tensor, ...], count: int, scales: Scales) -> tuple[Any, A
 
 
 def _moved_features(phi: Tensor, gain: Tensor, shift: Tensor, context: int) -> Tensor:
-    """The features of gain · z + shift from those of z, or a sum of multiples of such."""
+    """Computes the features of gain · z + shift from the features `phi` of z.
+
+    The map is linear, so `phi` may also be a weighted sum of rows, as in a Gram matrix.
+    """
     inputs, one = gain * phi[..., : gain.shape[3]], phi[..., -1:]
     moved = inputs + shift * one
     if not context:

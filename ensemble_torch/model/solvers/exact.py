@@ -23,24 +23,26 @@ from ensemble_torch.model.tuning.posterior import Posterior
 
 
 class Drawn(NamedTuple):
-    """What is kept of the latest `redraw`. Each is (stack, 1, width, any) but the anchors."""
+    """What is kept of the latest `redraw`. Each is (stack, 1, width, any), except the anchors."""
 
     anchors: Tensor
-    """(stack, outputs, width, columns)"""
+    """The members' anchors, as (stack, outputs, width, columns)."""
     shared: Tensor
     """The members' shared weights."""
     own_root: Tensor
     """A root of the prior's covariance for an arm's own weights."""
     coupling: Tensor
-    """Times an arm's covariance, this is a root of what the shared weights add to that."""
+    """An arm's covariance times this is a root of the covariance that the shared weights add."""
 
 
 class ExactSolver(Solver):
-    """Between refits this is the paper's update, on fixed features with a fixed prior and noise.
+    """Keeps each member's last layer at the exact minimum of its loss.
 
-    The first axis of its tensors is a `stack` of runs × networks, and member m is column
-    m // networks of network m % networks. The first features are those that the head's weights
-    `names` multiply. Where the settings are found, the last feature is the constant 1.
+    Between refits this is the paper's update, on fixed features with a fixed prior and noise.
+
+    The first axis of its tensors is a `stack` of runs × networks, and member m is column m //
+    networks of network m % networks. The first features are those that the head's weights `names`
+    multiply. Where the settings are found, the last feature is the constant 1.
     """
 
     is_exact = True
@@ -70,6 +72,7 @@ class ExactSolver(Solver):
         self.own_width = sum(self.loss.priors[name].mean[0].numel() for name in self.names)
 
     def start_at_prior(self, width: int) -> None:
+        """Starts the recursion with no rows, for a last layer with `width` features."""
         loss, anchors = self.loss, self._given_anchors(width)
         root = OUTPUT_STD * torch.eye(width, dtype=torch.float64, device=loss.device)
         if own := self.own_width:
@@ -85,12 +88,20 @@ class ExactSolver(Solver):
         self.drawn = Drawn(none, none, none, none)
 
     def features(self, x: Tensor) -> Tensor:
-        """(stack, rows, width): what the last layers multiply, for embedded rows."""
+        """Returns the last layers' inputs for embedded rows, as (stack, rows, width)."""
         return self.feature_map(self.snapshot, x)
 
     @abstractmethod
     def condensed(self, step: int, mean: Tensor | None = None) -> list[Block]:
-        """Returns all the rows, for this step of Newton's from the weights `mean`."""
+        """Compresses all the rows that the solver has, for a refit.
+
+        Args:
+            step: the number of this Newton step, from 0. A Gaussian likelihood needs only one.
+            mean: (stack, 1, outputs, width): the weights at which to linearise any other.
+
+        Returns:
+            Blocks of arms, with each arm's features and targets.
+        """
 
     @property
     def repeats(self) -> float:
@@ -115,7 +126,7 @@ class ExactSolver(Solver):
 
     @property
     def weights(self) -> Weights:
-        """The head's own weights, among which those of any added features have no place."""
+        """The head's own weights. Those of any features that the solver adds are left out."""
         return self._as_weights(self.recursion.solutions)
 
     def weights_are_whole(self) -> bool:
@@ -139,9 +150,14 @@ class ExactSolver(Solver):
         return weights, self.feature_map.outputs
 
     def loadings(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The posterior's deviations are these (stack, outputs, rows, any) times unit normals.
+        """Returns the factors that turn unit normals into the posterior's deviations in output.
 
-        Each arm has normals of its own for the first. For the second, all arms have the same.
+        Args:
+            x: (runs, rows, width): embedded rows.
+
+        Returns:
+            Two (stack, outputs, rows, any) tensors. The first multiplies normals that each arm has
+            to itself, and the second multiplies normals that all the arms share.
         """
         root = self.recursion.root
         own = self._phi(x).unsqueeze(1) @ root
@@ -173,7 +189,7 @@ class ExactSolver(Solver):
         return Rows(phi, arm, target.flatten(0, 1), likelihood.spread * noise, precision)
 
     def mean(self) -> Tensor:
-        """(stack, 1, outputs, width): the mean of each network's members."""
+        """Returns the mean of each network's last layers, as (stack, 1, outputs, width)."""
         shares = self.is_member.double() / self.is_member.sum(1, keepdim=True)
         shares = shares.repeat(self.loss.runs, 1)[..., None, None]
         return (shares * self.recursion.solutions).sum(1, keepdim=True)
@@ -209,7 +225,7 @@ class ExactSolver(Solver):
         self.drawn = Drawn(plain(shared + own), plain(shared), plain(own_root), coupling)
 
     def grow(self) -> None:
-        """The old arms stay exactly as they are."""
+        """Appends the new arms at their prior. The old arms stay exactly as they are."""
         old, drawn = self.recursion, self.drawn
         known, width = old.state.shape[1:3]
         if drawn.anchors.numel():
@@ -230,14 +246,14 @@ class ExactSolver(Solver):
         return copies * self.recursion.state.nbytes // self.loss.runs
 
     def by_network(self, values: Any) -> Any:
-        """(runs, ..., members) as (stack, ..., columns)."""
+        """Rearranges (runs, ..., members) values as (stack, ..., columns)."""
         if self.networks == 1:
             return values
         values = library(values).moveaxis(values[..., like(self.places, values)], -2, 1)
         return values.reshape(-1, *values.shape[2:])
 
     def by_member(self, values: Any) -> Any:
-        """(stack, columns, ...) as (runs, members, ...)."""
+        """Rearranges (stack, columns, ...) values as (runs, members, ...)."""
         shape = values.shape[2:]
         values = values.reshape(self.loss.runs, self.networks, -1, *shape).swapaxes(1, 2)
         return values.reshape(self.loss.runs, -1, *shape)[:, : self.loss.members]
@@ -247,7 +263,10 @@ class ExactSolver(Solver):
         """Returns `Evidence.draft`, given the rows since the last refit."""
 
     def _solve_again(self) -> None:
-        """A refit under given settings, which only a solver with `refreshes` has."""
+        """Solves the last layers on a new snapshot of the networks, with the settings unchanged.
+
+        It is the refit under given settings, which only a solver with `refreshes` has.
+        """
 
     def _weights_to_judge(self) -> Weights:
         mean, trials = self.mean(), len(self.loss.constants.hidden_variances)
@@ -268,13 +287,19 @@ class ExactSolver(Solver):
         return cast(self.features(x), self.recursion.state.dtype)
 
     def stacked(self, values: Any) -> Any:
-        """(runs, ...) as (stack, ...). A number or one agent's array broadcasts as it is."""
+        """Repeats (runs, ...) values for each network, which gives (stack, ...).
+
+        A number or one agent's array is returned as it is, since it broadcasts.
+        """
         if self.networks == 1 or not isinstance(values, Tensor):
             return values
         return values.repeat_interleave(self.networks, 0)
 
     def _given_anchors(self, width: int) -> Tensor:
-        """(stack, outputs, width, columns): the loss's, and zeros for any further features."""
+        """Returns the loss's anchors for the last layer, as (stack, outputs, width, columns).
+
+        Any features beyond the head's own get zeros.
+        """
         loss = self.loss
         shape = loss.runs, loss.members, loss.head.outputs, -1
         none = torch.empty(*shape[:3], 0, dtype=loss.dtype, device=loss.device)
@@ -294,14 +319,14 @@ class ExactSolver(Solver):
 
 
 def readout_names(loss: Loss) -> tuple[str, ...]:
-    """The weights of a head's linear last layer; none if it has no such layer."""
+    """Returns the names of the weights in a head's linear last layer, if it has such a layer."""
     if loss.head.linear:
         return ("weight",)
     return tuple(name for name in loss.head.per_arm if name in loss.priors)
 
 
 def readout_prior(loss: Loss, names: tuple[str, ...]) -> Gaussian:
-    """The prior of the (outputs, width) weights that multiply a head's `last_hidden`."""
+    """Returns the prior of the (outputs, width) weights that multiply a head's `last_hidden`."""
     priors = loss.head.priors()
     parts = [priors[name].to(loss.device, torch.float64) for name in names]
     means = [part.mean.reshape(loss.head.outputs, -1) for part in parts]
@@ -310,11 +335,14 @@ def readout_prior(loss: Loss, names: tuple[str, ...]) -> Gaussian:
 
 
 def played_outputs(weights: Tensor, phi: Tensor, arm: Tensor) -> Tensor:
-    """(runs, any, rows) from (runs, any, outputs, width) weights, without the other arms' work."""
+    """Computes only the played arms' outputs, as (runs, any, rows).
+
+    `weights` is (runs, any, outputs, width), and `phi` is (runs, rows, width).
+    """
     return (weights.take_along_dim(arm[:, None, :, None], 2) * phi.unsqueeze(1)).sum(3)
 
 
 def as_table(rows: Rows) -> Tensor:
-    """(runs, rows, width + 1): [Φ | y] in float64, for rows whose x is Φ, times √weight."""
+    """Joins rows whose x is Φ into √weight · [Φ | y], as (runs, rows, width + 1) in float64."""
     table = torch.cat([rows.x.double(), rows.reward.unsqueeze(2)], 2)
     return table if rows.weight is None else table.mul_(rows.weight.sqrt().unsqueeze(2))

@@ -1,4 +1,4 @@
-"""What an exact last layer multiplies."""
+"""The features on which an exact last layer is solved."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from ensemble_torch.storage.state import Stateful
 
 
 class Features(Stateful):
-    """A network's hidden units, then any inputs, then any constant.
+    """Computes a last layer's inputs: a network's hidden units, any inputs, and any constant.
 
     Wide inputs pass through their main `directions`, (runs, inputs, fewer). Where a network has no
     last layer that can be solved as it is, its hidden units and its own outputs pass through
@@ -26,7 +26,7 @@ class Features(Stateful):
         self.projection: Tensor | None = None
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
-        """(runs × networks, rows, width), for embedded rows."""
+        """Returns the features of embedded rows, as (runs × networks, rows, width)."""
         if self.head.linear:
             return append_one(x) if self.needs_constant else x
         arrays = library(x)
@@ -45,11 +45,11 @@ class Features(Stateful):
         return hidden.reshape(-1, *hidden.shape[2:])
 
     def inputs(self, x: Tensor) -> Tensor:
-        """Integers, such as ids, are no amounts, and are left out."""
+        """Returns the real-valued columns of x. Integers, such as ids, are not quantities."""
         return x if self.columns is None else cast(x[..., self.columns], self.dtype)
 
     def with_outputs(self, weights: Weights, x: Tensor) -> Tensor:
-        """(runs, networks, rows, hidden units + outputs)"""
+        """Returns the last hidden units and then the outputs, as (runs, networks, rows, both)."""
         hidden = self.head.last_hidden(weights, x)
         if not (own := [weights[name] for name in self.head.per_arm]):
             return hidden
@@ -57,7 +57,7 @@ class Features(Stateful):
         return torch.cat([hidden, hidden @ layer.mT], 3)
 
     def outputs(self, weights: Weights, x: Tensor) -> Tensor:
-        """(runs, 1, rows, outputs) for one member, whose weights include its "last_layer"."""
+        """Evaluates one member, whose weights include "last_layer", as (runs, 1, rows, outputs)."""
         hidden = {name: weight for name, weight in weights.items() if name != "last_layer"}
         layer = weights["last_layer"]
         return linear_outputs(layer, cast(self(hidden, x), layer.dtype))

@@ -28,11 +28,19 @@ _squared_error_slope = torch.ops.aten.mse_loss_backward.grad_input
 
 
 class GradientSolver(ReplaySolver):
-    """Takes `steps` steps on batches of `batch_size` rows, after every `interval` new rows.
+    """Trains the members by minibatch steps over the stored rows. A subclass needs only `step`.
 
-    A new optimiser needs only `step`. With `decay`, the rate falls from `learning_rate` as
-    1/√steps. `autograd` turns off the heads' hand-written backward passes. The agent's
-    `optimizers`, if it has any, take the place of `step` and of the rate.
+    If the agent has an `optimizer`, that takes the place of `step` and of the rate.
+
+    Args:
+        learning_rate: the first rate. By default it is 0.01, or 0.003 for Adam in a model that
+            finds its own settings, and pretrained weights get a fiftieth of it.
+        batch_size: the number of rows in a minibatch.
+        steps: the number of steps in a round of training.
+        interval: the number of new rows between rounds.
+        decay: whether the rate falls as 1/√steps.
+        autograd: whether to use autograd even if the head has a hand-written backward pass.
+        **settings: those of `ReplaySolver`, such as `capacity`.
     """
 
     dtype = torch.float32
@@ -66,7 +74,11 @@ class GradientSolver(ReplaySolver):
 
     @abstractmethod
     def step(self, rate: float) -> None:
-        """Moves `self.flat` in place, given `self.gradient` of the loss per row seen."""
+        """Moves `self.flat` in place, given `self.gradient` of the loss per row seen.
+
+        Args:
+            rate: the learning rate for this step.
+        """
 
     def restored(self) -> None:
         super().restored()
@@ -93,7 +105,7 @@ class GradientSolver(ReplaySolver):
         self._train_rounds(not self.replay.count % self.interval, may_merge=False)
 
     def converge(self) -> None:
-        """Ten passes over the rows, and at least 2,000 steps, with a rate that falls to zero."""
+        """Trains for ten passes, and at least 2,000 steps, at a rate that falls to zero."""
         size = max(self.batch_size, 256)
         steps, taken = max(_CONVERGING, 10 * self.replay.stored // size), self.taken
         for step in range(steps):
@@ -115,7 +127,10 @@ class GradientSolver(ReplaySolver):
                 self._descend(self.replay.sample(self.batch_size, newest), self._rate())
 
     def has_strayed(self) -> Tensor:
-        """Returns for each run whether the anchor term is far above the prior's, and the rows."""
+        """Returns for each run whether the weights are implausibly far from their anchors.
+
+        The anchor term must exceed both ten times the number of weights and the number of rows.
+        """
         weights = sum(prior.mean.numel() for prior in self.loss.priors.values())
         distance = self.loss.anchor(self.weights).mean(1)
         # Networks that only find features go far by design, unless it is the user's rate.
@@ -130,6 +145,7 @@ class GradientSolver(ReplaySolver):
         return self.learning_rate / math.sqrt(1 + min(self.taken, memory) / _PLATEAU)
 
     def _descend(self, rows: Rows, rate: float) -> None:
+        """Takes one step on this minibatch."""
         self.taken += 1
         if self.optimizers:
             return self.optimizers.step(lambda: self._evaluate(rows))
@@ -170,7 +186,10 @@ class GradientSolver(ReplaySolver):
 
 
 def _prior_precisions(loss: Loss) -> dict[str, float]:
-    """1 / std² for each weight; empty unless each is one number."""
+    """Returns each weight's prior precision 1 / std², for a hand-written backward pass.
+
+    The result is empty if the members share weights, or if any precision is not one number.
+    """
     priors = loss.head.priors()
     is_simple = all(np.ndim(p.std) == 0 and p.correlation_root is None for p in priors.values())
     if loss.head.shared or not is_simple:
@@ -179,7 +198,10 @@ def _prior_precisions(loss: Loss) -> dict[str, float]:
 
 
 class Adam(GradientSolver):
-    """Adam (Kingma and Ba, 2015), in one fused call for all runs, members and layers."""
+    """Trains the members by Adam (Kingma and Ba, 2015). It takes `GradientSolver`'s arguments.
+
+    One fused call steps all the runs, members and layers.
+    """
 
     _saved = {"first_moment": "momentum", "second_moment": "second_moment", "moment_steps": "clock"}
     _normalises_steps = True
@@ -192,9 +214,10 @@ class Adam(GradientSolver):
         self.clock = torch.zeros((), dtype=torch.float32, device=self.flat.device)
 
     def _train_rounds(self, rounds: int, may_merge: bool) -> None:
-        """For a large batch, several rounds become one on larger minibatches, at a higher rate.
+        """Trains, merging a large batch's rounds into fewer, on larger minibatches.
 
-        A solver whose rounds are rare was set to train so little, and loses none of them.
+        Merged rounds have a higher rate. A solver whose rounds are rare was set to train so little,
+        and loses none of them.
         """
         merged, plain = divmod(rounds, _MERGED) if may_merge else (0, rounds)
         for _ in range(merged * self.steps):
@@ -229,7 +252,10 @@ class Adam(GradientSolver):
 
 
 class SGD(GradientSolver):
-    """Plain gradient descent on the loss divided by the number of rows seen."""
+    """Trains the members by plain gradient steps. It takes `GradientSolver`'s arguments.
+
+    The gradient is that of the loss divided by the number of rows seen.
+    """
 
     def step(self, rate: float) -> None:
         self.flat.sub_(self.gradient, alpha=rate)

@@ -16,10 +16,14 @@ from ensemble_torch.model.tuning.scales import horizon
 
 
 class ReplaySolver(Solver):
-    """A solver with a `replay` store of up to `capacity` rows. A new one needs only `train`.
+    """The base of solvers that train on the rows in `replay`. A subclass needs only `train`.
 
-    `weights` are views of the one contiguous vector `flat`; change either in place. They
-    also hold the `buffers` of a user's module.
+    `weights` are views of the one contiguous vector `flat`; change either in place. They also hold
+    the `buffers` of a user's module.
+
+    Args:
+        capacity: the most rows to store. Beyond that, the store is a uniform sample of the rows or,
+            with forgetting, the latest ones.
     """
 
     _saved = {"weights": "flat", "replay": "replay", "buffers": "buffers"}
@@ -55,7 +59,7 @@ class ReplaySolver(Solver):
         self.replay = Replay(self.loss, int(min(self.capacity, remembered)), self.random)
 
     def refit(self, new: Rows) -> None:
-        """The stored rows are read in the scales of the moment."""
+        """Does nothing, since the stored rows are always read in the present scales."""
 
     def grow(self) -> None:
         self.flat = self.widen(self.flat, self.loss.anchors)
@@ -69,20 +73,46 @@ class ReplaySolver(Solver):
         return super().bytes_per_run(steps) + 3 * row * min(steps, self.replay.capacity)
 
     def pack(self, weights: Weights) -> Tensor:
-        """A new vector laid out like `flat`."""
+        """Joins weights into one vector.
+
+        Args:
+            weights: tensors with the names and the shapes of the solver's own.
+
+        Returns:
+            A new vector, laid out like `flat`.
+        """
         return torch.cat([weights[name].flatten() for name in self.shapes])
 
     def unpack(self, vector: Tensor) -> Weights:
-        """Views of a vector laid out like `flat`."""
+        """Splits a vector into named weights, without copying it.
+
+        Args:
+            vector: laid out like `flat`.
+
+        Returns:
+            Views of it by name, each as (runs, members, *shape).
+        """
         parts = vector.split([math.prod(shape) for shape in self.shapes.values()])
         return {n: p.view(shape) for (n, shape), p in zip(self.shapes.items(), parts, strict=True)}
 
     def widen(self, vector: Tensor, fill: Weights) -> Tensor:
-        """`vector`, laid out for more arms, whose entries come from `fill`."""
+        """Extends a vector, such as an optimiser's momentum, to new arms.
+
+        Args:
+            vector: laid out like `flat` before `grow`.
+            fill: weights with all the arms, from which the new arms' entries come.
+
+        Returns:
+            A new vector, laid out like `flat` after `grow`.
+        """
         return self.pack(widen(self.unpack(vector), fill))
 
     def _starting_weights(self) -> Weights:
-        """The anchors, unless they are all the prior's mean, which hidden units could not leave."""
+        """Returns the weights at which the members start, which as a rule are their anchors.
+
+        If the anchors are all the prior's mean, which hidden units could not leave, the hidden
+        layers start from a draw instead.
+        """
         loss, draws = self.loss, self.loss.randomness.draws
         if draws.prior_scale != 0 or loss.head.linear or draws.given_anchors is not None:
             return loss.anchors

@@ -19,7 +19,7 @@ KINDS: dict[str, type[Solver]] = {
 
 
 def build_solver(spec: _kinds.Spec, default: str) -> Solver:
-    """An unstarted solver from its name, its table of settings, a solver to copy, or None."""
+    """Builds an unstarted solver from a name, a table of settings or None, or copies a solver."""
     if isinstance(spec, Solver):
         return copy.deepcopy(spec)
     kind, settings = _kinds.split(default if spec is None else spec)

@@ -32,13 +32,23 @@ _PROJECTED = 128, 64  # What is left of more hidden units than that, and of a ne
 
 
 class LastLayer(ExactSolver):
-    """Each member has an exact last layer, on the hidden layers of one of the agent's networks.
+    """Solves each member's last layer exactly, on hidden layers that Adam trains.
 
-    The networks are trained by Adam, with the settings given here, each on the anchor and the
-    perturbations of its first member. The last layers use a `snapshot` of them, and are solved
-    again on a new one `refreshes` times for each doubling of the data. Where the settings are
-    found, they also see the inputs themselves, or their main directions. For a likelihood
-    other than the Gaussian, they minimise the loss's quadratic expansion around their mean.
+    The members are spread over the agent's networks, and each network is trained on the anchor and
+    the perturbations of its first member. The last layers use a `snapshot` of the networks, and are
+    solved again on a new one at each refit. Where the settings are found, they also see the inputs
+    themselves, or their main directions. For a likelihood other than the Gaussian, they minimise
+    the loss's quadratic expansion around their mean.
+
+    Args:
+        learning_rate: Adam's first rate, which by default is 0.02.
+        batch_size: the number of rows in a minibatch.
+        steps: the number of steps in a round of training.
+        interval: the number of new rows between rounds.
+        decay: whether the rate falls as 1/√steps.
+        autograd: whether to use autograd even if the head has a hand-written backward pass.
+        capacity: the most rows to store.
+        refreshes: the number of refits for each doubling of the rows.
     """
 
     dtype = torch.float32
@@ -178,7 +188,10 @@ class LastLayer(ExactSolver):
             self._solve(step)
 
     def _solve(self, step: int) -> None:
-        """θₘ = (ΦᵀΦ + Λ)⁻¹ (Λθ₀ₘ + Φᵀy + σ Φᵀwₘ), where Λ = σ² Σ₀⁻¹ and wₘ is unit noise."""
+        """Solves the last layers from all the stored rows, under the head's own prior.
+
+        θₘ = (ΦᵀΦ + Λ)⁻¹ (Λθ₀ₘ + Φᵀy + σ Φᵀwₘ), where Λ = σ² Σ₀⁻¹ and wₘ is unit noise.
+        """
         std, (outputs, width) = self.loss.likelihood.std, self.recursion.state.shape[1:3]
         sums: Tensor = self.repeats * sum(  # type: ignore[assignment]
             cross_products(torch.cat([as_table(rows), rows.noise], 2), rows.arm, outputs, width)
@@ -191,7 +204,10 @@ class LastLayer(ExactSolver):
         self.recursion = Potter(std * root, members)
 
     def _projection(self, both: Tensor) -> Tensor:
-        """For these hidden units and outputs. The outputs keep all that a network has learned."""
+        """Draws the matrix that narrows a network's hidden units and outputs, if they are many.
+
+        The two are projected separately, since the outputs keep all that a network has learned.
+        """
         loss, blocks = self.loss, []
         widths = both.shape[3] - loss.head.outputs, loss.head.outputs
         for width, limit, kept in zip(widths, (_WIDEST, _PROJECTED[1]), _PROJECTED, strict=True):
@@ -200,7 +216,7 @@ class LastLayer(ExactSolver):
         return torch.block_diag(*blocks).to(loss.dtype)
 
     def _random_directions(self, width: int) -> Tensor | None:
-        """None where the inputs are few enough to be seen whole."""
+        """Draws directions on which to project the inputs, or None if they need no projection."""
         loss = self.loss
         if not self.feature_map.sees_inputs:
             return None
@@ -214,5 +230,9 @@ class LastLayer(ExactSolver):
         return {name: weight.clone() for name, weight in self.network.weights.items()}
 
     def _to_store(self, rows: Rows) -> Rows:
-        """A row that is rescaled gets new perturbations then, so only the networks' are kept."""
+        """Returns the rows as replay keeps them.
+
+        If a refit will rescale them, only the networks' perturbations are kept, since the members
+        get new ones then.
+        """
         return rows if rows.raw is None else rows._replace(noise=rows.noise[..., : self.networks])

@@ -9,16 +9,20 @@ from ensemble_torch.data import Rows
 from ensemble_torch.model.solvers.iterative import ReplaySolver
 
 _Objective = Callable[[Tensor], Tensor]
-"""(runs, members) losses of (runs, members, size) weights."""
+"""Maps (runs, members, size) weights to their (runs, members) losses."""
 
 _MOST_ITERATIONS = 100
 _MOST_WEIGHTS = 5_000
 
 
 class Newton(ReplaySolver):
-    """Minimises the loss over all stored rows after each new one, knowing nothing of the head.
+    """Minimises the loss over all stored rows after each new one, by Newton's method.
 
-    It is exact up to `capacity` rows, and slow: it is for checks and small models.
+    It knows nothing of the head. It is exact up to `capacity` rows, and slow: it is for checks and
+    small models.
+
+    Args:
+        capacity: the most rows to store.
     """
 
     def setup(self) -> None:
@@ -57,7 +61,7 @@ class Newton(ReplaySolver):
 
 
 def _derivatives(objective: _Objective, theta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each member's loss, its gradient, and its (runs, members, size, size) Hessian."""
+    """Returns each member's loss, its gradient, and its (runs, members, size, size) Hessian."""
     with torch.enable_grad():
         theta = theta.detach().requires_grad_()
         value = objective(theta)
@@ -73,7 +77,11 @@ def _derivatives(objective: _Objective, theta: Tensor) -> tuple[Tensor, Tensor, 
 
 
 def _newton_step(gradient: Tensor, hessian: Tensor) -> Tensor:
-    """H⁻¹g. Where a network's H is indefinite, its eigenvalues' sizes are used, to go downhill."""
+    """Returns the Newton step H⁻¹g.
+
+    Where a network's H is indefinite, the absolute values of its eigenvalues are used, so that the
+    step goes downhill.
+    """
     factor, failed = torch.linalg.cholesky_ex(hessian)
     if not failed.any():
         return torch.cholesky_solve(gradient.unsqueeze(-1), factor).squeeze(-1)
@@ -83,7 +91,7 @@ def _newton_step(gradient: Tensor, hessian: Tensor) -> Tensor:
 
 
 def _backtrack(objective: _Objective, theta: Tensor, step: Tensor, ceiling: Tensor) -> Tensor:
-    """θ − step, with each member's step halved until its loss is no more than `ceiling`."""
+    """Returns θ − step, with each member's step halved until its loss is at most `ceiling`."""
     for _ in range(30):
         fine = (objective(theta - step) <= ceiling).unsqueeze(-1)
         if fine.all():

@@ -18,6 +18,8 @@ _KINDS = {n: c for n, c in vars(torch.optim).items() if isinstance(c, type) and 
 
 
 class _Own(NamedTuple):
+    """One member's optimiser and scheduler in one run, with the parameters that they step."""
+
     run: int
     member: int
     views: Weights
@@ -40,7 +42,9 @@ class _Own(NamedTuple):
 
 
 class Optimizers(Stateful):
-    """Each member of each run has its own, so that no norm or line search couples them.
+    """Holds a `torch.optim` optimiser for each member of each run.
+
+    They are separate so that no norm or line search couples the members.
 
     `spec` is a function from a list of (name, parameter) to an optimiser, or to an optimiser and a
     scheduler. It may also be a class's name in `torch.optim`, or a table of that and its settings.
@@ -63,7 +67,10 @@ class Optimizers(Stateful):
         """States to load at the next `attach`."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copied optimiser would lose its scheduler's hook, and some of them their settings."""
+        """Keeps the optimisers' states in a copy, from which `attach` builds them again.
+
+        A copied optimiser would lose its scheduler's hook, and some of them their settings.
+        """
         return vars(self) | {"each": [], "waiting": self.states}
 
     @property
@@ -75,7 +82,10 @@ class Optimizers(Stateful):
         self.waiting = states
 
     def attach(self, weights: Weights) -> None:
-        """To views of (runs, members, ...) weights. A shared one is the first member's."""
+        """Builds the optimisers on (runs, members, ...) weights, and loads any earlier states.
+
+        A weight that the members share goes to the first member's optimiser.
+        """
         states, self.waiting = self.states, []
         runs, members = (max(weight.shape[axis] for weight in weights.values()) for axis in (0, 1))
         self.each = [self._own(weights, run, m) for run in range(runs) for m in range(members)]
@@ -91,7 +101,10 @@ class Optimizers(Stateful):
             own.optimizer.state.clear()
 
     def step(self, evaluate: Callable[[], tuple[Tensor, Weights]]) -> None:
-        """`evaluate` gives the (runs, members) losses, and their gradients, of the moment."""
+        """Takes one step with each optimiser and scheduler.
+
+        `evaluate` returns the (runs, members) losses and their gradients, at the present weights.
+        """
         first = evaluate()
         for own in self.each:
             losses: list[Tensor] = []
@@ -121,7 +134,7 @@ class Optimizers(Stateful):
 
 
 def _has_ended(scheduler: LRScheduler) -> bool:
-    """An agent learns on after a schedule of fixed length, at its last rate."""
+    """Returns whether a schedule of fixed length is over. An agent learns on at its last rate."""
     return scheduler.last_epoch + 1 >= getattr(scheduler, "total_steps", math.inf)
 
 
@@ -131,7 +144,10 @@ def _closure(
     evaluate: Callable[[], tuple[Tensor, Weights]],
     losses: list[Tensor],
 ) -> Any:
-    """Only an optimiser that searches, such as L-BFGS, calls it a second time."""
+    """Sets one member's gradients and returns its loss, as the closure of an optimiser's step.
+
+    The first call uses `first`. Only an optimiser that searches, such as L-BFGS, calls it again.
+    """
     if losses:
         own.write()
     values, gradients = evaluate() if losses else first

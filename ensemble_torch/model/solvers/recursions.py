@@ -21,7 +21,10 @@ from ensemble_torch.storage.state import Stateful
 
 
 class Potter(Stateful):
-    """Holds a state of `nn.recursion`, the update that `ExactLinear` also runs."""
+    """Runs recursive least squares without forgetting, in Potter's square-root form.
+
+    It holds a state of `nn.recursion`, the update that `ExactLinear` also runs.
+    """
 
     _saved = {"root_and_members": "state"}
     transient = ("root", "solutions")
@@ -60,12 +63,12 @@ class Potter(Stateful):
 
 
 class Discounted(Stateful):
-    """The minimum of the loss in which each row's weight is multiplied by γ for each later row.
+    """Runs recursive least squares in which each later row multiplies a row's weight by γ.
 
-    The precision follows Λ' = γΛ + (1 − γ)Λ₀ + aaᵀ/σ², kept as a triangular R with RᵀR = Λ, and
-    θ solves Rθ = b + p. The rewards' part b fades like R, but the perturbations' part p does not,
-    which keeps the members' covariance at Λ⁻¹. `state` is [R | b | p], so that one QR
-    factorisation updates all three without squaring the condition number. A step costs width³.
+    The precision follows Λ' = γΛ + (1 − γ)Λ₀ + aaᵀ/σ², kept as a triangular R with RᵀR = Λ, and θ
+    solves Rθ = b + p. The rewards' part b fades like R, but the perturbations' part p does not,
+    which keeps the members' covariance at Λ⁻¹. `state` is [R | b | p], so that one QR factorisation
+    updates all three without squaring the condition number. A step costs width³.
     """
 
     _saved = {"factor_and_sums": "state"}

@@ -16,11 +16,11 @@ _FIELDS = ("x_and_reward", "arm", "perturbations")
 
 
 class Replay(Stateful):
-    """Up to `capacity` rows for each run, with their perturbations.
+    """Stores up to `capacity` rows for each run, with their perturbations.
 
-    Past that it is a uniform sample of all the rows seen (Vitter's reservoir) or, with
-    forgetting, the latest rows. `table` is (slots, runs, columns), so that a batch is one gather.
-    One more slot, the first, always holds the newest row, even if the reservoir did not keep it.
+    Past that it is a uniform sample of all the rows seen (Vitter's reservoir) or, with forgetting,
+    the latest rows. `table` is (slots, runs, columns), so that a batch is one gather. One more
+    slot, the first, always holds the newest row, even if the reservoir did not keep it.
     """
 
     _saved = {"rows_seen": "count", "rows": "fields"}
@@ -30,7 +30,7 @@ class Replay(Stateful):
         self.capacity = capacity
         self.members, self.retention, self.random = loss.members, loss.retention, random
         self.trained = loss.members
-        """The members that `sample` and `everything` serve. More may have perturbations here."""
+        """The number of members that `sample` and `everything` serve. The table may hold more."""
         self.scaler, self.dtype, self.count = loss.scaler, loss.dtype, 0
         dtype = loss.scaler.stored_dtype
         self.table = torch.empty(1, loss.runs, 0, dtype=dtype, device=loss.device)
@@ -84,7 +84,7 @@ class Replay(Stateful):
             self.table = torch.cat([parts[name] for name in _FIELDS], 2)
 
     def sample(self, size: int, newest: bool = False) -> Rows:
-        """`size` rows drawn with replacement, or all if there are no more than that.
+        """Draws `size` rows with replacement, or returns all if there are no more than that.
 
         With `newest`, the first is the newest row.
         """
@@ -104,7 +104,7 @@ class Replay(Stateful):
     def span(self, start: int, stop: int, scaler: Scaler | None = None) -> Rows:
         """Returns the rows from `start` up to `stop`, in the order of their slots.
 
-        They are in the scales of the moment, or in those of another `scaler`.
+        They are in the present scales, or in those of another `scaler`.
         """
         first, last = 1 + start, 1 + min(stop, self.stored)
         slot = torch.arange(first, last, device=self.table.device).expand(len(self.run), -1)

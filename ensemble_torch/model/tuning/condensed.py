@@ -1,4 +1,4 @@
-"""What the rows say about each arm's last layer, in as few rows as will hold it.
+"""Compresses each arm's rows into as few as will give its last layer the same posterior.
 
 A table is (runs, rows, width + 1): features Φ, of which the last is the constant 1, and targets y.
 """
@@ -26,7 +26,7 @@ class Block(NamedTuple):
 
 
 class Condensed(NamedTuple):
-    """Each arm's rows of centred features and targets, over the deviation of their noise.
+    """Each arm's compressed rows, with centred features, divided by their noise's deviation.
 
     The prior is on the features' differences from their means, so that they count by how much they
     vary and not by their level.
@@ -34,13 +34,13 @@ class Condensed(NamedTuple):
 
     blocks: list[Block]
     mean: Tensor
-    """(runs, width): what was taken from each feature; 0 for the constant."""
+    """(runs, width): the mean that was subtracted from each feature; 0 for the constant."""
     spread: Tensor
     """(runs, width): each centred feature's mean square."""
 
     @classmethod
     def of(cls, blocks: list[Block], noise_std: Tensor) -> "Condensed":
-        """From plain rows, and the (runs, outputs) σ."""
+        """Centres the blocks' features, and divides each arm's rows by its (runs, outputs) σ."""
         sums, squares = (
             torch.stack([(table * other(table)).sum((1, 2)) for _, table in blocks]).sum(0)[:, :-1]
             for other in (_constant, torch.positive)
@@ -58,12 +58,12 @@ class Condensed(NamedTuple):
         return sum(len(block.arms) for block in self.blocks)
 
     def select(self, runs: Tensor | slice, skipped: int = 0) -> "Condensed":
-        """For these runs, and without the first features."""
+        """Returns the data of these runs, without the first `skipped` features."""
         blocks = [Block(arms, table[runs, ..., skipped:]) for arms, table in self.blocks]
         return Condensed(blocks, self.mean[runs, skipped:], self.spread[runs, skipped:])
 
     def uncentre(self, weights: Tensor) -> Tensor:
-        """Changes (runs, arms, width, any) weights for centred features to suit the plain ones."""
+        """Converts (runs, arms, width, any) weights, in place, to suit uncentred features."""
         weights[..., -1:, :] -= self.mean[:, None, None] @ weights
         return weights
 
@@ -71,10 +71,11 @@ class Condensed(NamedTuple):
 def condense(
     pieces: Iterable[tuple[Tensor, Tensor]], outputs: int, folded: Tensor | None = None
 ) -> list[Block]:
-    """From tables with their (runs, rows) arms, and the `cross_products` of any further rows.
+    """Sorts rows by arm, and compresses each arm's to at most as many as there are features.
 
-    An arm keeps its rows while they are fewer than the features, which makes it cheap to solve.
-    After that, a root of their products stands for them.
+    `pieces` are tables with their (runs, rows) arms, and `folded` is the `cross_products` of any
+    further rows. An arm keeps its rows while they are fewer than the features, which makes it cheap
+    to solve. After that, a Cholesky factor of their Gram matrix stands for them.
     """
     rows: dict[int, Tensor] = {}
     products = {} if folded is None else dict(enumerate(folded.unbind(1)))
@@ -91,7 +92,7 @@ def condense(
 
 
 def cross_products(table: Tensor, arm: Tensor, outputs: int, first: int | None = None) -> Tensor:
-    """(runs, outputs, first, columns): each arm's products of the `first` columns with them all."""
+    """Returns each arm's Gram matrix, or its `first` rows, as (runs, outputs, first, columns)."""
     products = table.new_zeros(len(table), outputs, first or table.shape[2], table.shape[2])
     for output, own in by_output(table, arm, outputs):
         products[:, output] = own[..., :first].mT @ own
@@ -99,14 +100,17 @@ def cross_products(table: Tensor, arm: Tensor, outputs: int, first: int | None =
 
 
 def _root(products: Tensor) -> Tensor:
-    """Rows with these products. Collinear columns need a diagonal raised above its rounding."""
+    """Returns rows that have this Gram matrix, by a Cholesky factorisation.
+
+    The diagonal is raised above its rounding, in place, since columns may be collinear.
+    """
     diagonal = products.diagonal(dim1=-2, dim2=-1)
     diagonal += 1e-12 * (diagonal + diagonal[..., -2:-1]) + 1e-30
     return torch.linalg.cholesky_ex(products, upper=True).L[..., :-1, :]
 
 
 def _blocks(tables: list[Tensor]) -> list[Block]:
-    """One table for each arm, in groups whose heights lie within a factor of two."""
+    """Stacks the arms' tables into blocks, grouping those with heights within a factor of two."""
     runs, _, columns = tables[0].shape
     groups, least = defaultdict(list), _CHEAP // (len(tables) * runs * columns**2)
     for arm, table in enumerate(tables):

@@ -5,19 +5,30 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Constants:
+    """The fixed numbers with which a refit finds the settings, each with its reason."""
+
     refits: tuple[int, int] = (8, 4)
-    """For each doubling of the rows. The second is an exact solver's, whose refits cost more."""
+    """The refits for each doubling of the rows: for other solvers, and for exact ones.
+
+    An exact solver has fewer, since its refits cost more.
+    """
     most_members: int = 600
     """The default number of members grows with the arms, up to this."""
     log_gain: float = 5.0
-    """It widens a head's default prior to suit log-odds, or a count's logarithm."""
+    """The factor that widens a head's default prior to suit log-odds, or a count's logarithm."""
 
     # Scales.
     company: float = 32.0
-    """Of n values, only the log n most extreme at each end can be clipped, with this for the
-    logarithm's base. So one wild value does no harm, and the bias vanishes as the rows grow."""
+    """The base of the logarithm in the rule that only log n of n values can be clipped.
+
+    These are the most extreme at each end. So one wild value does no harm, and the bias vanishes as
+    the rows grow.
+    """
     margin: float = 0.5
-    """Clipping starts this share of the other values' range beyond it, where a tail seldom goes."""
+    """The gap between the other values' range and the clipping limits, as a share of that range.
+
+    A tail seldom goes so far.
+    """
     code_distance: float = 30.0
     """An input this many ranges from all the others is a code such as 99999, even if it repeats."""
     code_share: float = 0.1
@@ -31,49 +42,74 @@ class Constants:
     recency: float = 2.0
     """Of n errors, the i-th weighs (i / n) to this power, as early errors are a worse model's."""
     first_rows: float = 16.0
-    """Until about this many rows, the noise is guessed to be all of the rewards' variation, an
-    arm's noise to be that of all arms, and an arm's lead to be luck."""
+    """The number of rows that the first guesses at the noise are worth.
+
+    Until about then, the noise is taken to be all of the rewards' variation, and an arm's noise to
+    be that of all arms, with any excess put down to chance.
+    """
     beyond_luck: float = 16.0
-    """An arm whose squared errors are this many times the pool's is believed twice as soon."""
+    """The ratio of an arm's squared errors to the pooled ones at which its rows count double.
+
+    Such an arm gets a noise of its own twice as soon.
+    """
     first_noise: float = 0.1
-    """In units of output, until two rewards have differed."""
+    """The noise's deviation until two rewards have differed, in units of output."""
     quietest: float = 1e-3
     """The least noise, in units of output. It keeps the loss finite on exact rewards."""
 
     # Priors. The variances are multiples of the noise's.
     hidden_variances: tuple[float, ...] = (0.003, 0.03, 0.3, 3.0, 30.0)
-    """The candidates for the hidden units, from next to no trust in them to nearly no shrinking."""
+    """The candidates for the hidden units' prior variance, from heavy shrinkage to nearly none."""
     evidence: float = 0.3
-    """What a row counts for among the candidates. At its full ½, one would take all too soon."""
+    """The factor on rows × log(squared error) in a candidate's log weight.
+
+    The Gaussian likelihood has ½, at which one candidate would take all the weight too soon.
+    """
     first_variances: tuple[float, float] = (0.5, 0.2)
-    """A guess, worth one weight, at how far arms differ in intercept and in each slope."""
+    """A guess at the variance between arms of the intercept, and of each slope.
+
+    It counts for as much as one fitted weight.
+    """
     unexplained: float = 2.0
-    """Times the arms' mean excess of noise: the room for effects that the inputs may yet show."""
+    """The factor on the arms' mean excess of noise, which is added to the slopes' prior variance.
+
+    It allows for effects of the inputs that have yet to show.
+    """
     updates: int = 2
-    """MacKay's updates at a refit, each of which goes on from the last."""
+    """The number of MacKay's updates at a refit, each of which goes on from the last."""
 
     # Networks.
     adds_features: bool = True
     """Whether an exact last layer may have features beyond the head's own, such as the inputs."""
     most_inputs: tuple[int, int] = (128, 48)
-    """Wider inputs reach the last layer through their main directions. Its cost grows as the arms
-    times their square, so their count is the first number over √arms, or at least the second."""
+    """The most inputs that reach the last layer: the first number over √arms, or the second.
+
+    The larger of the two applies. Wider inputs are projected on that many main directions, since
+    the layer's cost grows as the arms times the square of its width.
+    """
     network_noise: float = 0.55
-    """The share of the noise that networks assume. They only find features, so may fit closely."""
+    """The share of the noise's deviation that the networks under an exact last layer assume.
+
+    They only find features, so they may fit closely.
+    """
     network_start: float = 0.4
-    """Their anchors, as a share of a prior draw, so that the data shape the hidden units."""
+    """Those networks' anchors, as a share of a prior draw, so that the data shape the units."""
     adam_rate: float = 0.003
-    """The rate of whole members, which at the usual 0.01 learn the noise."""
+    """Adam's learning rate when it trains whole members, which at the usual 0.01 fit the noise."""
 
     # Exploration.
     temperature: float = 0.7
-    """Over the cube root of the parameters that an arm fits. Thompson sampling explores every
-    uncertain direction, which is too much where there are many."""
+    """The base temperature is this over the cube root of an arm's effective parameters.
+
+    Thompson sampling explores every uncertain direction, which is too much where there are many.
+    """
     assumed_parameters: float = 12.0
-    """For a solver that cannot count them."""
+    """The effective number of parameters, under a solver that cannot count them."""
     neglect: float = 0.28
-    """Times the log of a forecast's variance over the typical one, it is added to the temperature.
-    So as the others are played more, an action that was unlucky is tried again."""
+    """The temperature's rise for each unit of log(a forecast's variance / the typical one).
+
+    So as the others are played more, an action that was unlucky is tried again.
+    """
     doubt: float = 24.0
     """The weight of the rare large rewards that may yet come. It buys a few hundred plays for an
     action that has never paid, where the other pays one time in five."""
@@ -89,4 +125,4 @@ AS_GIVEN = Constants(
     network_start=1.0,
     adam_rate=0.01,
 )
-"""The paper's method, for a model whose noise or prior the user gave."""
+"""The constants that give the paper's method, for a model whose noise or prior the user gave."""

@@ -1,11 +1,11 @@
-"""How far `act` explores: a temperature for each member's deviation from each action's mean.
+"""Sets how far `act` explores, by a temperature on each member's deviation from the mean.
 
 Everything here is in reward units. An action's temperature depends on its own forecast alone, so
 the rule is the same for arms, candidates and contexts, and ignores what else is on offer.
 
 Like Bernstein's bound, it has two terms. The first widens the members of an action that is known
-less well than the usual ones. The second allows for a prize: a large reward that is too rare to
-have shown in the measured noise, and so in the members.
+less well than the usual ones. The second allows for a *rare reward*: a large one that comes too
+seldom to have shown in the measured noise, and so in the members.
 """
 
 import math
@@ -23,14 +23,17 @@ _TINY = 1e-150
 
 
 class Rewards(NamedTuple):
-    """All are (runs, 1), and the first three leave out the outliers."""
+    """Statistics of all the rewards so far. Each is (runs, 1).
+
+    `least`, `most` and `mean` are without the outliers, and `largest` is with them.
+    """
 
     least: Tensor
     most: Tensor
     mean: Tensor
     largest: Tensor
     repeats: Tensor
-    """The share that equal an earlier one."""
+    """The share of the rewards that equal an earlier one."""
 
     @classmethod
     def of(cls, record: Record, summary: Summary) -> "Rewards":
@@ -44,15 +47,15 @@ class Rewards(NamedTuple):
 
     @property
     def span(self) -> Tensor:
-        """Their range, or 1 until two have differed."""
+        """The rewards' range, or 1 until two have differed."""
         return torch.where(self.least < self.most, self.most - self.least, 1)
 
 
 class Experience(NamedTuple):
-    """What the refits have measured for the rule. All are (runs, 1)."""
+    """The statistics that the refits measure for the temperatures. Each is (runs, 1)."""
 
     parameters: Tensor
-    """The effective number that a typical row's arm fits, and at least 1."""
+    """The effective number of parameters that a typical row's arm fits, and at least 1."""
     leverage: Tensor
     """The variance of the forecast for a typical played row, over the noise's."""
     surprise: Tensor
@@ -60,28 +63,29 @@ class Experience(NamedTuple):
 
 
 class Exploration(NamedTuple):
-    """The rule's settings between two refits. Each is (runs, 1) or (runs, outputs)."""
+    """What `temperatures` needs, fixed between two refits. Each is (runs, 1) or (runs, outputs)."""
 
     temperature: Tensor
-    """That of an action which is known as well as the usual ones."""
+    """The temperature of an action that is known as well as the usual ones."""
     typical: Tensor
     """The variance of such an action's forecast."""
     hidden: Tensor
-    """The variance of the prizes that may yet come, over the noise's."""
+    """The variance of the rare rewards that may yet come, over the noise's."""
     low: Tensor
     """The least that the arm has paid."""
     one_prize: Tensor
-    """The noise's variance over the size of a prize, or 0 for an arm that has paid nothing."""
+    """The noise's variance over the size of a rare reward, or 0 for an arm with no rewards yet."""
     ceiling: Tensor
-    """The most that any action is hoped to pay."""
+    """An optimistic bound on what any action can pay."""
 
 
 def explored(
     samples: Any, rule: Exploration, constants: Constants, mean: Any = None, variance: Any = None
 ) -> Any:
-    """Returns the scores that `act` goes by, for (runs, ..., samples, actions) expected rewards.
+    """Returns the scores that `act` maximises: mean + temperature × (sample − mean).
 
-    The forecasts' `mean` and `variance` have one sample, and are by default those of the samples.
+    `samples` are (runs, ..., samples, actions) expected rewards. The forecasts' `mean` and
+    `variance` have 1 for the axis of samples, and are by default those of the samples.
     """
     mean = sample_mean(samples) if mean is None else mean
     deviations = samples - mean
@@ -90,17 +94,18 @@ def explored(
 
 
 def sample_mean(samples: Any) -> Any:
-    """(..., 1, actions) for (..., samples, actions). NumPy's own `mean` is slower."""
+    """Averages (..., samples, actions) to (..., 1, actions), faster than NumPy's `mean`."""
     return samples.sum(-2)[..., None, :] / samples.shape[-2]
 
 
 def temperatures(
     deviations: Any, mean: Any, variance: Any, exploration: Exploration, constants: Constants
 ) -> Any:
-    """One for each of the (runs, ..., samples, actions) deviations, as an array or a tensor.
+    """Returns a temperature for each (runs, ..., samples, actions) deviation from the mean.
 
-    The forecasts' `mean` and `variance` have one sample. Only a hopeful deviation gains from
-    neglect, and the gain shrinks as the score nears the ceiling.
+    It takes arrays or tensors. The forecasts' `mean` and `variance` have 1 for the axis of samples.
+    Only a positive deviation gets more than the usual temperature, and that gain shrinks as the
+    score nears the ceiling.
     """
     place = (slice(None), *[None] * (deviations.ndim - 2))
     usual, typical, hidden, low, one_prize, ceiling = (like(p, mean)[place] for p in exploration)
@@ -118,7 +123,7 @@ def temperatures(
 def find_exploration(
     experience: Experience, record: Record, summary: Summary, noise: Tensor, constants: Constants
 ) -> Exploration:
-    """The settings after a refit. `noise` is each arm's (runs, outputs) variance."""
+    """Computes the `Exploration` after a refit. `noise` is each arm's (runs, outputs) variance."""
     rewards = Rewards.of(record, summary)
     ceiling = find_ceiling(rewards, experience.surprise, constants)
     # All the parameters share the doubt, so that a thousand arms cost no more than two.
@@ -136,11 +141,12 @@ def find_exploration(
 
 
 def suspicion(record: Record, rewards: Rewards) -> Tensor:
-    """(runs, outputs), from 0 to 1: how far an action may be hiding prizes.
+    """Rates from 0 to 1 how plausible it is that an action has rare rewards yet to show.
 
-    Rewards that repeat, as a visit with no sale does, tell nothing of their noise, so all are then
-    suspect. Otherwise only arms are, and the less the more of them there are. An arm that has
-    beaten the mean reward is cleared, since it has shown what it can pay.
+    The result is (runs, outputs). Rewards that repeat, as a visit with no sale does, tell nothing
+    of their noise, so every action gets at least their share. Otherwise only arms get any, and the
+    less the more such arms there are. An arm that has beaten the mean reward gets 0 in either case,
+    since it has shown what it can pay.
     """
     if record.high.shape[1] == 1:
         return rewards.repeats
@@ -150,7 +156,7 @@ def suspicion(record: Record, rewards: Rewards) -> Tensor:
 
 
 def find_ceiling(rewards: Rewards, surprise: Tensor, constants: Constants) -> Tensor:
-    """(runs, 1): the most that an action is hoped to pay, which is above the most so far.
+    """Returns a (runs, 1) optimistic bound on the reward, which is above the most so far.
 
     Forecasts that have seldom missed have seen too little to rule out far larger rewards. One that
     was clipped as an outlier is not believed yet, but is worth looking for again.

@@ -9,10 +9,12 @@ from ensemble_torch.model.tuning.condensed import Condensed
 
 
 class Posterior:
-    """θₐ = μ + εₐ, where μ and each εₐ have the (runs, width) variances `shared` and `own`.
+    """The Gaussian posterior of the weights θₐ = μ + εₐ, where μ is shared and εₐ is arm a's own.
 
-    Given μ, an arm's targets y have the covariance I + Φ · own · Φᵀ = UᵀU. So B = U⁻ᵀΦ and U⁻ᵀy
-    are rows with unit noise for μ alone, and the work for an arm grows with its rows.
+    The priors of μ and of each εₐ have the (runs, width) variances `shared` and `own`.
+
+    Given μ, an arm's targets y have the covariance I + Φ · own · Φᵀ = UᵀU. So B = U⁻ᵀΦ and U⁻ᵀy are
+    rows with unit noise for μ alone, and the work for an arm grows with its rows.
     """
 
     def __init__(self, data: Condensed, own: Tensor, shared: Tensor) -> None:
@@ -30,11 +32,11 @@ class Posterior:
         self.shared_factor = factorise(precision)
 
     def shared_root(self) -> Tensor:
-        """(runs, 1, width, width): a root of μ's covariance."""
+        """Returns a square root of μ's posterior covariance, as (runs, 1, width, width)."""
         return _inverse(self.shared_factor).unsqueeze(1)
 
     def mean(self) -> tuple[Tensor, Tensor]:
-        """Those of the (runs, outputs, width, 1) εₐ, and of the (runs, 1, width, 1) μ."""
+        """Returns the means of εₐ, as (runs, outputs, width, 1), and of μ, with one output."""
         zeros = torch.zeros_like(self.own)
         return self._minimum(self.targets, zeros.repeat(1, self.data.outputs, 1, 1), zeros)
 
@@ -43,13 +45,17 @@ class Posterior:
         return self.data.uncentre(torch.add(*self.mean()))
 
     def members(self, noise: Sequence[Tensor], own: Tensor, shared: Tensor) -> tuple[Tensor, ...]:
-        """As `mean`, with a column for each member's perturbations of each block, and anchors."""
+        """Returns each member's εₐ and μ, laid out as in `mean` with a column for each member.
+
+        `noise` has their unit perturbations for each block, and `own` and `shared` are their
+        anchors.
+        """
         parts = zip(self.data.blocks, self.factors, self.rows, self.targets, noise, strict=True)
         errors = [y + _whitened(u, w) - rows @ own[:, b.arms] for b, u, rows, y, w in parts]
         return self._minimum(errors, own.clone(), shared)
 
     def roots(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each block's arms, with roots of their covariances given μ (Andrews, 1968)."""
+        """Yields each block's arms, with roots of their covariances given μ (Andrews, 1968)."""
         std = self.own.sqrt().mT
         for block, factor, rows in zip(self.data.blocks, self.factors, self.rows, strict=True):
             right = _whitened(_plus_identity(factor.clone()), block.table[..., :-1] * std)
@@ -58,9 +64,10 @@ class Posterior:
             yield block.arms, root
 
     def learned(self) -> tuple[Tensor, Tensor]:
-        """(runs, width): the share of each prior variance that the data have removed.
+        """Returns the share of each weight's prior variance that the data have removed.
 
-        The first is summed over all the εₐ, and the second is μ's.
+        These are MacKay's γ. The first is summed over all the εₐ, and the second is μ's. Both are
+        (runs, width).
         """
         own, shared = self.own.new_zeros(2, *self.data.mean.shape)
         for rows in self.rows:
@@ -71,14 +78,17 @@ class Posterior:
         return (own * self.own[:, 0, :, 0]).clamp(min=0), shared.clamp(min=0)
 
     def parameters(self) -> Tensor:
-        """(runs, outputs): how many weights each arm's rows have settled, given μ."""
+        """Returns each arm's effective number of parameters given μ, as (runs, outputs)."""
         counts = self.own.new_empty(len(self.own), self.data.outputs)
         for block, rows in zip(self.data.blocks, self.rows, strict=True):
             counts[:, block.arms] = (rows.square() * self.own.mT).sum((2, 3))
         return counts
 
     def _minimum(self, errors: list[Tensor], own: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
-        """`own` moves from the anchors to the minimum. `errors` are the whitened ones there."""
+        """Returns the εₐ and the μ that minimise the loss with the anchors `own` and `shared`.
+
+        `errors` are each block's whitened residuals at `own`, which is overwritten with the result.
+        """
         push = shared / self.shared
         for rows, error in zip(self.rows, errors, strict=True):
             push = push + (rows.flatten(1, 2).mT @ error.flatten(1, 2)).unsqueeze(1)
@@ -89,7 +99,7 @@ class Posterior:
 
 
 def factorise(matrix: Tensor) -> Tensor:
-    """The upper triangular U with UᵀU = matrix, which takes half as long as the lower one.
+    """Returns the upper Cholesky factor U, with UᵀU = matrix. It takes half as long as the lower.
 
     The diagonal is raised, in place, by a little more than its rounding, for collinear columns.
     """
@@ -98,7 +108,7 @@ def factorise(matrix: Tensor) -> Tensor:
 
 
 def inverse_root(matrix: Tensor) -> Tensor:
-    """S, such that S Sᵀ is the matrix's inverse."""
+    """Returns an S such that S Sᵀ is the matrix's inverse."""
     return _inverse(factorise(matrix))
 
 

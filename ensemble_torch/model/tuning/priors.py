@@ -14,7 +14,7 @@ INTERCEPT, INPUTS, HIDDEN = range(3)
 
 
 class Prior(NamedTuple):
-    """(runs, groups): the variance that each group's own and shared weights add to the output."""
+    """The variances that each group's own and shared weights add to the output: (runs, groups)."""
 
     own: Tensor
     shared: Tensor
@@ -34,7 +34,7 @@ def groups_of(data: Condensed, hidden: int) -> Tensor:
 
 
 def posterior(data: Condensed, prior: Prior, groups: Tensor) -> Posterior:
-    """Returns the posterior under this prior, whose variances each group's features share out."""
+    """Returns the posterior under this prior. A group's variance is split among its features."""
     own, shared = ((part / _sizes(data, groups)) @ groups.T for part in prior)
     # With one output nothing is shared, and rows between refits must reach all the variance.
     return Posterior(data, own, shared if data.outputs > 1 else 1e-12 * own)
@@ -43,10 +43,11 @@ def posterior(data: Condensed, prior: Prior, groups: Tensor) -> Posterior:
 def find_prior(
     data: Condensed, prior: Prior, groups: Tensor, noise: Tensor, constants: Constants
 ) -> Prior:
-    """MacKay's update: a variance is its weights' sum of squares over the number learned.
+    """Estimates the prior variances of the intercept and the inputs, by MacKay's updates.
 
-    `noise` is the (runs, 1) pooled variance. The evidence must be without the hidden units, which
-    were fitted to these very rows, and would take the credit for what the inputs explain.
+    Each variance becomes its weights' sum of squares over their effective number. `noise` is the
+    (runs, 1) pooled variance. `data` must be without the hidden units, which were fitted to these
+    very rows, and would take the credit for what the inputs explain.
     """
     sizes = _sizes(data, groups)
 
@@ -76,7 +77,9 @@ def allow_for_noisy_arms(prior: Prior, pooled: Tensor, own: Tensor, constants: C
 
 
 def main_directions(x: Tensor, start: Tensor) -> Tensor:
-    """(runs, width, count): two rounds of subspace iteration on (runs, rows, width) inputs.
+    """Approximates the principal directions of (runs, rows, width) inputs, by subspace iteration.
+
+    It takes two rounds from `start`, which like the result is (runs, width, count).
 
     Like the columns, the directions are then put on one scale, unless they vary less than one
     column does. Otherwise the few largest would decide the prior for all.
@@ -89,5 +92,8 @@ def main_directions(x: Tensor, start: Tensor) -> Tensor:
 
 
 def _sizes(data: Condensed, groups: Tensor) -> Tensor:
-    """(runs, groups): the mean squared length of a group's features. One may not have varied."""
+    """Returns the mean squared length of each group's features, as (runs, groups).
+
+    It has a floor, since a group may not have varied.
+    """
     return (data.spread @ groups).clamp(min=0.003)

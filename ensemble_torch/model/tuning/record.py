@@ -1,4 +1,4 @@
-"""How the model did on rows that it had not seen, and the settings that follow from that."""
+"""Tracks the model's errors on rows that it had not seen, and estimates variances from them."""
 
 import math
 from typing import NamedTuple
@@ -11,18 +11,21 @@ from ensemble_torch.model.tuning.scales import Scales
 
 
 class Record(NamedTuple):
-    """All are (runs, outputs) but `trials`. Errors are squared, and in reward units."""
+    """Each arm's running totals of errors and plays, and the range of its rewards.
+
+    All are (runs, outputs) but `trials`. Errors are squared, and in reward units.
+    """
 
     errors: Tensor
     rows: Tensor
-    """How many are behind the errors. Both fade by `recency`."""
+    """The number of rows behind `errors`. Both decay by `recency`."""
     plays: Tensor
-    """These fade only by forgetting."""
+    """The number of the arm's rows, which decays only by forgetting."""
     low: Tensor
     high: Tensor
     """The range of an arm's rewards, without outliers."""
     trials: Tensor
-    """(runs, candidates): the errors with each of the `hidden_variances`."""
+    """(runs, candidates): the summed errors under each of the `hidden_variances`."""
 
     @classmethod
     def empty(cls, zeros: Tensor, constants: Constants) -> "Record":
@@ -40,7 +43,11 @@ def review(
     retention: float,
     constants: Constants,
 ) -> Record:
-    """With newer (runs, rows) arms, rewards and errors, and those rows' sums of `trials`."""
+    """Returns the record, updated with the rows since the last refit.
+
+    `arm`, `reward` and `errors` are (runs, rows), and `trials` is each candidate's summed error on
+    those rows.
+    """
     counts = torch.zeros_like(record.rows).scatter_add_(1, arm, torch.ones_like(reward))
     errors = torch.zeros_like(counts).scatter_add_(1, arm, errors).clamp(min=0)
     earlier = retention ** arm.shape[1] * record.plays
@@ -64,10 +71,11 @@ def review(
 
 
 def find_noise(record: Record, variance: Tensor, constants: Constants) -> tuple[Tensor, Tensor]:
-    """The noise's variance in reward units: (runs, 1) for all arms, and (runs, outputs) for each.
+    """Estimates the noise's variance, pooled as (runs, 1) and for each arm as (runs, outputs).
 
-    `variance` is the rewards'. An arm may be noisier than the pool, but one that seems quieter may
-    only have been lucky. Luck cannot explain errors far beyond the pool's, so those count for more.
+    Both are in reward units, and `variance` is the rewards'. An arm may be noisier than the pool,
+    but one that seems quieter may only have been lucky. Luck cannot explain errors far beyond the
+    pool's, so those count for more.
     """
     errors, rows, plays = (part.sum(1, keepdim=True) for part in record[:3])
     guess = (constants.first_rows / plays).clamp(max=1).square()
@@ -80,7 +88,10 @@ def find_noise(record: Record, variance: Tensor, constants: Constants) -> tuple[
 
 
 def find_trust(record: Record, constants: Constants) -> Tensor:
-    """(runs, 1): the `hidden_variances`' mean, weighted by how well each has predicted."""
+    """Estimates the hidden units' prior variance, as a (runs, 1) multiple of the noise's.
+
+    It is the mean of the `hidden_variances`, weighted by how well each has predicted.
+    """
     rows, errors = record.rows.sum(1, keepdim=True), record.trials.clamp(min=1e-300)
     weights = torch.softmax(-constants.evidence * rows * errors.log(), 1).split(1, 1)
     return torch.stack([*map(torch.mul, weights, constants.hidden_variances)]).sum(0)

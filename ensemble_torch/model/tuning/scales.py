@@ -1,4 +1,4 @@
-"""Where each column of a table lies, how far it spreads, and which of its values are outliers.
+"""Finds each column's centre and spread, and the limits beyond which a value is an outlier.
 
 A table is (runs, rows, columns). Its last column is the reward, and the others are the inputs.
 """
@@ -17,24 +17,27 @@ _FARTHEST = 1e6  # Deviations. A question is held within these, so that its squa
 
 
 class Summary(NamedTuple):
-    """All the rows so far, whatever their number or order. Forgetting fades the weights."""
+    """A summary of each column's values so far, whose size does not grow with the rows.
+
+    It does not depend on their order, except that forgetting makes the weights decay.
+    """
 
     values: Tensor
     """(runs, 2 _ENDS, columns): the most extreme distinct values, in rising order."""
     weights: Tensor
-    """How often each has come. A spare place has 0."""
+    """How often each of those values has come. An unused place has 0."""
     others: Tensor
     """(runs, 3, columns): the `moments` of the values in between."""
 
     @classmethod
     def empty(cls, row: Tensor) -> "Summary":
-        """For tables like this (runs, 1, columns) one."""
+        """Returns a summary of no rows, for tables like this (runs, 1, columns) one."""
         zeros = torch.zeros_like(row)
         return cls(*(zeros.repeat(1, rows, 1) for rows in (2 * _ENDS, 2 * _ENDS, 3)))
 
 
 class Scales(NamedTuple):
-    """A value is clipped to [low, high], and becomes (value − centre) · gain.
+    """How each column is standardised: clipped to [low, high], then (value − centre) · gain.
 
     All four are (runs, 1, columns). An input that has never varied has a gain of 0.
     """
@@ -46,17 +49,17 @@ class Scales(NamedTuple):
 
 
 def fading(rows: int, retention: float, device: torch.device) -> Tensor:
-    """(rows,): what forgetting has left of each of the latest rows, oldest first."""
+    """Returns the weight that forgetting leaves to each of the latest `rows` rows, oldest first."""
     return retention ** torch.arange(rows - 1, -1, -1, dtype=torch.float64, device=device)
 
 
 def horizon(retention: float, negligible: float) -> float:
-    """How many rows are remembered."""
+    """Returns after how many rows a row's weight is `negligible`, or ∞ without forgetting."""
     return math.ceil(math.log(negligible, retention)) if retention < 1 else math.inf
 
 
 def summarise(summary: Summary, table: Tensor, retention: float, constants: Constants) -> Summary:
-    """With these newer rows."""
+    """Returns the summary, updated with a table of newer rows."""
     kept, new = retention ** table.shape[1], fading(table.shape[1], retention, table.device)
     weights = torch.cat([kept * summary.weights, new[:, None].expand_as(table)], 1)
     remembered = weights > constants.negligible
@@ -77,7 +80,10 @@ def summarise(summary: Summary, table: Tensor, retention: float, constants: Cons
 
 
 def moments(values: Tensor, weights: Tensor, others: Tensor) -> Tensor:
-    """(runs, 3, columns): the weight, mean and variance of these values together with `others`."""
+    """Returns the total weight, mean and variance of weighted values, pooled with `others`.
+
+    `others` holds those three for further values. It and the result are (runs, 3, columns).
+    """
     count, mean, variance = others.split(1, 1)
     values, weights = torch.cat([values, mean], 1), torch.cat([weights, count], 1)
     total = weights.sum(1, keepdim=True)
@@ -88,7 +94,7 @@ def moments(values: Tensor, weights: Tensor, others: Tensor) -> Tensor:
 
 
 def find_scales(summary: Summary, rows: float, constants: Constants) -> tuple[Scales, Tensor]:
-    """The scales for this many remembered rows, and the rewards' (runs, 1) variance."""
+    """Returns the scales for this many remembered rows, and the rewards' (runs, 1) variance."""
     values, weights, others = summary
     is_input = torch.arange(values.shape[2], device=values.device) < values.shape[2] - 1
     low, high = _limits(summary, int(math.log(rows, constants.company)), is_input, constants)
@@ -106,9 +112,10 @@ def find_scales(summary: Summary, rows: float, constants: Constants) -> tuple[Sc
 
 
 def for_rows(scales: Scales) -> Scales:
-    """Where an input has never varied, any other value counts as ±1, whatever the units.
+    """Returns the scales for learned rows, in which any change in a constant input counts as ±1.
 
-    Its weight then keeps its prior, so what has not been seen is uncertain.
+    That holds whatever the units. The input's weight has kept its prior, so a value that has not
+    been seen is uncertain.
     """
     centre, flat = scales.centre, scales.gain == 0
     step = (centre.abs() * 2**-40).clamp(min=2**-100)
@@ -117,16 +124,20 @@ def for_rows(scales: Scales) -> Scales:
 
 
 def for_questions(scales: Scales, deviations: Tensor | float) -> Scales:
-    """Clips only beyond this many deviations, so that the members extrapolate and part ways."""
+    """Returns the scales for queries, which are clipped only beyond this many deviations.
+
+    So the members extrapolate, and disagree far from the data.
+    """
     low, high, centre, gain = for_rows(scales)
     reach = torch.where(scales.gain == 0, 0, (deviations / gain).minimum(_FARTHEST / gain))
     return Scales(low.minimum(centre - reach), high.maximum(centre + reach), centre, gain)
 
 
 def find_codes(summary: Summary, scales: Scales, constants: Constants) -> tuple[Tensor, ...]:
-    """The far-off values, such as 99999 for "unknown", that keep coming at an end of an input.
+    """Finds sentinel values, such as 99999 for "unknown", that repeat far out in an input.
 
-    There is a (runs, 1, inputs) tensor for each end that has any. Other columns have ∞.
+    There is a (runs, 1, inputs) tensor for the low end and one for the high end, with ∞ in the
+    columns that have none. On the CPU, an end that has none at all is left out.
     """
     values, weights = (part[..., :-1] for part in summary[:2])
     low, high = scales.low[..., :-1], scales.high[..., :-1]
@@ -154,7 +165,11 @@ def share_scales(scales: Scales, channels: Sequence[Tensor]) -> Scales:
 def _limits(
     summary: Summary, lone: int, is_input: Tensor, constants: Constants
 ) -> tuple[Tensor, Tensor]:
-    """A margin around all but the `lone` most extreme values at each end, and any code."""
+    """Returns each column's lower and upper clipping limits.
+
+    They lie a margin beyond its range, without any sentinel codes and without the `lone` most
+    extreme values at each end.
+    """
     values, weights, others = summary
     counts = weights.clamp(min=1) * (weights > 0)
     low, high = _range(values, counts, lone)
@@ -173,7 +188,7 @@ def _limits(
 
 
 def _range(values: Tensor, counts: Tensor, skipped: int) -> tuple[Tensor, Tensor]:
-    """The least and the greatest of rising values, without `skipped` at each end."""
+    """Returns the least and the greatest of sorted values, without `skipped` at each end."""
     low = values.masked_fill(counts.cumsum(1) <= skipped, math.inf)
     high = values.masked_fill(counts.flip(1).cumsum(1).flip(1) <= skipped, -math.inf)
     return low.amin(1, keepdim=True), high.amax(1, keepdim=True)

@@ -15,10 +15,10 @@ def shortest_gap(size: int) -> int:
 
 
 def next_refit(count: int, refits: int, retention: float, shortest: int = 0) -> int:
-    """The count of rows at the first refit after `count` rows.
+    """Returns the count of rows at the first refit after `count` rows.
 
-    Gaps grow with the data, so that refits cost a constant time for each row. Every power of two
-    is due. With forgetting, the gaps stop growing at those for the rows remembered.
+    Gaps grow with the data, so that refits cost a constant time for each row. Every power of two is
+    due. With forgetting, the gaps stop growing at those for the rows remembered.
     """
     power = 1 << max(0, count.bit_length() - 1)
     gap = min(-(-power // refits), _LONGEST_GAP)
@@ -29,7 +29,7 @@ def next_refit(count: int, refits: int, retention: float, shortest: int = 0) -> 
 
 
 def refits_in(count: int, rows: int, refits: int, retention: float, shortest: int = 0) -> list[int]:
-    """The counts at which a refit is due, among the `rows` rows after the first `count`."""
+    """Returns the counts at which a refit is due, among the `rows` rows after the first `count`."""
     due, end = [], count + rows
     while refits and (count := next_refit(count, refits, retention, shortest)) <= end:
         due.append(count)
