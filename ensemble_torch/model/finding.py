@@ -34,9 +34,9 @@ def find_settings(evidence: Evidence | None, old: Settings) -> Settings:
 
     # Judge the model, in its old scales, on the rows that the last refit had not seen.
     errors, trials, surprises = _errors(evidence, old.history, found)
-    reviewed = arm, table[..., -1], errors, trials, found, loss.retention, constants
+    newer = arm, table[..., -1], errors, trials, found, loss.retention, constants
     history = old.history._replace(
-        rows=count, summary=summary, record=record.review(old.history.record, *reviewed)
+        rows=count, summary=summary, record=record.extend(old.history.record, *newer)
     )
 
     # Find the noise, and then the last layer's prior.
@@ -87,7 +87,7 @@ def with_exploration(settings: Settings, loss: Loss) -> Settings:
     is_rate, rows = loss.likelihood.bounds[0] > -math.inf, history.record.plays.sum(1, True)
     return settings._replace(
         exploration=find_exploration(*known, loss.constants),
-        questions=scales.for_questions(settings.scales, rows[..., None] if is_rate else math.inf),
+        questions=scales.for_queries(settings.scales, rows[..., None] if is_rate else math.inf),
         codes=scales.find_codes(history.summary, settings.scales, loss.constants),
     )
 
@@ -125,13 +125,13 @@ def _errors(evidence: Evidence, history: History, new: scales.Scales) -> tuple[T
     given, low, high = ((part - scaler.offset) / scaler.size for part in rewards)
     reward = given.clamp(low, high)
 
-    def misses(outputs: Tensor) -> Tensor:
+    def residuals(outputs: Tensor) -> Tensor:
         # Until two rewards have differed, the outputs have no unit, and stand for their one value.
         if not likelihood.family:
             outputs = (outputs * (history.noise_std > 0).unsqueeze(2)).clamp(low, high)
-        return scaler.size * likelihood.misses(outputs.double(), reward[:, 0])
+        return scaler.size * likelihood.residuals(outputs.double(), reward[:, 0])
 
-    before, after, *others = map(misses, evidence.forecasts)
+    before, after, *others = map(residuals, evidence.forecasts)
     before, after = before.mean(1), after.mean(1)
     trials = others[0].square().sum(2) if others else trials
     # The product of the errors before and after learning these rows sums to the same as each
@@ -183,8 +183,8 @@ def _with_prior(
     assert settings.history and settings.prior
     constants, networks, hidden = draft.loss.constants, draft.networks, draft.hidden_width
     first, mean = slice(None, None, networks), None
-    trust = record.find_trust(settings.history.record, constants)
-    prior = settings.prior.with_hidden(trust * pooled)
+    hidden_variance = record.find_hidden_variance(settings.history.record, constants)
+    prior = settings.prior.with_hidden(hidden_variance * pooled)
     for step in range(steps := draft.steps_to_minimum):
         data = Condensed.of(draft.condensed(step, mean), own.sqrt().repeat_interleave(networks, 0))
         inputs, groups = data.select(first, hidden), priors.groups_of(data, hidden)

@@ -70,7 +70,7 @@ class Likelihood(Stateful, ABC):
         """Returns the derivative of `loss` with respect to `output`."""
         return derivatives(lambda at: self.loss(at, rows), output, 1)[0]
 
-    def misses(self, output: Tensor, reward: Tensor) -> Tensor:
+    def residuals(self, output: Tensor, reward: Tensor) -> Tensor:
         """Returns the residuals: how far the (runs, rows) rewards lie above the forecasts."""
         return reward.unsqueeze(1) - output
 
@@ -201,7 +201,7 @@ class Weighted(Likelihood):
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
         return 2 * self._weight(rows) * self._nll(self.base + self.gain * output, rows.reward)
 
-    def misses(self, output: Tensor, reward: Tensor) -> Tensor:
+    def residuals(self, output: Tensor, reward: Tensor) -> Tensor:
         """Returns minus the nll's derivative, which for a click or a count is reward − mean."""
         return -self._derivatives(output, reward, 1)[0]
 

@@ -98,7 +98,7 @@ class FollowingScaler(Scaler):
         self.scales, self.codes = settings.scales, settings.codes
         self.of_rows = for_rows(self.scales)
         self.columns = Scales(*(part[..., :-1] for part in self.of_rows))
-        self.of_questions = Scales(*(part[..., :-1] for part in settings.questions))
+        self.of_queries = Scales(*(part[..., :-1] for part in settings.questions))
         self.offset, self.size = self.scales.centre[..., -1:], 1 / self.scales.gain[..., -1:]
 
     def adjustable(self, inputs_too: bool) -> Tensor:
@@ -116,7 +116,7 @@ class FollowingScaler(Scaler):
         for code in self.codes:
             clipped = clamp(encoded, *(like(limit, encoded) for limit in self.columns[:2]))
             encoded = library(encoded).where(encoded == like(code, encoded), clipped, encoded)
-        return self._embed_scaled(cast(scaled(encoded, self.of_questions), self.input_dtype))
+        return self._embed_scaled(cast(scaled(encoded, self.of_queries), self.input_dtype))
 
     def embed_played(self, encoded: Tensor) -> Tensor:
         return self._embed_scaled(cast(scaled(encoded, self.columns), self.input_dtype))

@@ -99,15 +99,15 @@ def _trial(module: nn.Module, weights: Tensors, common: list[str], inputs: Input
     Dropout is turned off. If the module still draws from torch, only shapes and types are compared.
     """
     layers, dropout = module.named_modules(), nn.modules.dropout._DropoutNd
-    calm = {(path, "training"): False for path, layer in layers if isinstance(layer, dropout)}
+    no_dropout = {(path, "training"): False for path, layer in layers if isinstance(layer, dropout)}
     weights = {name: weight.detach().clone().requires_grad_() for name, weight in weights.items()}
     first = {name: tensor[0].clone() for name, tensor in (weights | dense_buffers(module)).items()}
     torch_before, others_before = torch_states(), other_states()
-    found = [tensor[0] for tensor in _tensors(together(module, weights, common, calm, inputs))]
+    found = [t[0] for t in _tensors(together(module, weights, common, no_dropout, inputs))]
     if other_states() != others_before:  # All the members would get the same draws.
         return False
     is_random = torch_states() != torch_before
-    output, replica = alone(module, first, calm, inputs, 0)
+    output, replica = alone(module, first, no_dropout, inputs, 0)
     expected = _tensors((output, dense_buffers(replica.module)))
     if [(t.dtype, t.shape) for t in found] != [(t.dtype, t.shape) for t in expected]:
         return False

@@ -93,13 +93,13 @@ def gaussian_batch(outputs: Tensor, targets: Tensor, noise: Tensor, noise_std: f
     deviations, noise = (outputs - mean).flatten(), (noise - mean_noise).flatten()
     errors = (targets - mean + mean_noise).flatten()
     sums = deviations.dot(noise), noise.dot(noise), deviations.dot(deviations), errors.dot(errors)
-    followed, offered, spread, error = torch.stack(sums).tolist()
+    covariance, noise_squares, spread, error = torch.stack(sums).tolist()
     # The mean residual also holds the mean of the perturbations.
     squared_error = error / size / width / (1 + 1 / members)
-    if not offered:  # One member has nothing to differ from.
+    if not noise_squares:  # One member has nothing to differ from.
         return Batch(size, 0.0, width, squared_error, width * noise_std**2)
     variance = spread / size / (members - 1)
-    return Batch(size, width * followed / offered, width, squared_error, variance)
+    return Batch(size, width * covariance / noise_squares, width, squared_error, variance)
 
 
 def weighted_batch(nlls: Tensor, weights: Tensor) -> Batch:

@@ -8,17 +8,17 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-_LOAN = threading.RLock()  # Two loans that overlapped would put back each other's seed.
+_LOCK = threading.RLock()  # Two threads that overlapped would restore each other's seed.
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seeds torch's, NumPy's and Python's generators with 32 bits, and then puts them back."""
-    with _LOAN:
-        lent = _torch_generators()
-        states = [generator.get_state() for generator in lent]
+    with _LOCK:
+        generators = _torch_generators()
+        states = [generator.get_state() for generator in generators]
         numpy_state, python_state = np.random.get_state(), random.getstate()
-        for generator in lent:
+        for generator in generators:
             generator.manual_seed(seed)
         np.random.seed(seed)
         random.seed(seed)
@@ -27,10 +27,10 @@ def seeded(seed: int) -> Iterator[None]:
         finally:
             np.random.set_state(numpy_state)
             random.setstate(python_state)
-            for generator, state in zip(lent, states, strict=True):
+            for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
             # If CUDA started meanwhile, undo its draws.
-            for generator in _torch_generators()[len(lent) :]:
+            for generator in _torch_generators()[len(generators) :]:
                 generator.manual_seed(generator.initial_seed())
 
 

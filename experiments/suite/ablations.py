@@ -16,8 +16,8 @@ ABLATIONS = {
     "one-network": Entry([DEFAULT | {"networks": 1}]),
     "full-spread": Entry([DEFAULT | {"temperature": 1.0}]),
     "fixed-trust": _with(hidden_variances=(2.0,)),
-    "no-clipping": _with(company=math.inf, code_distance=math.inf),
-    "no-neglect": _with(neglect=0.0),
+    "no-clipping": _with(clipping_base=math.inf, code_distance=math.inf),
+    "no-neglect": _with(temperature_slope=0.0),
     "no-room": _with(unexplained=0.0),
-    "no-prize": _with(doubt=0.0),
+    "no-prize": _with(rare_weight=0.0),
 }

@@ -251,7 +251,7 @@ def pooled_noise(found, *others, find_noise=record.find_noise):
 @pytest.mark.parametrize(
     ("environment", "head", "steps", "runs", "mechanism"),
     [
-        (Wheel(0.9), "linear", 1000, 64, (ES, "_constants", Constants(doubt=0))),
+        (Wheel(0.9), "linear", 1000, 64, (ES, "_constants", Constants(rare_weight=0))),
         (SteadyOrBetter(), "linear", 1000, 400, (record, "find_noise", pooled_noise)),
     ],
     ids=["rare prizes", "each arm's noise"],

@@ -89,7 +89,7 @@ def test_so_they_are_where_arms_that_never_paid_much_are_neglected(monkeypatch):
         return x, arm, np.tanh(reward) / 10 - arm
 
     assert largest_gap(et.LinearHead(3, 3), 96, data=beaten) < 1e-5
-    plant(monkeypatch, exploration, "temperatures", "arrays.exp(-prizes)", "1")
+    plant(monkeypatch, exploration, "temperatures", "arrays.exp(-rare_count)", "1")
     assert largest_gap(et.LinearHead(3, 3), 96, data=beaten) > 1e-3
 
 

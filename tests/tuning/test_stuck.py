@@ -11,7 +11,7 @@ import ensemble_torch as et
 from ensemble_torch.model.tuning import scales
 from ensemble_torch.model.tuning.constants import Constants
 
-NO_PRIZES, NO_RULE = Constants(doubt=0), Constants(doubt=0, neglect=0)
+NO_PRIZES, NO_RULE = Constants(rare_weight=0), Constants(rare_weight=0, temperature_slope=0)
 TRAPS = {
     # The problem, its steps, the loss in a step of a run that is stuck, and what leaves many so.
     "a dear offer": (traps.Offers([2, 30], [0.2, 0.04]), 1500, 0.4, NO_PRIZES),

@@ -182,7 +182,7 @@ class Solver(Stateful, Described, ABC):
     def add_arms(self) -> None:
         """Calls `grow`, and extends to the new arms the weights that the last refit kept."""
         self.grow()
-        self._former = widen(self._former, self._weights_to_judge())
+        self._former = widen(self._former, self._weights_to_score())
 
     # The steps of a refit.
 
@@ -224,7 +224,7 @@ class Solver(Stateful, Described, ABC):
         if self._unseen.count:
             self.refit(self.loss.scaler.stored_rows(*self._unseen.rows))
         self._unseen.rows = ()
-        self._former = {name: w.detach().clone() for name, w in self._weights_to_judge().items()}
+        self._former = {name: w.detach().clone() for name, w in self._weights_to_score().items()}
 
     def read_settings(self, settings: Settings) -> None:
         """Hands settings to each loss that the solver has, and leaves the members as they are.
@@ -252,7 +252,7 @@ class Solver(Stateful, Described, ABC):
         """Returns whether the inputs' scales may still change."""
         return self._held is not None
 
-    def _weights_to_judge(self) -> Weights:
+    def _weights_to_score(self) -> Weights:
         """Returns the weights to keep, whose `_forecasts` the next refit will score."""
         return self.weights
 

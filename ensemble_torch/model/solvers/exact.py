@@ -268,7 +268,7 @@ class ExactSolver(Solver):
         It is the refit under given settings, which only a solver with `refreshes` has.
         """
 
-    def _weights_to_judge(self) -> Weights:
+    def _weights_to_score(self) -> Weights:
         mean, trials = self.mean(), len(self.loss.constants.hidden_variances)
         return {"mean": mean, "trials": mean[:: self.networks].expand(-1, trials, -1, -1)}
 

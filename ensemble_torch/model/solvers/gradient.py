@@ -18,7 +18,7 @@ from ensemble_torch.model.tuning.constants import Constants
 from ensemble_torch.model.tuning.schedule import LARGE_BATCH
 
 _RATE = 0.01
-_GENTLE = 0.02  # The share of a default rate that pretrained weights get.
+_PRETRAINED_SHARE = 0.02  # The share of a default rate that pretrained weights get.
 _PLATEAU = 300  # Steps before the rate has fallen by √2.
 _CONVERGING = 2000
 _MERGED, _WIDER = 4, 2
@@ -169,7 +169,7 @@ class GradientSolver(ReplaySolver):
         before = {name: self.weights[name].clone() for name in names}
         self.step(rate)
         for name, weight in before.items():
-            self.weights[name].lerp_(weight, 1 - _GENTLE)
+            self.weights[name].lerp_(weight, 1 - _PRETRAINED_SHARE)
 
     def _evaluate(self, rows: Rows) -> tuple[Tensor, Weights]:
         with self.loss.head.training_mode():

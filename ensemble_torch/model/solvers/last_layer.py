@@ -198,9 +198,9 @@ class LastLayer(ExactSolver):
             for rows in self._stored(step)
         )
         ridge = std**2 * torch.cholesky_inverse(readout_prior(self.loss, self.names).root())
-        gram, pull, noise = sums.tensor_split([width, width + 1], 3)
+        gram, phi_y, noise = sums.tensor_split([width, width + 1], 3)
         root = inverse_root(gram + ridge)
-        members = root @ (root.mT @ (ridge @ self._given_anchors(width) + pull + std * noise))
+        members = root @ (root.mT @ (ridge @ self._given_anchors(width) + phi_y + std * noise))
         self.recursion = Potter(std * root, members)
 
     def _projection(self, both: Tensor) -> Tensor:

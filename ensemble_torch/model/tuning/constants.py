@@ -18,7 +18,7 @@ class Constants:
     """The factor that widens a head's default prior to suit log-odds, or a count's logarithm."""
 
     # Scales.
-    company: float = 32.0
+    clipping_base: float = 32.0
     """The base of the logarithm in the rule that only log n of n values can be clipped.
 
     These are the most extreme at each end. So one wild value does no harm, and the bias vanishes as
@@ -47,20 +47,20 @@ class Constants:
     Until about then, the noise is taken to be all of the rewards' variation, and an arm's noise to
     be that of all arms, with any excess put down to chance.
     """
-    beyond_luck: float = 16.0
+    noisy_ratio: float = 16.0
     """The ratio of an arm's squared errors to the pooled ones at which its rows count double.
 
     Such an arm gets a noise of its own twice as soon.
     """
     first_noise: float = 0.1
     """The noise's deviation until two rewards have differed, in units of output."""
-    quietest: float = 1e-3
+    least_noise: float = 1e-3
     """The least noise, in units of output. It keeps the loss finite on exact rewards."""
 
     # Priors. The variances are multiples of the noise's.
     hidden_variances: tuple[float, ...] = (0.003, 0.03, 0.3, 3.0, 30.0)
     """The candidates for the hidden units' prior variance, from heavy shrinkage to nearly none."""
-    evidence: float = 0.3
+    trial_weight: float = 0.3
     """The factor on rows × log(squared error) in a candidate's log weight.
 
     The Gaussian likelihood has ½, at which one candidate would take all the weight too soon.
@@ -105,12 +105,12 @@ class Constants:
     """
     assumed_parameters: float = 12.0
     """The effective number of parameters, under a solver that cannot count them."""
-    neglect: float = 0.28
+    temperature_slope: float = 0.28
     """The temperature's rise for each unit of log(a forecast's variance / the typical one).
 
     So as the others are played more, an action that was unlucky is tried again.
     """
-    doubt: float = 24.0
+    rare_weight: float = 24.0
     """The weight of the rare large rewards that may yet come. It buys a few hundred plays for an
     action that has never paid, where the other pays one time in five."""
     headroom: float = 8.0

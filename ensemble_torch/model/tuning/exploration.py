@@ -40,8 +40,8 @@ class Rewards(NamedTuple):
         least, most = record.low.amin(1, keepdim=True), record.high.amax(1, keepdim=True)
         least, most = (end.where(least <= most, 0) for end in (least, most))
         values, weights, others = (part[..., -1:] for part in summary)
-        tame = values.clamp(least.unsqueeze(2), most.unsqueeze(2))
-        count, mean, _ = moments(tame, weights, others).unbind(1)
+        clipped = values.clamp(least.unsqueeze(2), most.unsqueeze(2))
+        count, mean, _ = moments(clipped, weights, others).unbind(1)
         repeats = (weights - 1).clamp(min=0).sum(1) / count.clamp(min=1)
         return cls(least, most, mean.clamp(least, most), values.amax(1), repeats)
 
@@ -111,11 +111,11 @@ def temperatures(
     usual, typical, hidden, low, one_prize, ceiling = (like(p, mean)[place] for p in exploration)
     arrays = library(mean)
     variance = arrays.maximum(variance, typical)
-    neglect = arrays.log(variance / typical)
-    # A forecast rests on noise / variance rows, so its mean implies that so many prizes have come.
-    prizes = abs(mean - low) * one_prize / variance
-    for_prizes = arrays.sqrt(hidden * neglect * arrays.exp(-prizes))
-    gain = arrays.maximum(constants.neglect * neglect, for_prizes - usual)
+    log_ratio = arrays.log(variance / typical)
+    # A forecast rests on noise / variance rows, so its mean implies this many rare rewards.
+    rare_count = abs(mean - low) * one_prize / variance
+    for_rare = arrays.sqrt(hidden * log_ratio * arrays.exp(-rare_count))
+    gain = arrays.maximum(constants.temperature_slope * log_ratio, for_rare - usual)
     room = clamp(ceiling - mean - usual * deviations, _TINY, math.inf)
     return usual + gain * (deviations > 0) / (1 + gain * abs(deviations) / room)
 
@@ -126,21 +126,21 @@ def find_exploration(
     """Computes the `Exploration` after a refit. `noise` is each arm's (runs, outputs) variance."""
     rewards = Rewards.of(record, summary)
     ceiling = find_ceiling(rewards, experience.surprise, constants)
-    # All the parameters share the doubt, so that a thousand arms cost no more than two.
+    # All the parameters share one allowance, so that a thousand arms cost no more than two.
     parameters = (experience.leverage * record.plays.sum(1, keepdim=True)).clamp(min=1)
     # An action as good as the usual ones has this variance if it pays the least or the ceiling.
     widest = (rewards.mean - rewards.least) * (ceiling - rewards.mean)
     return Exploration(
         constants.temperature * experience.parameters ** (-1 / 3),
         experience.leverage * noise,
-        constants.doubt * suspicion(record, rewards) * widest / (parameters * noise),
+        constants.rare_weight * plausibility(record, rewards) * widest / (parameters * noise),
         record.low.minimum(ceiling),
         record.low.isfinite() * noise / (ceiling - rewards.least),
         ceiling,
     )
 
 
-def suspicion(record: Record, rewards: Rewards) -> Tensor:
+def plausibility(record: Record, rewards: Rewards) -> Tensor:
     """Rates from 0 to 1 how plausible it is that an action has rare rewards yet to show.
 
     The result is (runs, outputs). Rewards that repeat, as a visit with no sale does, tell nothing
@@ -150,9 +150,9 @@ def suspicion(record: Record, rewards: Rewards) -> Tensor:
     """
     if record.high.shape[1] == 1:
         return rewards.repeats
-    is_suspect = record.high <= rewards.mean
-    suspects = is_suspect.double().sum(1, keepdim=True).clamp(min=1)
-    return is_suspect * rewards.repeats.maximum(suspects.rsqrt())
+    is_low = record.high <= rewards.mean
+    low_arms = is_low.double().sum(1, keepdim=True).clamp(min=1)
+    return is_low * rewards.repeats.maximum(low_arms.rsqrt())
 
 
 def find_ceiling(rewards: Rewards, surprise: Tensor, constants: Constants) -> Tensor:

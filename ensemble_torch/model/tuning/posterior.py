@@ -89,10 +89,10 @@ class Posterior:
 
         `errors` are each block's whitened residuals at `own`, which is overwritten with the result.
         """
-        push = shared / self.shared
+        right_side = shared / self.shared
         for rows, error in zip(self.rows, errors, strict=True):
-            push = push + (rows.flatten(1, 2).mT @ error.flatten(1, 2)).unsqueeze(1)
-        mu = torch.cholesky_solve(push[:, 0], self.shared_factor, upper=True).unsqueeze(1)
+            right_side = right_side + (rows.flatten(1, 2).mT @ error.flatten(1, 2)).unsqueeze(1)
+        mu = torch.cholesky_solve(right_side[:, 0], self.shared_factor, upper=True).unsqueeze(1)
         for block, rows, error in zip(self.data.blocks, self.rows, errors, strict=True):
             own.index_add_(1, block.arms, self.own * (rows.mT @ (error - rows @ mu)))
         return own, mu

@@ -72,8 +72,8 @@ def allow_for_noisy_arms(prior: Prior, pooled: Tensor, own: Tensor, constants: C
     always pays the same would prove that no arm depends on them. The excess is squared,
     so that one which is due to chance soon counts for nothing.
     """
-    room = constants.unexplained * ((own - pooled).square() / own).mean(1, keepdim=True)
-    return prior._replace(own=prior.own + torch.constant_pad_nd(room, (INPUTS, 1)))
+    excess = constants.unexplained * ((own - pooled).square() / own).mean(1, keepdim=True)
+    return prior._replace(own=prior.own + torch.constant_pad_nd(excess, (INPUTS, 1)))
 
 
 def main_directions(x: Tensor, start: Tensor) -> Tensor:

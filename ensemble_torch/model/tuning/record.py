@@ -33,7 +33,7 @@ class Record(NamedTuple):
         return cls(zeros, zeros, zeros, zeros + math.inf, zeros - math.inf, trials)
 
 
-def review(
+def extend(
     record: Record,
     arm: Tensor,
     reward: Tensor,
@@ -57,15 +57,15 @@ def review(
     low, high = scales.low[..., -1], scales.high[..., -1]
     # A wild reward may have come before there were enough others to clip it by.
     worst = rows * (high - low).square()
-    tame = (low <= reward) & (reward <= high)
+    is_inlier = (low <= reward) & (reward <= high)
     least = record.low.where(record.low >= low, math.inf)
     most = record.high.where(record.high <= high, -math.inf)
     return Record(
         torch.fmin(fade * record.errors + errors, worst),
         rows,
         earlier + counts,
-        least.scatter_reduce(1, arm, reward.where(tame, math.inf), "amin"),
-        most.scatter_reduce(1, arm, reward.where(tame, -math.inf), "amax"),
+        least.scatter_reduce(1, arm, reward.where(is_inlier, math.inf), "amin"),
+        most.scatter_reduce(1, arm, reward.where(is_inlier, -math.inf), "amax"),
         torch.fmin(fade * record.trials + trials, worst.sum(1, keepdim=True)),
     )
 
@@ -80,18 +80,18 @@ def find_noise(record: Record, variance: Tensor, constants: Constants) -> tuple[
     errors, rows, plays = (part.sum(1, keepdim=True) for part in record[:3])
     guess = (constants.first_rows / plays).clamp(max=1).square()
     pooled = (errors + guess * variance) / (rows + guess)
-    pooled = torch.maximum(pooled, (constants.quietest * constants.deviations) ** 2 * variance)
+    pooled = torch.maximum(pooled, (constants.least_noise * constants.deviations) ** 2 * variance)
     own = record.errors / record.rows.clamp(min=1e-300)
-    seen = record.plays * (1 + (own / pooled.clamp(min=1e-300) / constants.beyond_luck).square())
-    belief = 1 - constants.first_rows / (seen + constants.first_rows)
-    return pooled, pooled + belief * (own - pooled).clamp(min=0)
+    seen = record.plays * (1 + (own / pooled.clamp(min=1e-300) / constants.noisy_ratio).square())
+    own_share = 1 - constants.first_rows / (seen + constants.first_rows)
+    return pooled, pooled + own_share * (own - pooled).clamp(min=0)
 
 
-def find_trust(record: Record, constants: Constants) -> Tensor:
+def find_hidden_variance(record: Record, constants: Constants) -> Tensor:
     """Estimates the hidden units' prior variance, as a (runs, 1) multiple of the noise's.
 
     It is the mean of the `hidden_variances`, weighted by how well each has predicted.
     """
     rows, errors = record.rows.sum(1, keepdim=True), record.trials.clamp(min=1e-300)
-    weights = torch.softmax(-constants.evidence * rows * errors.log(), 1).split(1, 1)
+    weights = torch.softmax(-constants.trial_weight * rows * errors.log(), 1).split(1, 1)
     return torch.stack([*map(torch.mul, weights, constants.hidden_variances)]).sum(0)

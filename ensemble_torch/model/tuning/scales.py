@@ -97,7 +97,7 @@ def find_scales(summary: Summary, rows: float, constants: Constants) -> tuple[Sc
     """Returns the scales for this many remembered rows, and the rewards' (runs, 1) variance."""
     values, weights, others = summary
     is_input = torch.arange(values.shape[2], device=values.device) < values.shape[2] - 1
-    low, high = _limits(summary, int(math.log(rows, constants.company)), is_input, constants)
+    low, high = _limits(summary, int(math.log(rows, constants.clipping_base)), is_input, constants)
     clipped = values.clamp(low, high)
     least, most = _range(clipped, weights, 0)
     _, mean, variance = moments(clipped, weights, others).split(1, 1)
@@ -123,7 +123,7 @@ def for_rows(scales: Scales) -> Scales:
     return Scales(*map(torch.where, [flat] * 4, signs, scales))
 
 
-def for_questions(scales: Scales, deviations: Tensor | float) -> Scales:
+def for_queries(scales: Scales, deviations: Tensor | float) -> Scales:
     """Returns the scales for queries, which are clipped only beyond this many deviations.
 
     So the members extrapolate, and disagree far from the data.
@@ -163,16 +163,16 @@ def share_scales(scales: Scales, channels: Sequence[Tensor]) -> Scales:
 
 
 def _limits(
-    summary: Summary, lone: int, is_input: Tensor, constants: Constants
+    summary: Summary, extremes: int, is_input: Tensor, constants: Constants
 ) -> tuple[Tensor, Tensor]:
     """Returns each column's lower and upper clipping limits.
 
-    They lie a margin beyond its range, without any sentinel codes and without the `lone` most
-    extreme values at each end.
+    They lie a margin beyond its range, leaving out any sentinel codes, and as many as `extremes`
+    values at each end.
     """
     values, weights, others = summary
     counts = weights.clamp(min=1) * (weights > 0)
-    low, high = _range(values, counts, lone)
+    low, high = _range(values, counts, extremes)
     second, last_but_one = _range(values, counts.clamp(max=1), 1)
 
     def is_far(gap: Tensor, others_range: Tensor) -> Tensor:
@@ -180,7 +180,7 @@ def _limits(
 
     far = is_far(values - last_but_one, last_but_one - low) | is_far(second - values, high - second)
     rare = weights < constants.code_share * (weights.sum(1, keepdim=True) + others[:, :1])
-    low, high = _range(values, counts * ~(is_input & far & rare), lone)
+    low, high = _range(values, counts * ~(is_input & far & rare), extremes)
     # Where the others are all equal, nothing says what is far from them.
     least, most = _range(values, counts, 0)
     low, high = low.where(low < high, least), high.where(low < high, most)
