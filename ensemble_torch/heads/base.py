@@ -1,4 +1,8 @@
-"""The base class of heads, which give the members' priors and their forward pass."""
+"""The base class of heads, which give the members' priors and their forward pass.
+
+The first axis of every tensor is *runs*: independent copies of an agent that are computed together,
+as in an experiment. An ordinary agent has one.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -37,7 +41,10 @@ class Backprop(ABC):
 
     @abstractmethod
     def backward(self, slope: Tensor, scale: float) -> None:
-        """Adds scale · Σ slope · ∂output/∂weight to each weight's gradient."""
+        """Adds scale · Σ slope · ∂output/∂weight to each weight's gradient.
+
+        `slope` is the loss's derivative with respect to each output of the latest `forward`.
+        """
 
 
 @dataclass
@@ -56,7 +63,7 @@ class Traits:
     channels: Sequence[Tensor] = ()
     """The encoded columns of each channel of an image."""
     is_users_network: bool = False
-    """Whether it trains a user's module.
+    """Whether the head trains a user's module.
 
     Its `last_hidden` may then be very wide, or have no `per_arm` weights above it.
     """
@@ -90,11 +97,11 @@ class Head(Stateful, Described, ABC):
     standardize = True
     """False if inputs must reach the head as they are."""
     per_arm: tuple[str, ...] = ()
-    """The weights with a first axis of arms. A head that names none cannot gain arms."""
+    """The names of the weights with a first axis of arms. Without any, a head cannot gain arms."""
     shared: tuple[str, ...] = ()
-    """The weights that all members have in common, stacked as (runs, 1, *shape)."""
+    """The names of the weights that all members have in common, stacked as (runs, 1, *shape)."""
     centred: tuple[str, ...] = ()
-    """The weights whose anchor is their prior's mean, and not a draw from it."""
+    """The names of the weights whose anchor is their prior's mean, and not a draw from it."""
 
     _saved = {}
     transient: ClassVar[tuple[str, ...]] = ("traits",)
@@ -152,7 +159,8 @@ class Head(Stateful, Described, ABC):
         Returns:
             (runs, rows, columns), with any number of columns.
         """
-        return x if self.features else x[..., :0]  # A simulation offers a context to any agent.
+        # A simulation offers a context to every agent, even to one whose head has no features.
+        return x if self.features else x[..., :0]
 
     def embed(self, x: Tensor) -> Tensor:
         """Applies a fixed map to encoded rows, after any standardisation.

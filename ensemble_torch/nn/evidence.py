@@ -52,12 +52,12 @@ class Estimates(NamedTuple):
     prior_width: float = 1.0
     """The prior's deviation, as a multiple of the initial one."""
     anchor_width: float = 1.0
-    """The same for the anchors, which follow it slowly."""
+    """The anchors' deviation, as such a multiple. It follows the prior's slowly."""
     grown: float = 0.0
     """The warm-up's progress from 0 to 1, during which anchors grow and `_EARLY_SLACK` decays."""
 
     def without_prior(self) -> "Estimates":
-        """Returns a copy that leaves the prior's width alone, for a prior that was given."""
+        """Returns a copy with the prior's fields at their initial values, for a given prior."""
         return self._replace(prior_width=1.0, anchor_width=1.0, grown=0.0)
 
 
@@ -105,7 +105,8 @@ def gaussian_batch(outputs: Tensor, targets: Tensor, noise: Tensor, noise_std: f
 def weighted_batch(nlls: Tensor, weights: Tensor) -> Batch:
     """Returns a batch's statistics, from its (members, batch) nlls and row weights.
 
-    A member that weighs a row more fits it better, and the slope of that is the row's leverage.
+    A member that gives a row more weight fits it better. So the row's leverage is minus the
+    covariance, over the members, of its nll and its weight.
     """
     members, size = nlls.shape
     return Batch(size, -float(((nlls - nlls.mean(0)) * weights).sum()) / size / max(members - 1, 1))
@@ -124,6 +125,8 @@ def updated(
     """Returns the estimates after one more batch.
 
     Args:
+        old: the estimates so far.
+        batch: the new batch's statistics.
         moved: a member's squared distance from its anchor, in units of the initial prior.
         rows: the size of the data set.
         parameters: the number of trained weights in one member.
@@ -135,12 +138,12 @@ def updated(
     leverage = _mix(old.leverage, _clip(batch.leverage, -limit, limit), rate)
     squared_error = _mix(old.squared_error, batch.squared_error, rate)
     variance = _mix(old.variance, batch.variance, rate)
-    # The members' variance counts γ too, but it includes whatever has not yet converged.
+    # γ is estimated twice. `most`, from the members' variance, includes what has not converged.
     most = float(parameters)
     if batch.outputs:
         noise_std = noise_std or _noise_std(squared_error, leverage / batch.outputs)
         most = _clip(rows * variance / noise_std**2, _LEAST_VARIANCE, most)
-    # The leverages miss rows that are new, and under an nll those that are fitted exactly.
+    # `fitted`, from the leverages, misses new rows, and under an nll those that are fitted exactly.
     fitted = _clip(rows * leverage, 0, parameters)
     # The initial prior counts as one fitted parameter, so that a few rows cannot narrow it much.
     least = 1 / math.sqrt(1 + fitted)

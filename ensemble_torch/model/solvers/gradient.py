@@ -1,4 +1,4 @@
-"""Minibatch gradient solvers over replay."""
+"""The solvers that take minibatch gradient steps over the stored rows."""
 
 import math
 from abc import abstractmethod
@@ -20,8 +20,8 @@ from ensemble_torch.model.tuning.schedule import LARGE_BATCH
 _RATE = 0.01
 _PRETRAINED_SHARE = 0.02  # The share of a default rate that pretrained weights get.
 _PLATEAU = 300  # Steps before the rate has fallen by √2.
-_CONVERGING = 2000
-_MERGED, _WIDER = 4, 2
+_CONVERGING = 2000  # The fewest steps that `converge` takes.
+_MERGED, _WIDER = 4, 2  # The rounds that a large batch merges, and the factor on their minibatches.
 _STRAYED = 10.0  # A mean squared distance from the anchors, in units of the prior's variance.
 # (factor, value, target, 0) gives 2 · factor · (value − target), in one pass over the memory.
 _squared_error_slope = torch.ops.aten.mse_loss_backward.grad_input
@@ -38,7 +38,7 @@ class GradientSolver(ReplaySolver):
         batch_size: the number of rows in a minibatch.
         steps: the number of steps in a round of training.
         interval: the number of new rows between rounds.
-        decay: whether the rate falls as 1/√steps.
+        decay: whether the rate falls as the inverse square root of the steps taken.
         autograd: whether to use autograd even if the head has a hand-written backward pass.
         **settings: those of `ReplaySolver`, such as `capacity`.
     """
@@ -74,7 +74,10 @@ class GradientSolver(ReplaySolver):
 
     @abstractmethod
     def step(self, rate: float) -> None:
-        """Moves `self.flat` in place, given `self.gradient` of the loss per row seen.
+        """Takes one step, by changing the weights `self.flat` in place.
+
+        `self.gradient` is laid out like them. It holds the minibatch's estimate of the gradient of
+        the loss, divided by the number of rows seen.
 
         Args:
             rate: the learning rate for this step.
@@ -133,7 +136,7 @@ class GradientSolver(ReplaySolver):
         """
         weights = sum(prior.mean.numel() for prior in self.loss.priors.values())
         distance = self.loss.anchor(self.weights).mean(1)
-        # Networks that only find features go far by design, unless it is the user's rate.
+        # Networks that only find features go far by design, so only a user's steps are judged.
         is_judged = bool(self._has_rate or self.optimizers or not self.finds_features)
         return (distance > max(_STRAYED * weights, self.replay.seen)) & is_judged
 
@@ -214,10 +217,10 @@ class Adam(GradientSolver):
         self.clock = torch.zeros((), dtype=torch.float32, device=self.flat.device)
 
     def _train_rounds(self, rounds: int, may_merge: bool) -> None:
-        """Trains, merging a large batch's rounds into fewer, on larger minibatches.
+        """Runs these rounds of training, and for a large batch merges every four into one.
 
-        Merged rounds have a higher rate. A solver whose rounds are rare was set to train so little,
-        and loses none of them.
+        A merged round has larger minibatches and a higher rate. Rounds that are left over stay as
+        they are, so a solver that was set to train rarely loses none while it has fewer than four.
         """
         merged, plain = divmod(rounds, _MERGED) if may_merge else (0, rounds)
         for _ in range(merged * self.steps):

@@ -45,7 +45,7 @@ class LastLayer(ExactSolver):
         batch_size: the number of rows in a minibatch.
         steps: the number of steps in a round of training.
         interval: the number of new rows between rounds.
-        decay: whether the rate falls as 1/√steps.
+        decay: whether the rate falls as the inverse square root of the steps taken.
         autograd: whether to use autograd even if the head has a hand-written backward pass.
         capacity: the most rows to store.
         refreshes: the number of refits for each doubling of the rows.

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Constants:
-    """The fixed numbers with which a refit finds the settings, each with its reason."""
+    """The fixed numbers with which a refit finds the settings, each with its reason.
+
+    A *unit of output* is the unit in which the head sees the rewards, after they are standardised.
+    """
 
     refits: tuple[int, int] = (8, 4)
-    """The refits for each doubling of the rows: for other solvers, and for exact ones.
+    """The number of refits for each doubling of the rows, as (gradient solver, exact solver).
 
     An exact solver has fewer, since its refits cost more.
     """
@@ -34,13 +37,16 @@ class Constants:
     code_share: float = 0.1
     """A value that fills more of its column than this is never a code."""
     deviations: float = 3.0
-    """One unit of output, in deviations of the rewards. The heads' default priors suit it."""
+    """The size of a unit of output, in deviations of the rewards. The default priors suit it."""
     negligible: float = 0.01
-    """With forgetting, a row is dropped at this weight, so that not even a huge one lingers."""
+    """The weight at which forgetting drops a row, so that not even a huge value lingers."""
 
     # Noise.
     recency: float = 2.0
-    """Of n errors, the i-th weighs (i / n) to this power, as early errors are a worse model's."""
+    """The power p in the weight (i / n)ᵖ of the i-th of n errors.
+
+    Early errors count for less, since a worse model made them.
+    """
     first_rows: float = 16.0
     """The number of rows that the first guesses at the noise are worth.
 
@@ -66,7 +72,7 @@ class Constants:
     The Gaussian likelihood has ½, at which one candidate would take all the weight too soon.
     """
     first_variances: tuple[float, float] = (0.5, 0.2)
-    """A guess at the variance between arms of the intercept, and of each slope.
+    """A first guess at the variance between arms, of the intercept and of each slope.
 
     It counts for as much as one fitted weight.
     """
@@ -82,10 +88,10 @@ class Constants:
     adds_features: bool = True
     """Whether an exact last layer may have features beyond the head's own, such as the inputs."""
     most_inputs: tuple[int, int] = (128, 48)
-    """The most inputs that reach the last layer: the first number over √arms, or the second.
+    """The limit on the inputs that reach the last layer, which is max(first / √arms, second).
 
-    The larger of the two applies. Wider inputs are projected on that many main directions, since
-    the layer's cost grows as the arms times the square of its width.
+    Wider inputs are projected on that many main directions, since the layer's cost grows as the
+    arms times the square of its width.
     """
     network_noise: float = 0.55
     """The share of the noise's deviation that the networks under an exact last layer assume.
@@ -111,8 +117,11 @@ class Constants:
     So as the others are played more, an action that was unlucky is tried again.
     """
     rare_weight: float = 24.0
-    """The weight of the rare large rewards that may yet come. It buys a few hundred plays for an
-    action that has never paid, where the other pays one time in five."""
+    """The weight of the exploration term for rare large rewards that may yet come.
+
+    It buys a few hundred plays for an action that has never paid, where the other pays one time in
+    five.
+    """
     headroom: float = 8.0
     """The most by which such a reward is thought to exceed those seen, in ranges of the rewards."""
 

@@ -1,11 +1,12 @@
 """Sets how far `act` explores, by a temperature on each member's deviation from the mean.
 
-Everything here is in reward units. An action's temperature depends on its own forecast alone, so
-the rule is the same for arms, candidates and contexts, and ignores what else is on offer.
+Everything here is in reward units. An action's *forecast* is the mean and the variance of the
+members' expected rewards for it. Its temperature depends on that alone, so the rule is the same for
+arms, candidates and contexts, and ignores what else is on offer.
 
-Like Bernstein's bound, it has two terms. The first widens the members of an action that is known
-less well than the usual ones. The second allows for a *rare reward*: a large one that comes too
-seldom to have shown in the measured noise, and so in the members.
+Like Bernstein's bound, the rule has two terms. The first widens the members of an action whose
+variance is above that of a typical played row. The second allows for a *rare reward*: a large one
+that comes too seldom to have shown in the measured noise, and so in the members.
 """
 
 import math
@@ -143,10 +144,10 @@ def find_exploration(
 def plausibility(record: Record, rewards: Rewards) -> Tensor:
     """Rates from 0 to 1 how plausible it is that an action has rare rewards yet to show.
 
-    The result is (runs, outputs). Rewards that repeat, as a visit with no sale does, tell nothing
-    of their noise, so every action gets at least their share. Otherwise only arms get any, and the
-    less the more such arms there are. An arm that has beaten the mean reward gets 0 in either case,
-    since it has shown what it can pay.
+    Rewards that repeat, as a visit with no sale does, tell nothing of their noise. So with one
+    output, the rating is the share of repeats. With arms, one that has beaten the mean reward gets
+    0, since it has shown what it can pay. Each of the k others gets 1/√k, or the share of repeats
+    if that is more. The result is (runs, outputs).
     """
     if record.high.shape[1] == 1:
         return rewards.repeats
@@ -156,10 +157,10 @@ def plausibility(record: Record, rewards: Rewards) -> Tensor:
 
 
 def find_ceiling(rewards: Rewards, surprise: Tensor, constants: Constants) -> Tensor:
-    """Returns a (runs, 1) optimistic bound on the reward, which is above the most so far.
+    """Returns a (runs, 1) optimistic bound on the reward, above the most that is not an outlier.
 
-    Forecasts that have seldom missed have seen too little to rule out far larger rewards. One that
-    was clipped as an outlier is not believed yet, but is worth looking for again.
+    Forecasts that have seldom missed have seen too little to rule out far larger rewards. A reward
+    that was clipped as an outlier is not believed yet, but is worth looking for again.
     """
     headroom = constants.headroom * rewards.span
     clipped = rewards.largest.minimum(rewards.most + headroom)
