@@ -176,9 +176,8 @@ class LastLayer(ExactSolver):
         size = max(256, _CHUNK // self.recursion.state[:, 0, :, 0].numel())
         for start in range(0, replay.stored, size):
             rows = replay.span(start, start + size, loss.scaler)
-            if (
-                loss.likelihood.family and self.hidden and not step
-            ):  # The members suit old features.
+            # The members suit the old features, so the first step starts at the networks' outputs.
+            if loss.likelihood.family and self.hidden and not step:
                 at = played(loss.head.forward(self.snapshot, rows.x), rows.arm)
             yield self.design(rows, at, damping=_DAMPING**step)
 
