@@ -65,9 +65,8 @@ class Board:
     def result(self, step: int, regret: float, error: float, warnings: list[str]) -> None:
         self.scalars(step, {"final_regret": regret, "final_regret_se": error})
         if warnings:
-            self._text(
-                step, "health warnings", [part for line in warnings for part in textwrap.wrap(line)]
-            )
+            lines = [line for warning in warnings for line in textwrap.wrap(warning)]
+            self._text(step, "health warnings", lines)
 
     def bands(self) -> None:
         """Lays out the Custom Scalars page."""

@@ -26,7 +26,7 @@ class AgentWatcher(Watcher):
 
     def __init__(self, agent: OnlineAgent, folder: Path) -> None:
         self._agent, settings = agent, _settings(agent)
-        super().__init__(folder, settings, agent.chooser.rewards + 1)
+        super().__init__(agent, folder, settings, agent.chooser.rewards + 1)
         self._board.settings({"agent": settings | {"exploration_floor": agent.exploration_floor}})
         self._begin_point()
         agent.listeners.append(self)
@@ -64,9 +64,8 @@ class AgentWatcher(Watcher):
             figures |= {name: value for name, value in own if name.split("/")[0] != "rewards"}
         arms = self._agent.input_parser.arms
         for arm, name in enumerate(arms.labels[:_CHARTED_ARMS] if arms else ()):
-            label = (
-                arm if name == arm else f"{arm}, {name}"
-            )  # Two names may be spelled alike there.
+            # The index keeps apart two names that TensorBoard's tags would spell alike.
+            label = arm if name == arm else f"{arm}, {name}"
             figures[f"share/{label}"] = self._actions[arm] / self._rewards
         actions = np.array(list(self._actions))
         width = int(actions.max()) // MAX_BINS + 1
@@ -77,13 +76,10 @@ class AgentWatcher(Watcher):
             board.scalars(step, figures)
             board.actions(step, counts, width)
 
-    def _detach(self) -> None:
-        # A new list, since the agent may be going through the old one.
-        self._agent.listeners = [other for other in self._agent.listeners if other is not self]
-        super()._detach()
-
 
 class _Deaf:
+    """Takes the watcher's place in a copy of the agent, and does nothing."""
+
     def __call__(self, actions: Array, rewards: Array) -> None:
         pass
 
@@ -93,9 +89,8 @@ def _settings(agent: OnlineAgent) -> dict[str, Any]:
         name: type(value).__name__ if isinstance(value, Described) else value
         for name, value in settings_of(agent.chooser.agent).items()
     }
-    return {
+    plain = {
         name: value for name, value in settings.items() if isinstance(value, int | float | str)
-    } | {
-        "seed": str(settings["seed"]),  # A fresh seed has more digits than HParams keeps.
-        "features": agent.features,
     }
+    # The seed is text, because a fresh one has more digits than HParams keeps.
+    return plain | {"seed": str(settings["seed"]), "features": agent.features}

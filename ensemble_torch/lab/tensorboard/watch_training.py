@@ -21,7 +21,7 @@ class TrainingWatcher(Watcher):
         self._figures: defaultdict[str, list[float]] = defaultdict(list)
         settings = {name: value or "found" for name, value in ensemble.given.items()}
         settings |= {"module": type(ensemble.module).__name__, "members": ensemble.members}
-        super().__init__(folder, settings, self._step + 1)
+        super().__init__(ensemble, folder, settings, self._step + 1)
         self._board.settings({"ensemble": settings})
         ensemble.listeners.append(self)
 
@@ -50,11 +50,6 @@ class TrainingWatcher(Watcher):
         if means:
             with self._writing() as board:
                 board.scalars(self._step, means)
-
-    def _detach(self) -> None:
-        # A new list, since the ensemble may be going through the old one.
-        self._ensemble.listeners = [own for own in self._ensemble.listeners if own is not self]
-        super()._detach()
 
 
 def _spread(outputs: object) -> dict[str, Tensor]:

@@ -14,10 +14,16 @@ from ensemble_torch.lab.tensorboard.board import Board, wipe
 
 
 class Watcher(ABC):
-    """A listener that writes charts into `folder` from `first_step` on, until it is closed."""
+    """A listener that writes charts into `folder` from `first_step` on, until it is closed.
 
-    def __init__(self, folder: Path, settings: dict[str, Any], first_step: int) -> None:
+    A subclass adds itself to `source.listeners` once it is ready. Closing takes it out again.
+    """
+
+    def __init__(
+        self, source: Any, folder: Path, settings: dict[str, Any], first_step: int
+    ) -> None:
         _claim(folder, settings, is_new=first_step == 1)
+        self._source = source
         self._board, self._process = Board(folder, first_step=first_step), os.getpid()
         atexit.register(self.close)
 
@@ -38,6 +44,8 @@ class Watcher(ABC):
         """Charts what has come since the previous point, if anything has."""
 
     def _detach(self) -> None:
+        # A new list, since the source may be going through the old one.
+        self._source.listeners = [other for other in self._source.listeners if other is not self]
         atexit.unregister(self.close)
         self._board.close()
 
