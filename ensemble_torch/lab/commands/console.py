@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ensemble_torch import _checks
 from ensemble_torch.lab.experiments.experiment import Experiment
 from ensemble_torch.lab.experiments.plan import make_plan
 from ensemble_torch.lab.results import comparison, typesetting, writing
@@ -23,7 +22,7 @@ def run(
     resume: bool = False,
 ) -> bool:
     """Runs an experiment, prints its table, and says whether every agent finished."""
-    plan = make_plan(experiment, _checks.whole("workers", workers), bool(scheduler))
+    plan = make_plan(experiment, workers, bool(scheduler))
     for description in dict.fromkeys(plan.descriptions):
         print(description, end="\n\n")
     with Run(plan, out, scheduler, resume) as running:

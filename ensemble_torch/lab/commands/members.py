@@ -79,14 +79,12 @@ def _play(experiment: "Experiment", chunk_runs: int, spec: dict[str, Any]) -> "R
     from ensemble_torch.agents.kinds import build_agent
     from ensemble_torch.lab.experiments import building
     from ensemble_torch.simulation import Result, Simulation
-    from ensemble_torch.streams import Streams
 
     environment, regrets = building.environment(experiment), []
     agent = build_agent(spec, environment.task)
-    root = Streams(experiment.seed, torch.device(experiment.device))
     for chunk, first in enumerate(range(0, experiment.runs, chunk_runs)):
         runs = min(chunk_runs, experiment.runs - first)
-        streams = root.branch(f"chunk {chunk}") if chunk else root
+        streams = building.streams(experiment, chunk)
         simulation = Simulation(environment, agent, runs, streams, experiment.delay)
         for _ in range(experiment.steps):
             simulation.step()

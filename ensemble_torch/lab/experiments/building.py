@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
-from ensemble_torch import _kinds
+from ensemble_torch import _checks, _kinds
 from ensemble_torch.agents.base import Agent
 from ensemble_torch.agents.kinds import KINDS as AGENT_KINDS
 from ensemble_torch.agents.kinds import build_agent
@@ -14,6 +13,7 @@ from ensemble_torch.environments.kinds import KINDS
 from ensemble_torch.lab.experiments.describing import described
 from ensemble_torch.lab.experiments.experiment import Experiment
 from ensemble_torch.online.agent import OnlineAgent
+from ensemble_torch.streams import Streams
 
 # Named by module, so that pandas loads only for a table.
 _TABLE_KINDS = {
@@ -57,10 +57,10 @@ def settings(experiment: Experiment, name: str) -> dict[str, Any]:
     return {"agent": {"name": name} | spec, "environment": played} | shared
 
 
-def table_path(experiment: Experiment) -> Path | None:
-    spec = experiment.environment
-    path = spec.get("path") if isinstance(spec, dict) else None
-    return Path(path) if isinstance(path, str) and Path(path).is_file() else None
+def streams(experiment: Experiment, chunk: int) -> Streams:
+    """The random streams of a chunk of runs. The first chunk has those that `simulate` uses."""
+    root = Streams(experiment.seed, _checks.device(experiment.device))
+    return root.branch(f"chunk {chunk}") if chunk else root
 
 
 def serve(command: str) -> None:

@@ -7,7 +7,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -133,6 +133,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_summary(cell: Path) -> dict[str, Any]:
+    """A cell's summary. Until that is written, the cell has no agents."""
+    return read_json(cell / SUMMARY) if (cell / SUMMARY).exists() else {"agents": {}}
+
+
 def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
     """The columns are the rows' keys. A missing value is left empty."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
@@ -140,11 +145,6 @@ def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(csv_field, line) for line in lines)
     write_atomically(path, text.getvalue().encode())
-
-
-def read_csv(path: Path) -> Iterator[dict[str, str]]:
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        yield from csv.DictReader(file)
 
 
 def csv_field(value: Any) -> Any:

@@ -5,11 +5,13 @@ import json
 import pickle
 import uuid
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 from ensemble_torch import _checks, _memory
-from ensemble_torch.lab.experiments import building, memory, sweep
+from ensemble_torch.agents import Agent, ModelAgent
+from ensemble_torch.lab.experiments import building, sweep
 from ensemble_torch.lab.experiments.describing import described
 from ensemble_torch.lab.experiments.experiment import Experiment, blame
 from ensemble_torch.simulation import Simulation
@@ -56,6 +58,7 @@ class Plan:
 
 def make_plan(experiment: Experiment, workers: int = 1, remote: bool = False) -> Plan:
     """With `remote`, the device is a cluster's, so the checks here use the CPU."""
+    workers = _checks.whole("workers", workers)
     plan = Plan(experiment, sweep.cells(experiment), workers, remote)
     building.serve(plan.command)
     # Cells with one environment get one chunk size, and so face the same problems.
@@ -98,10 +101,24 @@ def _check(cell: sweep.Cell, remote: bool) -> int:
     for name in experiment.agents:
         with blame(f"[agents.{name}]{where}"):
             agent = building.agent(experiment, name)
-            per_run = memory.bytes_per_run(experiment, environment, agent, str(device))
+            per_run = _bytes_per_run(experiment, agent, device)
             Simulation(environment, agent, 1, Streams(0, device))
         largest = max(largest, per_run)
     return largest
+
+
+def _bytes_per_run(experiment: Experiment, agent: Agent, device: torch.device) -> int:
+    """An upper bound on one run's memory. Raises ValueError if even one run would not fit."""
+    environment = building.environment(experiment)
+    task = environment.task
+    members = agent.members if isinstance(agent, ModelAgent) else 0
+    needed = environment.bytes_per_run() * (1 + min(experiment.delay, experiment.steps))
+    # An agent makes its own estimate by building one run, which must be safe to try. So its
+    # members' scores and first weights must fit.
+    _memory.require("one run", needed + members * (24 * task.actions + 32 * task.features), device)
+    needed += agent.bytes_per_run(agent.own_task or task, experiment.steps)
+    _memory.require("one run", needed, device)
+    return needed
 
 
 def _require_picklable(experiment: Experiment) -> None:
@@ -127,8 +144,11 @@ def _chunk_runs(fitting: int, device: torch.device) -> int:
 
 
 def _note_table(plan: Plan, experiment: Experiment) -> None:
-    if path := building.table_path(experiment):
-        with path.open("rb") as file:
-            plan.tables[str(path)] = hashlib.file_digest(file, "sha256").hexdigest()
+    """Adds the checksum of the environment's file and its description, if it has them."""
+    spec = experiment.environment
+    path = spec.get("path") if isinstance(spec, dict) else None
+    if isinstance(path, str) and Path(path).is_file():
+        with open(path, "rb") as file:
+            plan.tables[path] = hashlib.file_digest(file, "sha256").hexdigest()
     if describe := getattr(building.environment(experiment), "describe", None):
         plan.descriptions.append(describe())

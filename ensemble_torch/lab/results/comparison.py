@@ -67,7 +67,7 @@ def problems(folders: Iterable[Path]) -> list[Problem]:
             settings = _settings(record)
             problem = found.setdefault(json.dumps(settings, sort_keys=True), Problem(settings))
             names = list(record["experiment"]["agents"])
-            outcomes, failed = read_cell(path), _failed(path)
+            outcomes, failed = read_cell(path), folder.read_summary(path).get("failed", {})
             for name in names:
                 place = places.setdefault(name, len(places))
                 own = label(agent_values(values, name, names)).removeprefix(f"{name}=")
@@ -82,11 +82,6 @@ def problems(folders: Iterable[Path]) -> list[Problem]:
         problem.missing.pop(name, None)
     _give_titles(every := list(found.values()))
     return every
-
-
-def _failed(path: Path) -> dict[str, str]:
-    summary = path / folder.SUMMARY
-    return folder.read_json(summary).get("failed", {}) if summary.exists() else {}
 
 
 def _settings(record: dict[str, Any]) -> dict[str, Any]:

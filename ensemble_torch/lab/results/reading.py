@@ -1,5 +1,6 @@
 """Reads a finished run folder, of this release or an earlier one."""
 
+import csv
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -87,31 +88,27 @@ def read_cell(path: Path) -> dict[str, Outcome]:
     names = list(summary["agents"])
     curves = _by_agent(path / folder.CURVES, names) if names else {}
     runs = _by_agent(path / folder.RUNS, names) if (path / folder.RUNS).exists() else {}
-    experiment, warnings = (
-        folder.read_json(path / folder.RECORD)["experiment"],
-        summary.get("warnings", {}),
-    )
+    experiment = folder.read_json(path / folder.RECORD)["experiment"]
+    outcomes = {}
     for name in names:
-        if (
-            not {"step", "regret_se"} <= set(curves[name])
-            or curves[name]["step"][-1] != experiment["steps"]
-        ):
+        curve, each = curves[name], runs.get(name, {})
+        if not {"step", "regret_se"} <= set(curve) or curve["step"][-1] != experiment["steps"]:
             raise ValueError(f"{path / folder.CURVES} is damaged: it lacks results of {name}")
-        if runs.get(name) and not np.array_equal(
-            runs[name].get("run", ()), range(experiment["runs"])
-        ):
+        if each and not np.array_equal(each.get("run", ()), range(experiment["runs"])):
             raise ValueError(
                 f"{path / folder.RUNS} is damaged: it must have {name}'s runs in order"
             )
-    return {n: Outcome(curves[n], runs.get(n, {}), warnings.get(n, [])) for n in names}
+        outcomes[name] = Outcome(curve, each, summary.get("warnings", {}).get(name, []))
+    return outcomes
 
 
 def _by_agent(path: Path, names: list[str]) -> dict[str, Columns]:
     """Each agent's columns, without those that only other agents have."""
     rows: dict[str, list[dict[str, str]]] = {}
     try:
-        for row in folder.read_csv(path):
-            rows.setdefault(row.pop("agent"), []).append(row)
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            for row in csv.DictReader(file):
+                rows.setdefault(row.pop("agent"), []).append(row)
         return {name: _columns(rows.get(folder.csv_field(name), [])) for name in names}
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or was saved by another program: {error}") from error
@@ -119,10 +116,9 @@ def _by_agent(path: Path, names: list[str]) -> dict[str, Columns]:
 
 def _columns(rows: list[dict[str, str]]) -> Columns:
     used = {key for row in rows for key, text in row.items() if text != ""}
-    return {
-        key: np.array([float(row[key] or "nan") for row in rows]).astype(
-            int if key in ("step", "run") else float
-        )
-        for key in (rows[0] if rows else ())
-        if key in used or key.removesuffix("_se") in used
-    }
+    columns = {}
+    for key in rows[0] if rows else ():
+        if key in used or key.removesuffix("_se") in used:
+            numbers = np.array([float(row[key] or "nan") for row in rows])
+            columns[key] = numbers.astype(int) if key in ("step", "run") else numbers
+    return columns

@@ -22,9 +22,8 @@ class Checkup(Stateful):
 
     def examine(self, simulation: Simulation) -> None:
         """Is called for one step in `Health.interval`, before the agent learns its reward."""
-        if not isinstance(agent := simulation.agent, ModelAgent):
-            return
-        if not agent.model.likelihood.knows_mean:
+        agent = simulation.agent
+        if not (isinstance(agent, ModelAgent) and agent.model.likelihood.knows_mean):
             return
         model, (row, arm) = agent.model, agent.played_row(simulation.round.x, simulation.action)
         predictions = played(model.to_reward(model.outputs(row)), arm)[..., 0]
@@ -40,20 +39,16 @@ class Checkup(Stateful):
         """(runs,): 1 for a run with that trouble, 0 for one without, and NaN if not checked."""
         if isinstance(simulation.agent, ModelAgent):
             self._check_weights(simulation.agent)
-        for health in self.healths:
+        verdicts = {trouble: np.full(self.runs, np.nan) for trouble in TROUBLES}
+        for run, health in enumerate(self.healths):
             health.conclude()
-        unchecked = [np.nan] * (self.runs - len(self.healths))
-        return {
-            trouble: np.array(
-                [trouble in health.warned for health in self.healths] + unchecked, float
-            )
-            for trouble in TROUBLES
-        }
+            for trouble in TROUBLES:
+                verdicts[trouble][run] = trouble in health.warned
+        return verdicts
 
     def _check_weights(self, agent: ModelAgent) -> None:
-        for health, strayed in zip(
-            self.healths, agent.model.solver.stepping.has_strayed().tolist(), strict=False
-        ):
+        each_run = agent.model.solver.stepping.has_strayed().tolist()
+        for health, strayed in zip(self.healths, each_run, strict=False):
             health.check_weights(strayed)
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from ensemble_torch import __version__, _checks
+from ensemble_torch import __version__
 from ensemble_torch.lab.experiments import building
 from ensemble_torch.lab.experiments.experiment import Experiment
 from ensemble_torch.lab.experiments.folder import FORMAT_VERSION, safe_name
@@ -19,12 +19,14 @@ from ensemble_torch.lab.running.recorder import Recorder
 from ensemble_torch.lab.tensorboard.board import Board, wipe
 from ensemble_torch.simulation import Simulation
 from ensemble_torch.storage import files, state, trees
-from ensemble_torch.streams import Streams
 
 CHECKPOINT_SECONDS = 10.0
 CHECKPOINT_SHARE = 0.05
 """Large states are saved less often, so that saving takes at most this share of the time."""
 REPORT_SECONDS = 0.25
+
+Report = Callable[[int], None]
+"""Is told how many steps a job has played, and may stop the job by raising."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Job:
             return self.checkpoint.stat().st_mtime_ns
         return 0
 
-    def play(self, report: Callable[[int], None]) -> None:
+    def play(self, report: Report) -> None:
         """Goes on from any checkpoint and writes `result`, telling `report` the steps played.
 
         It reports before every write, so that `report` can stop it by raising.
@@ -76,11 +78,9 @@ class Job:
         built = state.needs(recorder)
         self._restore(recorder)
         report(recorder.simulation.steps)
-        if self.chunk:  # The first chunk is shown live. The report draws them all together.
-            self._advance(recorder, built, None, report)
-        else:
-            with closing(self.draw(recorder.curves, {})) as board:
-                self._advance(recorder, built, board, report)
+        # Only the first chunk is shown live. `writing.finish` draws them all together.
+        with nullcontext() if self.chunk else closing(self.draw(recorder.curves, {})) as board:
+            self._advance(recorder, built, board, report)
         report(recorder.simulation.steps)
         recorder.finish().save(self.result)
         self.checkpoint.unlink(missing_ok=True)
@@ -106,10 +106,7 @@ class Job:
                 leftover.unlink(missing_ok=True)
 
     def _recorder(self) -> Recorder:
-        experiment = self.experiment
-        streams = Streams(experiment.seed, _checks.device(experiment.device))
-        if self.chunk:  # The first chunk is the very simulation that `simulate` plays.
-            streams = streams.branch(f"chunk {self.chunk}")
+        experiment, streams = self.experiment, building.streams(self.experiment, self.chunk)
         environment = building.environment(experiment)
         agent = building.agent(experiment, self.agent)
         simulation = Simulation(environment, agent, self.runs, streams, experiment.delay)
@@ -121,9 +118,8 @@ class Job:
         with suppress(ValueError, FileNotFoundError):
             (release, tree), tensors, _ = files.read(self.checkpoint, "checkpoint", FORMAT_VERSION)
         if release == __version__:
-            state.restore(
-                recorder, trees.decode(tree, tensors), torch.device(self.experiment.device)
-            )
+            saved = trees.decode(tree, tensors)
+            state.restore(recorder, saved, torch.device(self.experiment.device))
 
     def _save(self, recorder: Recorder, built: state.Needs) -> None:
         recorder.simulation.agent.refuse_nan()
@@ -134,11 +130,7 @@ class Job:
         files.write(self.checkpoint, "checkpoint", FORMAT_VERSION, [__version__, tree], tensors)
 
     def _advance(
-        self,
-        recorder: Recorder,
-        built: state.Needs,
-        board: Board | None,
-        report: Callable[[int], None],
+        self, recorder: Recorder, built: state.Needs, board: Board | None, report: Report
     ) -> None:
         simulation, curves = recorder.simulation, recorder.curves
         report_at, save_at = 0.0, time.monotonic() + CHECKPOINT_SECONDS

@@ -9,13 +9,12 @@ one owner, the worker that took it last, as a retiring Dask worker plays on for 
 import shutil
 import sys
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from tqdm import tqdm
 
-from ensemble_torch.lab.running.job import Job
+from ensemble_torch.lab.running.job import Job, Report
 
 _MARKER = "wanted"
 
@@ -24,7 +23,7 @@ class Dismissed(Exception):
     """Nobody is waiting for this job any more."""
 
 
-def claim(path: Path) -> Callable[[int], None]:
+def claim(path: Path) -> Report:
     """Takes over the job with this file. The result reports its steps, while it is still ours."""
     owner, token = path.with_name(f"owner-{path.name}"), uuid.uuid4().hex
     with suppress(FileNotFoundError):

@@ -112,7 +112,7 @@ class Recorder(Stateful):
         return figures | mismatch | self._calibration() | {"speed": self.ones * speed}
 
     def _calibration(self) -> dict[str, Tensor]:
-        """None for an agent that does not draw its actions' values."""
+        """The calibration figures, or none for an agent that does not draw its actions' values."""
         agent, seen = self.simulation.agent, self.simulation.round
         if self.calibration is None or not agent.scores_are_values:
             return {}

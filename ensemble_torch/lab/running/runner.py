@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from ensemble_torch import _checks
 from ensemble_torch.lab.experiments import building, folder
 from ensemble_torch.lab.experiments.experiment import load
 from ensemble_torch.lab.experiments.plan import Plan, make_plan
@@ -33,9 +32,7 @@ def run_experiment(
     or any setting may be a Python object. `overrides` replace its top-level keys. If an agent
     fails, RuntimeError is raised after the rest has been written.
     """
-    plan = make_plan(
-        load(experiment, overrides), _checks.whole("workers", workers), bool(scheduler)
-    )
+    plan = make_plan(load(experiment, overrides), workers, bool(scheduler))
     with Run(plan, Path(out), scheduler, resume) as run:
         summary = run.play()
     for message in writing.warnings(summary):

@@ -67,8 +67,7 @@ class Schedule:
                 self._write(cell)
 
     def _add(self, cell: sweep.Cell, path: Path, size: int) -> None:
-        experiment, summary = cell.experiment, path / folder.SUMMARY
-        known = folder.read_json(summary) if summary.exists() else {"agents": {}}
+        experiment, known = cell.experiment, folder.read_summary(path)
         waiting = _Cell(path, experiment, experiment.agents.keys() - known["agents"])
         if waiting.waits_for or "failed" in known:
             outcomes = read_cell(path)  # Damaged results are refused now, and not after the work.

@@ -81,7 +81,7 @@ class _Stored(NamedTuple):
 
 
 def _with_stored_environments(jobs: list[Job], folder: Path) -> list[Job]:
-    """An environment object may hold a large table, which would be sent again with every job."""
+    """Moves environment objects to files, so that a large table is not sent with every job."""
     import cloudpickle  # type: ignore[import-untyped]  # It comes with Dask.
 
     stored: dict[int, Any] = {}
@@ -152,16 +152,14 @@ def _share_out(
 
 
 def _attempt(
-    job: Job, progress_file: Path, refresh: Callable[[], None] | None = None
+    job: Job, progress_file: Path, refresh: Callable[[], None] = lambda: None
 ) -> str | None:
     """Plays a job, and returns the reason if it failed."""
-
     report = claim(progress_file)
 
     def on_progress(steps: int) -> None:
         report(steps)
-        if refresh:
-            refresh()
+        refresh()
 
     building.serve(job.command)
     threads = torch.get_num_threads()
@@ -190,7 +188,7 @@ def _process_context() -> Any:
 
 @contextmanager
 def _holding_back_ctrl_c() -> Iterator[None]:
-    """A new worker inherits this, and so prints no traceback if interrupted while it starts."""
+    """Blocks Ctrl-C, so that a worker started meanwhile prints no traceback if interrupted."""
     if sys.platform == "win32":
         yield
         return
