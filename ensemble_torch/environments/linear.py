@@ -16,8 +16,15 @@ from ensemble_torch.gaussian import Gaussian
 class GeneralisedLinear(Environment):
     """Each run has fixed actions and a θ, and an action's expected reward depends on aᵀθ alone."""
 
+    transient = ("x", "round", "fixed_actions", "fixed_theta")
+
     def __init__(
-        self, features: int | None, actions: Any, prior_mean: Any, prior_cov: Any, theta: Any
+        self,
+        features: int | None = None,
+        actions: Any = 100,
+        prior_mean: Any = 0.0,
+        prior_cov: Any = 1.0,
+        theta: Any = None,
     ) -> None:
         self.fixed_actions = None
         if hasattr(actions, "__len__"):
@@ -39,8 +46,6 @@ class GeneralisedLinear(Environment):
             candidates=True,
             head={"kind": "linear", "prior_mean": prior_mean, "prior_cov": prior_cov},
         )
-
-    transient = ("x", "round", "fixed_actions", "fixed_theta")
 
     def setup(self) -> None:
         shape = (self.runs, self.task.features, self.task.actions)

@@ -1,7 +1,5 @@
 """The logistic bandit."""
 
-from typing import Any
-
 from torch import Tensor
 
 from ensemble_torch.environments.base import Round
@@ -14,16 +12,6 @@ class Logistic(GeneralisedLinear):
     The settings are those of `Linear`, without the noise. Agents with the Bernoulli likelihood
     take θ's prior, N(prior_mean, prior_cov), as their own.
     """
-
-    def __init__(
-        self,
-        features: int | None = None,
-        actions: Any = 100,
-        prior_mean: Any = 0.0,
-        prior_cov: Any = 1.0,
-        theta: Any = None,
-    ) -> None:
-        super().__init__(features, actions, prior_mean, prior_cov, theta)
 
     def reward(self, action: Tensor, mean: Tensor) -> Tensor:
         return (self.random.uniform(self.runs) < mean).double()
