@@ -118,8 +118,8 @@ def find_columns(names: Iterable[Any], columns: Iterable[Any], advice: str = "")
     return found
 
 
-def find_column(name: Any, columns: Iterable[Any], advice: str = "") -> Any:
-    return find_columns([name], columns, advice)[0]
+def find_column(name: Any, columns: Iterable[Any]) -> Any:
+    return find_columns([name], columns)[0]
 
 
 def declared_kinds(columns: Iterable[Any], numbers: Any, categories: Any) -> dict[str, Kind]:

@@ -44,7 +44,7 @@ def select_columns(
     frame: pd.DataFrame,
     needed: Names,
     ignore: Names,
-    options: ReadOptions | None = None,
+    options: ReadOptions,
     index: Sequence[str] = (),
     advice: str = "",
 ) -> pd.DataFrame:
@@ -53,7 +53,6 @@ def select_columns(
     The `index` columns are left out too, unless they are needed or their kind is given.
     `advice` ends the message if a needed column is absent.
     """
-    options = options or ReadOptions()
     _check_size(frame)
     check_unique("column", frame.columns)
     if not len(frame):
