@@ -134,13 +134,12 @@ class RewardTableEnvironment(RewardTable):
 
 
 def _matching(pattern: Any, columns: pd.Index) -> list[Any]:
-    """Only * is special, since names may hold brackets and question marks."""
+    """The columns that fit a pattern. Only * is special, as names may hold brackets or a ?."""
     if "*" not in str(pattern) or pattern in columns:
         return [find_column(pattern, columns)]
     shape = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.IGNORECASE)
-    return [name for name in columns if shape.fullmatch(str(name))] or [
-        find_column(pattern, columns)
-    ]
+    matches = [name for name in columns if shape.fullmatch(str(name))]
+    return matches or [find_column(pattern, columns)]
 
 
 def _rewards(column: Column) -> Any:
@@ -157,7 +156,7 @@ def _description(
 
 
 def _refuse_quantity(label: str, classes: Classes) -> None:
-    """Class numbers run without gaps. Many scattered whole numbers are a price or a count."""
+    """Refuses many whole numbers with gaps between them, which are a price or a count."""
     gaps = np.diff([to_number(name) for name in classes.names]) > 1
     if len(classes.names) > _MOST_SCATTERED_CLASSES and gaps.any():
         raise ValueError(

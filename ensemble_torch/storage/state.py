@@ -69,8 +69,10 @@ def capture(root: Stateful, built: Needs | None = None) -> Fields:
     """
     walk = _Walk()
     state = walk.visit(root, type(root).__name__)
-    for path, need in walk.needs.items() if built is not None else ():
-        if need is None or built is None or built.get(path) != need:
+    if built is None:
+        return state
+    for path, need in walk.needs.items():
+        if need is None or built.get(path) != need:
             owner, _, name = path.rpartition(" ")[2].partition(".")
             raise ValueError(
                 f"cannot save the attribute {name!r} of {owner}: keep what it learns in tensors, "
@@ -142,9 +144,8 @@ class _Walk:
             return {key: self.visit(item, f"{path}[{key}]") for key, item in value.items()}
         if type(value) is set and all(map(_is_key, value)):
             return value
-        if type(value) in (list, tuple, deque) or (
-            isinstance(value, tuple) and hasattr(value, "_fields")
-        ):
+        is_named_tuple = isinstance(value, tuple) and hasattr(value, "_fields")
+        if type(value) in (list, tuple, deque) or is_named_tuple:
             return _like(value, [self.visit(item, f"{path}[{n}]") for n, item in enumerate(value)])
         return self._object(value, path)
 

@@ -78,7 +78,7 @@ def about_blindness(rows: int) -> Iterator[str]:
 
 
 def about_totals(log: Log) -> Iterator[str]:
-    """A spreadsheet's last row, with "Total" in the actions' column, would pass for a decision."""
+    """Warns of a last row that is a spreadsheet's total, which would pass for a decision."""
     arms, rewards = log.actions.arms, log.rewards
     is_sum = np.isclose(rewards[-1], rewards[:-1].sum(), rtol=1e-3, atol=0)
     if log.is_table and is_sum and arms[-1] not in arms[:-1]:
@@ -89,7 +89,7 @@ def about_totals(log: Log) -> Iterator[str]:
 
 
 def about_unused_probabilities(context: pd.DataFrame) -> Iterator[str]:
-    """As a feature, the logged probability would tell the policy which action was taken."""
+    """Warns of a probability column in the context, where it gives away the logged action."""
     if names := [name for name in context.columns if _PROBABILITY_NAME.search(str(name))]:
         yield (
             f"{listing(names)} is read as context; if it is the logged action's probability, "

@@ -64,7 +64,10 @@ def blind_share(blind: Array, weights: Array) -> float:
 
 
 def with_blind_share(estimate: Estimate, share: float, assumed: float, rewards: Array) -> Estimate:
-    """Widened, since choices that it takes to be worth `assumed` may earn any reward in the log."""
+    """Widens the interval for the `share` of choices that the logger never makes.
+
+    The estimate takes them to be worth `assumed`, but they may earn any reward in the log.
+    """
     if math.isnan(assumed):
         return estimate
     least, most = (share * (float(end) - assumed) for end in (rewards.min(), rewards.max()))

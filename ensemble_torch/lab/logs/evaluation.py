@@ -67,11 +67,8 @@ class Evaluation:
         for name, estimate in named.items():
             interval = f"[{_show(estimate.low)}, {_show(estimate.high)}]"
             lines.append(f"{name:<24}{_show(estimate.value):>13}   {interval}")
-        lines += [
-            "",
-            f"effective sample size: {self.effective_sample_size:.0f} of {self.rows} rows",
-        ]
-        return "\n".join(lines + [_WARNING + warning for warning in self.warnings])
+        size = f"effective sample size: {self.effective_sample_size:.0f} of {self.rows} rows"
+        return "\n".join([*lines, "", size, *(_WARNING + warning for warning in self.warnings)])
 
 
 def evaluate(
@@ -140,14 +137,15 @@ def evaluate(
     ips = estimators.inverse_propensity(weights, rewards)
     snips = estimators.self_normalized(weights, rewards)
     robust = estimators.doubly_robust(weights, rewards, of_logged, of_policy)
-    modelled = (of_policy - chances[taken] * of_logged)[blind > 0].sum() / max(blind.sum(), 1e-300)
+    # What the doubly robust estimate takes the choices that the logger never makes to be worth.
+    modelled = robust.value
+    if blind.any():
+        modelled = (of_policy - chances[taken] * of_logged)[blind > 0].sum() / blind.sum()
     share = estimators.blind_share(blind, weights)
     return Evaluation(
         estimators.with_blind_share(ips, share, 0.0, rewards),
         estimators.with_blind_share(snips, share, snips.value, rewards),
-        estimators.with_blind_share(
-            robust, share, modelled if blind.any() else robust.value, rewards
-        ),
+        estimators.with_blind_share(robust, share, modelled, rewards),
         estimators.inverse_propensity(np.ones(rows), rewards),
         estimators.effective_sample_size(weights),
         rows,

@@ -26,7 +26,7 @@ class Entry(NamedTuple):
 
 
 def has_ending(path: Path) -> bool:
-    """The ending of a compressed file comes after that of its content."""
+    """Whether the name ends in .jsonl or .ndjson, perhaps with an ending such as .gz after it."""
     return any(ending.lower() in (".jsonl", ".ndjson") for ending in path.suffixes[-2:])
 
 

@@ -89,17 +89,12 @@ def latex(table: list[Row], note: str) -> str:
         figures = re.sub(r",(?=\d)", "{,}", figures).replace("±", r"\pm")
         return figures and f"${figures}$"
 
-    lines = [
-        r"% Needs \usepackage{booktabs}.",
-        f"% {note}",
-        r"\begin{tabular}{llrrrl}",
-        r"\toprule",
-    ]
-    lines.append(" & ".join(map(text, _HEADER)) + r" \\")
+    comments = [r"% Needs \usepackage{booktabs}.", f"% {note}"]
+    lines = [r"\begin{tabular}{llrrrl}", r"\toprule", " & ".join(map(text, _HEADER)) + r" \\"]
     for row in table:
         lines += [r"\midrule"] * bool(row.problem)
         lines.append(" & ".join(_escaped(row, text, math_mode)) + r" \\")
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+    return "\n".join([*comments, *lines, r"\bottomrule", r"\end{tabular}", ""])
 
 
 def _escaped(row: Row, text: Callable[[str], str], figures: Callable[[str], str]) -> list[str]:
