@@ -46,9 +46,20 @@ class Rows(NamedTuple):
     noise: Tensor
     """(runs, rows, members): each perturbation in units of the noise."""
     weight: Tensor | None = None
-    """(runs, rows): what forgetting has left of each row, or None for all of it."""
+    """(runs, rows): how many rows each counts as, after any forgetting. None stands for ones."""
     raw: Tensor | None = None
     """(runs, rows, columns): the inputs and the reward before any scaling, if that may change."""
+    share: Tensor | None = None
+    """(runs, rows): a factor on each row's term, where replay has kept some rows more readily.
+
+    Unlike a weight, it does not make the row less noisy.
+    """
+
+    def unscaled(self) -> tuple[Tensor, ...]:
+        """Returns what `Scaler.stored_rows` needs to read these rows again, in later scales."""
+        assert self.raw is not None
+        own = self.raw, self.arm, self.noise
+        return own if self.weight is None else (*own, self.weight)
 
 
 def join(pieces: Iterable[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
@@ -60,3 +71,11 @@ def _joined(column: tuple[Any, ...]) -> Tensor:
     if all(isinstance(part, np.ndarray) for part in column):
         return torch.from_numpy(np.concatenate(column, 1))
     return torch.cat([torch.as_tensor(part) for part in column], 1)
+
+
+def of_arms(rows: tuple[Tensor, ...], kept: Tensor) -> tuple[Tensor, ...]:
+    """Selects one run's rows of the `kept` arms, and numbers those from 0. The arms are second."""
+    if not rows or not (is_kept := torch.isin(rows[1][0], kept)).any():
+        return ()
+    table, arm, *others = (part[:, is_kept] for part in rows)
+    return table, torch.searchsorted(kept, arm), *others

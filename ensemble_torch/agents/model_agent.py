@@ -12,7 +12,7 @@ from ensemble_torch.data import Task
 from ensemble_torch.heads import Head
 from ensemble_torch.heads.kinds import build_head
 from ensemble_torch.model.draws import Draws
-from ensemble_torch.model.model import MEMBERS, Model
+from ensemble_torch.model.model import Model
 from ensemble_torch.model.solvers.kinds import build_solver
 from ensemble_torch.model.tuning.constants import Constants
 from ensemble_torch.model.tuning.exploration import Exploration, explored, sample_mean
@@ -30,10 +30,8 @@ class ModelAgent(Agent):
 
     _saved = {"model": "model"}
     transient: ClassVar[tuple[str, ...]] = ("head", "solver", "run", "noise_std", "dtype")
-    transient += ("likelihood", "forgetting", "_networks", "fixed_temperature", "_may_add_members")
-    transient += ("_optimizer",)
+    transient += ("likelihood", "forgetting", "_networks", "fixed_temperature", "_optimizer")
     members = 1
-    _may_add_members = False  # Whether `members` is a default, which the model may raise.
     _constants = Constants()
     _has_temperature = True
     _default_temperature: ClassVar[float | str] = "auto"
@@ -67,7 +65,6 @@ class ModelAgent(Agent):
 
     def setup(self) -> None:
         self.model = self.make_model(self.task, self.runs, self.streams)
-        self.members = self.model.members
         self.run = torch.arange(self.runs, device=self.device)
 
     def make_model(self, task: Task, runs: int, streams: Streams) -> Model:
@@ -80,12 +77,11 @@ class ModelAgent(Agent):
         solver, draws = self._make_solver(streams), self._draw_settings()
         settings = self.dtype, self.likelihood, self.forgetting, draws, self._networks
         others = self._constants, self._optimizer
-        members = None if self._may_add_members and self.members == MEMBERS else self.members
-        return Model(head, runs, streams, members, noise_std, solver, *settings, *others)
+        return Model(head, runs, streams, self.members, noise_std, solver, *settings, *others)
 
     def with_sizes(self, members: int, networks: int) -> "ModelAgent":
         """Returns an unstarted copy that has these numbers, whatever the defaults are."""
-        return replaced(self, members=members, _networks=networks, _may_add_members=False)
+        return replaced(self, members=members, _networks=networks)
 
     def as_rows(self, x: Tensor) -> Tensor:
         """(runs, rows, features): the candidates, or the context as one row."""
@@ -133,11 +129,11 @@ class ModelAgent(Agent):
     def batch_estimates(self, x: Tensor, count: int) -> Tensor:
         return self.model.to_reward(self.batch_outputs(x)).mean(2)
 
-    def learn_batch(self, played: Tensor, action: Tensor, reward: Tensor) -> None:
-        self.model.learn(played, action * (not self.task.candidates), reward)
+    def learn_batch(self, played: Tensor, action: Tensor, reward: Tensor, **weight: Any) -> None:
+        self.model.learn(played, action * (not self.task.candidates), reward, **weight)
 
-    def fit_batch(self, played: Tensor, action: Tensor, reward: Tensor) -> None:
-        self.model.fit(played, action * (not self.task.candidates), reward)
+    def fit_batch(self, played: Tensor, action: Tensor, reward: Tensor, **weight: Any) -> None:
+        self.model.fit(played, action * (not self.task.candidates), reward, **weight)
 
     def reward_bounds(self) -> tuple[float, float]:
         return self.model.likelihood.bounds

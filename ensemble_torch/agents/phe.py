@@ -47,7 +47,7 @@ class PHE(Sampler, LinearPosterior):
         super().learn(x, action, reward)
         self._remember(*self.played_row(x, action))
 
-    def learn_batch(self, played: Tensor, action: Tensor, reward: Tensor) -> None:
+    def learn_batch(self, played: Tensor, action: Tensor, reward: Tensor, **_: Any) -> None:
         super().learn_batch(played, action, reward)
         self._remember(played, action * (not self.task.candidates))
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ensemble_torch import _checks, _kinds
 from ensemble_torch._arrays import as_array
+from ensemble_torch.agents import choice, mixing
 from ensemble_torch.agents.base import Sampler
 from ensemble_torch.agents.model_agent import ModelAgent, NetworkAgent
 from ensemble_torch.model import draws
@@ -23,7 +24,10 @@ class ES(ModelAgent):
     The settings are those of `EnsembleSampling`.
     """
 
-    transient = ("_member_draws",)
+    _saved = {"may_mix": "_may_mix"}
+    transient = ("_member_draws", "retired_arms")
+    retired_arms = 0
+    """How many of the task's arms an `OnlineAgent` no longer chooses."""
 
     def __init__(
         self,
@@ -36,8 +40,10 @@ class ES(ModelAgent):
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
-        self.members = MEMBERS if members is None else _checks.whole("members", members)
-        self._may_add_members = members is None
+        usual = max(MEMBERS, _checks.whole("networks", self._networks or 1))
+        self.members = usual if members is None else _checks.whole("members", members)
+        # Members that were given, or that lack some of their randomness, are played whole.
+        self._may_mix = bool(members is None and anchors is None and prior_scale)
         if not callable(perturbation):
             perturbation = _kinds.find("perturbation", perturbation, draws.LAWS)
         assert not isinstance(perturbation, str)
@@ -48,23 +54,50 @@ class ES(ModelAgent):
             given_anchors=None if anchors is None else _checks.array("anchors", anchors),
         )
 
+    def mixes(self) -> bool:
+        """Returns whether each arm takes its score from a random member of its own.
+
+        Whole members can try no more arms in one context than there are members.
+        """
+        if self.members >= (self.task.arms or 0) - self.retired_arms or not self._may_mix:
+            return False
+        model = self.model
+        is_found = bool(model.count) and model.solver.is_exact and not model.user_units
+        return is_found and self.fixed_temperature != 0
+
     def scores(self, x: Tensor) -> Tensor:
+        if self.mixes():
+            return ES.score_samples(self, x, self.random, 1).squeeze(1)
         member = self.random.integers(self.members, self.runs)
         if not self._exploration and self._plain_temperature == 1:
             return self.outputs(x, member).squeeze(1)  # It needs no mean.
         return self._tempered(self.outputs(x))[self.run, member]
 
     def score_samples(self, x: Tensor, random: Stream, count: int) -> Tensor:
-        return self._tempered(self.outputs(x))
+        samples = self._samples(self.outputs(x))
+        if not self.mixes():
+            return samples
+        return samples.gather(1, random.integers(self.members, self.runs, count, samples.shape[2]))
+
+    def law(self, x: Tensor, random: Stream) -> Tensor | None:
+        if not self.mixes() or type(self).score_samples is not ES.score_samples:
+            return super().law(x, random)
+        samples = self._samples(self.outputs(x))
+        share = torch.from_numpy(mixing.law(as_array(samples))).to(self.device)
+        return choice.with_exploration(share, self.total_exploration(), samples)
 
     def batch_samples(self, x: Tensor, count: int) -> Tensor:
-        return self._tempered(self.model.to_reward(self.batch_outputs(x)))
+        return self._samples(self.model.to_reward(self.batch_outputs(x)))
 
     def diagnostics(self, x: Tensor) -> dict[str, Tensor]:
         rewards = self.outputs(x)
         spread = rewards.var(1, correction=0).mean(1).sqrt()
         own = {"spread": spread, "disagreement": disagreement(self._tempered(rewards))}
         return super().diagnostics(x) | own
+
+    def _samples(self, rewards: Any) -> Any:
+        """Returns the members' scores, from their (..., members, actions) expected rewards."""
+        return self._tempered(mixing.without_common_part(rewards) if self.mixes() else rewards)
 
     def _draw_settings(self) -> Draws:
         return self._member_draws

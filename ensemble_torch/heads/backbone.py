@@ -134,7 +134,8 @@ class BackboneHead(Wrapper):
         centre, spread = own.pop(_CENTRE, None), own.pop(_SPREAD, None)
         output = self.module(own, x).squeeze(1)
         if self.normalises and centre is not None and spread is not None:
-            output = _normalised(output, centre, spread, self.module.is_training)
+            learns = self.module.is_training and output.requires_grad  # Another thread may act.
+            output = _normalised(output, centre, spread, learns)
         return rest, self.inner.embed(self.inner.encode(output))
 
     def _own_priors(self) -> dict[str, Gaussian]:

@@ -25,16 +25,18 @@ def find_settings(evidence: Evidence | None, old: Settings) -> Settings:
     assert old.history and old.scales and evidence.rows.raw is not None
     loss, table, arm = evidence.loss, evidence.rows.raw, evidence.rows.arm
     constants, count = loss.constants, old.history.rows + arm.shape[1]
+    given = evidence.rows.weight
+    weight = torch.ones_like(table[..., -1]) if given is None else given.double()
 
     # Find the scales.
-    summary = scales.summarise(old.history.summary, table, loss.retention, constants)
+    summary = scales.summarise(old.history.summary, table, weight, loss.retention, constants)
     remembered = min(count, scales.horizon(loss.retention, constants.negligible))
     found, variance = scales.find_scales(summary, remembered, constants)
     found = scales.share_scales(found, loss.head.traits.channels)
 
     # Judge the model, in its old scales, on the rows that the last refit had not seen.
-    errors, trials, surprises = _errors(evidence, old.history, found)
-    newer = arm, table[..., -1], errors, trials, found, loss.retention, constants
+    errors, trials, surprises = _errors(evidence, weight, old.history, found)
+    newer = arm, table[..., -1], weight, errors, trials, found, loss.retention, constants
     history = old.history._replace(
         rows=count, summary=summary, record=record.extend(old.history.record, *newer)
     )
@@ -77,6 +79,17 @@ def with_arms(settings: Settings, loss: Loss, count: int) -> Settings:
     return with_exploration(settings, loss)
 
 
+def of_arms(settings: Settings, loss: Loss, kept: Tensor) -> Settings:
+    """Drops the per-arm statistics of all but the `kept` arms."""
+    if (history := settings.history) is None:
+        return settings
+    *per_arm, trials = history.record
+    narrower = record.Record(*(part[:, kept] for part in per_arm), trials)  # type: ignore[call-arg]
+    std = settings.noise_std[:, kept] if isinstance(settings.noise_std, Tensor) else 1.0
+    settings = settings._replace(noise_std=std, history=history._replace(record=narrower))
+    return with_exploration(settings, loss)
+
+
 def with_exploration(settings: Settings, loss: Loss) -> Settings:
     """Adds what the other settings imply: the temperatures, and the clipping of queries."""
     assert settings.history and settings.scales
@@ -106,8 +119,10 @@ def figures(settings: Settings, has_hidden_units: bool) -> dict[str, Tensor]:
     return found
 
 
-def _errors(evidence: Evidence, history: History, new: scales.Scales) -> tuple[Tensor, ...]:
-    """Measures the forecasts' squared errors on the unseen rows, in reward units.
+def _errors(
+    evidence: Evidence, weight: Tensor, history: History, new: scales.Scales
+) -> tuple[Tensor, ...]:
+    """Measures the forecasts' weighted squared errors on the unseen rows, in reward units.
 
     Rewards and forecasts are both held within the rewards' `new` limits, so that one row with a
     far-off input does not decide.
@@ -133,10 +148,10 @@ def _errors(evidence: Evidence, history: History, new: scales.Scales) -> tuple[T
 
     before, after, *others = map(residuals, evidence.forecasts)
     before, after = before.mean(1), after.mean(1)
-    trials = others[0].square().sum(2) if others else trials
+    trials = (weight.unsqueeze(1) * others[0].square()).sum(2) if others else trials
     # The product of the errors before and after learning these rows sums to the same as each
     # row's squared error in its turn, less the part that was the model's own uncertainty.
-    return before * after, trials, before.square() * (reward == given)[:, 0]
+    return weight * before * after, trials, weight * before.square() * (reward == given)[:, 0]
 
 
 def _with_noise(

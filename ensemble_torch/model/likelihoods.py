@@ -118,7 +118,10 @@ class Reweighted(SquaredError):
     squared_error = False
 
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
-        return (1 + rows.noise.mT).clamp_(min=0) * super().loss(output, rows)
+        noise = rows.noise.mT
+        if rows.weight is not None:  # A heavy row has the mean of its copies' perturbations.
+            noise = noise * rows.weight.clamp(min=1).rsqrt().unsqueeze(1)
+        return (1 + noise).clamp_(min=0) * super().loss(output, rows)
 
 
 class Family(NamedTuple):

@@ -87,13 +87,23 @@ class Loss(Stateful):
         self.anchors = widen(self.anchors, wider)
         self.restored()
 
+    def of_arms(self, weights: Weights, kept: Tensor) -> Weights:
+        """Returns the weights without the entries of the arms that are not `kept`."""
+        return {n: w[:, :, kept] if n in self.head.per_arm else w for n, w in weights.items()}
+
+    def keep_arms(self, kept: Tensor) -> None:
+        """Removes all the other arms from the head, and from the anchors."""
+        self.head.arms, self.anchors = len(kept), self.of_arms(self.anchors, kept)
+        self.restored()
+
     def __call__(self, weights: Weights, rows: Rows, seen: int) -> Tensor:
         """Estimates Lₘ / seen, as (runs, members), from `rows`, a fair sample of `seen` rows."""
         return self.data(weights, rows).mean(-1) + self.anchor(weights) / seen
 
     def data(self, weights: Weights, rows: Rows) -> Tensor:
         """Returns each row's term in the loss, as (runs, members, rows)."""
-        return self.likelihood.loss(played(self.head.forward(weights, rows.x), rows.arm), rows)
+        terms = self.likelihood.loss(played(self.head.forward(weights, rows.x), rows.arm), rows)
+        return terms if rows.share is None else terms * rows.share.unsqueeze(1)
 
     def anchor(self, weights: Weights, anchors: Weights | None = None) -> Tensor:
         """Returns the anchor term (θ − θ₀ₘ)ᵀ Σ₀⁻¹ (θ − θ₀ₘ), as (runs, members)."""

@@ -1,14 +1,16 @@
 """The model of an agent: a head, a loss and a solver, for each of many runs."""
 
 import copy
+import math
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ensemble_torch import _checks, _kinds, _memory
+from ensemble_torch import _checks, _kinds, _locks, _memory
 from ensemble_torch._arrays import cast
+from ensemble_torch.data import join, of_arms
 from ensemble_torch.heads import Head, LinearHead, MLPHead, played
 from ensemble_torch.model import finding, likelihoods
 from ensemble_torch.model.draws import Draws, Randomness, gaussian
@@ -27,8 +29,7 @@ from ensemble_torch.streams import Streams
 
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 MEMBERS, NETWORKS = 10, 5
-_MOST_WEIGHTS = 2**22  # For the default number of members, which grows with the arms.
-_HIDDEN = 64  # A guess, since a head is set up for a given number of members.
+_YOUNG = 128  # Up to this many rows, heavy ones come in parts.
 _FITTED_ROWS = 8000  # `fit` trains on a shorter log as if it came again until it had this many.
 _AT_ONCE = 4000  # Rows that pass through the members together, which bounds the memory.
 _TAKE_ARRAYS = {LinearHead, MLPHead, ClosedForm, LastLayer, Adam}  # But not their subclasses.
@@ -45,7 +46,7 @@ class Model(Stateful):
         head: the members' model class. It is copied.
         runs: the number of independent runs, which is the first axis of every tensor.
         streams: the source of all random draws. It also gives the device.
-        members: the number in each run. By default 10, or more if there are many arms.
+        members: the number in each run.
         noise_std: the deviation of the rewards' noise. None measures it.
         solver: a name, a table of settings or a `Solver`. None chooses one to suit the head.
         dtype: float32 or float64. By default, the solver's.
@@ -65,7 +66,7 @@ class Model(Stateful):
         head: Head,
         runs: int,
         streams: Streams,
-        members: int | None = None,
+        members: int = MEMBERS,
         noise_std: float | None = None,
         solver: _kinds.Spec = None,
         dtype: Any = None,
@@ -88,8 +89,8 @@ class Model(Stateful):
         name = str(dtype or self.solver.dtype).removeprefix("torch.")
         self.dtype = _DTYPES[_checks.choice("dtype", name, _DTYPES)]
         least = 1 if networks is None else _checks.whole("networks", networks)
-        self.members = max(least, self._default_members(draws)) if members is None else members
-        if _checks.whole("members", self.members) < least:
+        self.members = _checks.whole("members", members)
+        if self.members < least:
             raise ValueError(f"networks must be at most members, {members}, not {networks}")
 
         self.head.setup(runs, self.members, streams.open("head"), self.dtype, self.user_units)
@@ -163,7 +164,14 @@ class Model(Stateful):
         flat = cast(outputs, torch.float64).reshape(self.runs, 1, -1)
         return self.scaler.to_reward(self.likelihood.mean(flat)).reshape(outputs.shape)
 
-    def learn(self, x: Tensor, arm: Tensor, reward: Tensor, noise: Tensor | None = None) -> None:
+    def learn(
+        self,
+        x: Tensor,
+        arm: Tensor,
+        reward: Tensor,
+        noise: Tensor | None = None,
+        weight: Tensor | None = None,
+    ) -> None:
         """Takes in rows, oldest first, with the refits and the steps that they would get singly.
 
         The exception is a large batch, which takes fewer refits and fewer, larger steps.
@@ -173,15 +181,25 @@ class Model(Stateful):
             arm: (runs, rows): the output that was played.
             reward: (runs, rows).
             noise: (runs, rows, members) perturbations in units of σ. By default they are drawn.
+            weight: (runs, rows): how many rows each counts as, if the solver `weighs_rows`.
         """
-        rows = x.shape[1]
+        batch = self._batch(x, arm, reward, noise, weight)
+        rows = batch[0].shape[1]
         due = self._refits_in(rows, self.refits) if self.refits else []
         # Only an exact layer's refits cost much, and a gradient solver needs them all to keep up.
         if due and rows >= schedule.LARGE_BATCH and self.solver.is_exact:
-            due = self._few_refits(due[-1])
-        self._take(self.scaler.encode(x), arm, reward, noise, due)
+            is_plain = type(self.solver) is ClosedForm and self.loss.retention == 1
+            due = (schedule.sparse_refits if is_plain else self._few_refits)(self.count, due[-1])
+        self._take(batch, due)
 
-    def fit(self, x: Tensor, arm: Tensor, reward: Tensor, noise: Tensor | None = None) -> None:
+    def fit(
+        self,
+        x: Tensor,
+        arm: Tensor,
+        reward: Tensor,
+        noise: Tensor | None = None,
+        weight: Tensor | None = None,
+    ) -> None:
         """Learns a whole log as `learn` does, but with as much training as the rows can use.
 
         Args:
@@ -189,22 +207,27 @@ class Model(Stateful):
             arm: (runs, rows): the output that was played.
             reward: (runs, rows).
             noise: (runs, rows, members) perturbations in units of σ. By default they are drawn.
+            weight: (runs, rows): how many rows each counts as, if the solver `weighs_rows`.
         """
-        if not (rows := x.shape[1]):
+        if not x.shape[1]:
             return
-        due, passes = [], 0
-        if not self.user_units:  # The noise is measured on rows that the members have not yet seen.
-            due, passes = self._few_refits(self.count + rows), max(1, _FITTED_ROWS // rows)
-        if due and self.loss.retention == 1:
-            order = _shuffled(x, arm, reward)
+        if not self.user_units and self.loss.retention == 1:
+            order = _shuffled(x, arm, reward, weight)
             x, arm = x.take_along_dim(order[..., None], 1), arm.gather(1, order)
             reward = reward.gather(1, order)
-        self._take(self.scaler.encode(x), arm, reward, noise, due, passes)
+            weight = None if weight is None else weight.gather(1, order)
+        batch = self._batch(x, arm, reward, noise, weight)
+        rows, due, passes = batch[0].shape[1], [], 0
+        if not self.user_units:  # The noise is measured on rows that the members have not yet seen.
+            due = self._few_refits(self.count, self.count + rows)
+            passes = max(1, _FITTED_ROWS // rows)
+        self._take(batch, due, passes)
         self.solver.converge()
 
     def refit(self) -> None:
         """Estimates the settings again, unless they were given, and updates the members to suit."""
-        settings = finding.find_settings(self.solver.evidence(), self.settings)
+        with _locks.released():
+            settings = finding.find_settings(self.solver.evidence(), self.settings)
         self.solver.apply(settings)
         self.settings = settings._replace(solution=None)
 
@@ -219,6 +242,28 @@ class Model(Stateful):
         self.loss.add_arms(count)
         self.solver.add_arms()
         self.settings = finding.with_arms(self.settings, self.loss, count)
+        self.solver.read_settings(self.settings)
+
+    def can_free_arms(self) -> bool:
+        """Returns whether `keep_arms` is safe. A user's own class may rely on an arm's index."""
+        parts = [self.solver, self.solver.stepping, head := self.head]
+        while head := getattr(head, "inner", None):  # type: ignore[assignment]
+            parts.append(head)
+        is_built_in = all(type(part).__module__.startswith("ensemble_torch.") for part in parts)
+        # Where there is a projection, the arms' outputs are among the other arms' features.
+        has_names = getattr(self.solver, "names", True)
+        return is_built_in and bool(self.head.per_arm and has_names)
+
+    def keep_arms(self, kept: Tensor) -> None:
+        """Frees the weights and the rows of all the other arms, in a model with one run.
+
+        Args:
+            kept: the arms' indices in rising order. They are then numbered from 0.
+        """
+        self.loss.keep_arms(kept)
+        self.solver.keep_arms(kept)
+        self.recent.rows = of_arms(self.recent.rows, kept)
+        self.settings = finding.of_arms(self.settings, self.loss, kept)
         self.solver.read_settings(self.settings)
 
     @property
@@ -255,23 +300,28 @@ class Model(Stateful):
             figures["anchor_loss"] = anchor.mean(1) / self.count
         return figures | (finding.figures(self.settings, has_hidden_units) if self.count else {})
 
-    def _take(
-        self,
-        x: Tensor,
-        arm: Tensor,
-        reward: Tensor,
-        noise: Tensor | None,
-        due: list[int],
-        passes: int = 1,
-    ) -> None:
-        """Learns encoded rows, and refits whenever the count of rows reaches one in `due`.
+    def _batch(
+        self, x: Tensor, arm: Tensor, reward: Tensor, noise: Tensor | None, weight: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        """Returns the encoded rows, their arms, rewards and perturbations, and any weights."""
+        batch = self.scaler.encode(x), arm, cast(reward, torch.float64)
+        if weight is not None and not self.user_units and self.loss.retention == 1:
+            # The noise is measured between refits, of which a few heavy rows would give too few.
+            parts = min(math.ceil(weight.max()), (_YOUNG - self.count) // x.shape[1])
+            if parts > 1:
+                *batch, weight = join([(*batch, weight / parts)] * parts)  # type: ignore[assignment]
+                noise = None
+        noise = self.randomness.noise(batch[0].shape[1]) if noise is None else noise
+        return (*batch, noise) if weight is None else (*batch, noise, weight)
+
+    def _take(self, batch: tuple[Tensor, ...], due: list[int], passes: int = 1) -> None:
+        """Learns a `_batch`, and refits whenever the count of rows reaches one in `due`.
 
         `passes` multiplies the training. At 0, the rows are added without any.
         """
-        if not (total := x.shape[1]):
+        start, total = self.count, batch[0].shape[1]
+        if not total:
             return
-        noise = self.randomness.noise(total) if noise is None else noise
-        batch, start = (x, arm, cast(reward, torch.float64), noise), self.count
         for stop in due if start + total in due else [*due, start + total]:
             part = slice(self.count - start, stop - start)
             piece = batch if stop - self.count == total else tuple(a[:, part] for a in batch)
@@ -283,10 +333,10 @@ class Model(Stateful):
             if stop in due:
                 self.refit()
 
-    def _few_refits(self, last: int) -> list[int]:
+    def _few_refits(self, count: int, last: int) -> list[int]:
         """Returns a thinner schedule of refits for a batch, which ends with one at `last` rows."""
         refits = min(self.refits, schedule.REFITS_IN_A_BATCH)
-        return [*self._refits_in(last - 1 - self.count, refits), last]
+        return [*self._refits_in(last - 1 - count, refits), last]
 
     def _refits_in(self, rows: int, refits: int) -> list[int]:
         shortest = self.solver.shortest_refit_gap()
@@ -301,17 +351,6 @@ class Model(Stateful):
         if default == "closed-form":  # Only the Gaussian has one. The others need their rows again.
             return "last-layer" if family else default
         return "adam" if self.user_units else default
-
-    def _default_members(self, draws: Draws) -> int:
-        """Chooses the number of members, which under an exact solver grows with the arms.
-
-        A batch of decisions explores no more arms than there are members.
-        """
-        if not self.solver.is_exact or draws.given_anchors is not None:
-            return MEMBERS
-        arms, width = self.head.outputs, self.head.features + 1 + _HIDDEN * (not self.head.linear)
-        affordable = min(self.constants.most_members, _MOST_WEIGHTS // (arms * width))
-        return max(MEMBERS, min(2 * arms - MEMBERS, affordable))
 
     def _networks(self, wanted: int | None) -> int:
         if not self.solver.is_exact:
@@ -367,8 +406,8 @@ class Model(Stateful):
         return 8 * (10 * weights + copies * covariances)
 
 
-def _shuffled(x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
+def _shuffled(x: Tensor, *columns: Tensor | None) -> Tensor:
     """Returns a (runs, rows) order that looks random, and is the same however the rows came."""
-    key = row_keys(torch.cat([x, arm.unsqueeze(2), reward.unsqueeze(2)], 2))
+    key = row_keys(torch.cat([x, *(part.unsqueeze(2) for part in columns if part is not None)], 2))
     # Sorting puts equal rows together, and their places part them again.
     return key.argsort(1)[:, mixed(torch.arange(x.shape[1], device=x.device)).argsort()]

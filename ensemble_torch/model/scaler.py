@@ -53,17 +53,25 @@ class Scaler(Stateful):
         """Returns the head's input for encoded rows that it learns, whose outliers are clipped."""
         return self.embed(encoded)
 
-    def rows(self, encoded: Tensor, arm: Tensor, reward: Tensor, noise: Tensor) -> Rows:
+    def rows(
+        self, encoded: Tensor, arm: Tensor, reward: Tensor, noise: Tensor, weight: Any = None
+    ) -> Rows:
         """Returns new rows as a solver takes them."""
-        return Rows(self.embed(encoded), arm, cast(reward, self.dtype), cast(noise, self.dtype))
+        return self._rows(self.embed(encoded), arm, reward, noise, weight)
 
-    def stored_rows(self, table: Tensor, arm: Tensor, noise: Tensor) -> Rows:
+    def stored_rows(self, table: Tensor, arm: Tensor, noise: Tensor, weight: Any = None) -> Rows:
         """Turns a stored (runs, rows, inputs + 1) table into `Rows`, in the present scales."""
-        return Rows(table[..., :-1], arm, cast(table[..., -1], self.dtype), cast(noise, self.dtype))
+        return self._rows(table[..., :-1], arm, table[..., -1], noise, weight)
 
     def to_reward(self, output: Tensor) -> Tensor:
         """Returns float64 rewards for (runs, members, rows) outputs."""
         return cast(output, torch.float64)
+
+    def _rows(
+        self, x: Tensor, arm: Tensor, reward: Tensor, noise: Tensor, weight: Any, raw: Any = None
+    ) -> Rows:
+        weight = weight if weight is None else cast(weight, self.dtype)
+        return Rows(x, arm, cast(reward, self.dtype), cast(noise, self.dtype), weight, raw)
 
 
 class FollowingScaler(Scaler):
@@ -121,14 +129,16 @@ class FollowingScaler(Scaler):
     def embed_played(self, encoded: Tensor) -> Tensor:
         return self._embed_scaled(cast(scaled(encoded, self.columns), self.input_dtype))
 
-    def rows(self, encoded: Tensor, arm: Tensor, reward: Tensor, noise: Tensor) -> Rows:
+    def rows(
+        self, encoded: Tensor, arm: Tensor, reward: Tensor, noise: Tensor, weight: Any = None
+    ) -> Rows:
         table = library(encoded).concatenate([encoded, reward[..., None]], 2)
-        return self.stored_rows(table, arm, noise)
+        return self.stored_rows(table, arm, noise, weight)
 
-    def stored_rows(self, table: Tensor, arm: Tensor, noise: Tensor) -> Rows:
+    def stored_rows(self, table: Tensor, arm: Tensor, noise: Tensor, weight: Any = None) -> Rows:
         own = cast(scaled(table, self.of_rows), self.input_dtype)
-        x, reward = self._embed_scaled(own[..., :-1]), cast(own[..., -1], self.dtype)
-        return Rows(x, arm, reward, cast(noise, self.dtype), raw=table)
+        x = self._embed_scaled(own[..., :-1])
+        return self._rows(x, arm, own[..., -1], noise, weight, table)
 
     def to_reward(self, output: Tensor) -> Tensor:
         return like(self.offset, output) + like(self.size, output) * output

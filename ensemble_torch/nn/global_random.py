@@ -1,14 +1,15 @@
 """Seeds the global random generators for a while, since a user's module can use no others."""
 
 import random
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-_LOCK = threading.RLock()  # Two threads that overlapped would restore each other's seed.
+from ensemble_torch._locks import Lock
+
+_LOCK = Lock()  # Two threads that overlapped would restore each other's seed.
 
 
 @contextmanager

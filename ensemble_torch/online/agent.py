@@ -1,24 +1,23 @@
 """Any agent, in one stream of decisions."""
 
 import copy
-import functools
-import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ensemble_torch import _checks, _kinds, _modes
+from ensemble_torch import _checks, _kinds, _locks, _modes
 from ensemble_torch._arrays import Array, as_array
-from ensemble_torch.agents import Agent, ModelAgent
+from ensemble_torch.agents import ES, Agent, ModelAgent
 from ensemble_torch.agents.arms import ArmsAgent
 from ensemble_torch.data import Task
 from ensemble_torch.online import datasets, description, labels, saving
 from ensemble_torch.online.arms import Arms
 from ensemble_torch.online.chooser import Chooser
 from ensemble_torch.online.decision import Decision
+from ensemble_torch.online.guards import exclusive, new_locks, reading
 from ensemble_torch.online.health import Health
 from ensemble_torch.online.inputs import Inputs, split_frame
 from ensemble_torch.online.observation import Observation
@@ -28,21 +27,21 @@ from ensemble_torch.streams import Streams
 if TYPE_CHECKING:
     from ensemble_torch.tables.encoding import TableEncoding
 
-_Method = TypeVar("_Method", bound=Callable[..., Any])
+_LIGHTEST = 1e-30  # A smaller weight counts as 0, as it would in float32.
 
 
-def exclusive(method: _Method) -> _Method:
-    """Lets in one thread at a time, and leaves its torch modes outside."""
+class Log(NamedTuple):
+    """Checked rows to learn from."""
 
-    @functools.wraps(method)
-    def guarded(self: "OnlineAgent", *args: Any, **kwargs: Any) -> Any:
-        with self._lock:
-            if _modes.are_ordinary():
-                return method(self, *args, **kwargs)
-            with _modes.on_the_cpu():
-                return method(self, *args, **kwargs)
+    played: Array
+    """(rows, features): the contexts, or the chosen candidates."""
+    actions: Array
+    rewards: Array
+    weights: Array | None = None
+    perturbations: Array | None = None
 
-    return cast(_Method, guarded)
+    def only(self, rows: Array) -> "Log":
+        return Log(*(part if part is None else part[rows] for part in self))  # type: ignore[arg-type]
 
 
 class OnlineAgent(state.Stateful):
@@ -73,7 +72,9 @@ class OnlineAgent(state.Stateful):
     }
     _open_to_users = True
     _builds_its_agent = False
-    transient = ("listeners", "encoding", "_template", "_shape", "_built", "_lock")
+    transient: ClassVar[tuple[str, ...]] = ("listeners", "encoding", "_template", "_shape")
+    transient += ("_built", "_has_only_a_model", "_lock", "_learner_lock")
+    _lock: _locks.Lock
 
     @_modes.on_the_cpu()
     def __init__(
@@ -99,7 +100,8 @@ class OnlineAgent(state.Stateful):
             raise ValueError(f"the encoding gives {encoding.features} features, not {features}")
         self._shape: dict[str, Any] = {"features": features, "arms": count, "context": context}
         self._shape |= {"family": family, "draws": _checks.whole("draws", draws)}
-        self._lock, self._template = threading.RLock(), copy.deepcopy(agent)
+        vars(self).update(new_locks())
+        self._template = copy.deepcopy(agent)
         self._agent = agent._started_copy(self._task(count or 1), 1, streams)
         self.encoding, self.exploration_floor = encoding, exploration_floor
         self.listeners: list[Callable[[Array, Array], None]] = []
@@ -108,8 +110,14 @@ class OnlineAgent(state.Stateful):
         self.chooser = Chooser(self._agent, draws, is_seeded=seed is not None)
         self._health = Health(self._agent)
         self._built = state.needs(self._agent)
+        learn, fit = (self._agent.shortcut(name).__func__ for name in ("learn_batch", "fit_batch"))
+        self._has_only_a_model = learn is ModelAgent.learn_batch and fit is ModelAgent.fit_batch
 
-    @exclusive
+    def restored(self) -> None:
+        if (arms := self.input_parser.arms) and isinstance(self._agent, ES):
+            self._agent.retired_arms = len(arms.retired) - arms.freed
+
+    @reading
     def act(
         self,
         x: Any = None,
@@ -143,23 +151,23 @@ class OnlineAgent(state.Stateful):
         each = isinstance(member, str)
         if not (seen.batched or top_k or exploit or each or keep_candidates):
             action, chance, member = chooser.choose_one(seen)
+            action = int(arms.held[action]) if arms and arms.freed else action
             name = arms.names[action] if arms and arms.names else None
             member = member if chooser.has_members else None
             return Decision(action, chance, seen.row(action), member, name, columns=columns)
 
         ranking, chances, members = chooser.choose(seen, k, exploit, each)
+        ranking = arms.held[ranking] if arms else ranking
         rows = slice(None) if seen.batched else 0
         index = (rows, 0 if top_k is None else slice(None))
         members = members[:, index[1]] if each else members
         kept = {"member": members if chooser.has_members and not exploit else None}
         if keep_candidates:
-            # A mask also says how many arms there were, which `add_arm` may change.
-            mask = (
-                np.ones((seen.rows, self.arms), bool)
-                if self.arms and seen.mask is None
-                else seen.mask
-            )
-            kept |= {"candidates": seen.candidates, "mask": mask, "offsets": seen.offsets}
+            mask, offsets = seen.mask, seen.offsets
+            if arms:  # A mask also says how many arms there were, which `add_arm` may change.
+                mask = np.ones((seen.rows, len(arms.held)), bool) if mask is None else mask
+                mask, offsets = (p if p is None else arms.spread(p, 0) for p in (mask, offsets))
+            kept |= {"candidates": seen.candidates, "mask": mask, "offsets": offsets}
         return Decision._of(
             ranking[index],
             chances[index],
@@ -171,10 +179,16 @@ class OnlineAgent(state.Stateful):
         )
 
     @exclusive
-    def update(self, decision: Decision, reward: Any, perturbations: Any = None) -> None:
-        """Learns from a decision's reward, which has the shape of `decision.action`.
+    def update(
+        self, decision: Decision, reward: Any, perturbations: Any = None, *, weight: Any = None
+    ) -> None:
+        """Learns from a decision's reward.
 
-        In `EnsembleSampling`, (..., members) `perturbations` in reward units replace its draws.
+        Args:
+            decision: what `act` returned.
+            reward: in the shape of `decision.action`.
+            perturbations: (..., members) in reward units, in place of `EnsembleSampling`'s draws.
+            weight: how many rows each reward counts as: one number, or one for each reward.
         """
         if not isinstance(decision, Decision):
             raise ValueError("update takes the Decision that act returned; for other data, observe")
@@ -185,53 +199,62 @@ class OnlineAgent(state.Stateful):
             raise ValueError(f"the decision has {decision.x.shape[-1]} features, not {features}")
         decision = decision.in_order_of(self.input_parser.columns)
         x = decision.x
-        if decision.top_k and x.ndim == 2:
-            reward = labels.aligned("reward", reward, decision.arm)
+        index = decision.arm if decision.top_k and x.ndim == 2 else None
+        reward = reward if index is None else labels.aligned("reward", reward, index)
         rewards = self.input_parser.rewards(reward, x.shape[:-1])
+        weights = self.input_parser.weights(weight, x.shape[:-1], index)
         actions = _checks.indices("action", decision.action, len(arms.rewards) if arms else 2**53)
         if decision.arm is not None and arms and arms.named(actions) not in (None, decision.arm):
             raise ValueError("the decision was made by an agent whose arms have other names")
         played = _checks.array("x", x, self.input_parser.limit).reshape(len(rewards), features)
-        self._learn(played, actions.ravel(), rewards, perturbations)
-        if decision.columns:
-            self.input_parser.columns = self.input_parser.columns | decision.columns
+        self.input_parser.new_columns = decision.columns or {}
+        self._learn(Log(played, actions.ravel(), rewards, weights), perturbations)
 
     @exclusive
     def observe(
-        self, x: Any, action: Any, reward: Any, perturbations: Any = None, *, context: Any = None
+        self,
+        x: Any,
+        action: Any,
+        reward: Any,
+        perturbations: Any = None,
+        *,
+        context: Any = None,
+        weight: Any = None,
     ) -> None:
         """Learns from data that did not come from `act`, exactly as `update` would."""
-        log = self.input_parser.logged(
-            x, context, action, reward, self.encoding, prefer_names=False
-        )
-        self._learn(*log, perturbations)
-        self.input_parser.keep_columns()
+        log = self.input_parser.logged(x, context, action, reward, self.encoding, False)
+        weights = self.input_parser.weights(weight, log[2].shape, labels.index_of(x))
+        self._learn(Log(*log, weights), perturbations)
 
     @exclusive
-    def fit(self, x: Any, actions: Any = None, rewards: Any = None, *, context: Any = None) -> Self:
+    def fit(
+        self,
+        x: Any,
+        actions: Any = None,
+        rewards: Any = None,
+        *,
+        context: Any = None,
+        weight: Any = None,
+    ) -> Self:
         """Warm-starts from a batch of observations, and trains to convergence.
 
-        If x is a DataFrame, `actions` and `rewards` may name its columns. x may also be a `Dataset`
-        or a `DataLoader` of (x, action, reward), or of (x, context, action, reward).
+        If x is a DataFrame, `actions`, `rewards` and `weight` may name its columns. x may also be a
+        `Dataset` or a `DataLoader` of (x, action, reward), or of (x, context, action, reward).
         """
         is_column = isinstance(actions, str)
         if actions is None and rewards is None and context is None:
-            batches = datasets.batches(x, bool(self.input_parser.context))
+            with _locks.released():
+                batches = datasets.batches(x, bool(self.input_parser.context))
         else:
-            x, actions, rewards = split_frame(x, actions, rewards)
+            x, actions, rewards, weight = split_frame(x, actions, rewards, weight)
             batches = [(x, context, actions, rewards)]
         logs = [self.input_parser.logged(*batch, self.encoding, is_column) for batch in batches]
         played, chosen, paid = map(np.concatenate, zip(*logs, strict=True))
-        if not len(paid):
-            return self
-        self._require_learnable(played, paid)
-        log = played, chosen, paid
-        self._teach(self._rows(*log, None), converge=True)
-        self._count(*log[1:])
-        self.input_parser.keep_columns()
+        weights = self.input_parser.weights(weight, paid.shape, labels.index_of(x))
+        self._learn(Log(played, chosen, paid, weights), None, converge=True)
         return self
 
-    @exclusive
+    @reading
     def probabilities(
         self,
         x: Any = None,
@@ -245,23 +268,27 @@ class OnlineAgent(state.Stateful):
         """(actions,): the exact law of the next `act` with these arguments, in float64."""
         seen = self._observe(x, context, mask, offsets, member, exploit)
         law = self.chooser.law(seen, exploit)
+        law = self.input_parser.arms.spread(law, 0) if self.input_parser.arms else law
         return self.chooser.tensor(law if seen.batched else law[0])
 
     @exclusive
     def retire_arm(self, arm: Any) -> None:
-        """Stops choosing an arm. It keeps its index, and late rewards for it are still learned."""
+        """Stops choosing an arm. It keeps its index, and late rewards for it are still taken."""
         if (arms := self.input_parser.arms) is None:
             raise ValueError("this agent has no arms: leave a candidate out of x instead")
-        arms.retired = sorted({*arms.retired, *arms.find("arm", arm).reshape(-1).tolist()})
+        arms.retire(arms.find("arm", arm))
+        self.restored()
 
     @exclusive
     def save(self, path: files.Place) -> None:
         """Writes all that `ensemble_torch.load` needs to go on, to a path or a binary file."""
         state.capture(self._agent, self._built)
         online = None if self._builds_its_agent else self._shape
-        saving.write(path, self._agent, online, self.encoding, state.capture(self))
+        saved = state.capture(self)
+        with _locks.released():
+            saving.write(path, self._agent, online, self.encoding, saved)
 
-    @exclusive
+    @reading
     def diagnostics(self) -> dict[str, float]:
         """The counts of rewards learned, and the agent's figures, some on the latest decision."""
         agent, chooser, arms = self._agent, self.chooser, self.input_parser.arms
@@ -286,7 +313,7 @@ class OnlineAgent(state.Stateful):
     @property
     def arms(self) -> int | None:
         """How many arms there have ever been, retired ones included."""
-        return self._agent.task.arms
+        return len(self.input_parser.arms.rewards) if self.input_parser.arms else None
 
     @property
     def arm_names(self) -> tuple[Any, ...] | None:
@@ -303,18 +330,18 @@ class OnlineAgent(state.Stateful):
             self._agent.uniform_floor = _checks.number("exploration_floor", value, 0, 1)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(description.parts(self._agent))})"
+        return f"{type(self).__name__}({', '.join(description.parts(self._agent, self.arms))})"
 
     @exclusive
     def __getstate__(self) -> dict[str, Any]:
         """A copy, because torch would share the tensors' memory with another process."""
-        return copy.deepcopy(vars(self) | {"_lock": None}, {id(self): self})
+        return copy.deepcopy(vars(self) | {"_lock": None, "_learner_lock": None}, {id(self): self})
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         if torch.is_inference_mode_enabled():
             with _modes.on_the_cpu():
                 attributes = copy.deepcopy(attributes, {id(self): self})
-        super().__setstate__(attributes | {"_lock": threading.RLock()})
+        super().__setstate__(attributes | new_locks())
 
     def _task(self, actions: int) -> Task:
         shape, conjugate = self._shape, None
@@ -358,7 +385,7 @@ class OnlineAgent(state.Stateful):
         encoded = self.encoding.arms if self.encoding else None
         if names and encoded and list(map(str, names)) != list(encoded[: len(names)]):
             raise ValueError(f"the arms are {names}, but the encoding's are {list(encoded)}")
-        arms = None if self.arms is None else Arms(self.arms, names or encoded)
+        arms = None if agent.task.arms is None else Arms(agent.task.arms, names or encoded)
         return Inputs(agent.task, shape, arms, limit, agent.reward_bounds(), head, rounds)
 
     def _observe(
@@ -393,37 +420,56 @@ class OnlineAgent(state.Stateful):
             except (IndexError, RuntimeError) as error:
                 raise ValueError(f"the module cannot take this x: {error}") from error
 
-    def _learn(self, played: Array, actions: Array, rewards: Array, perturbations: Any) -> None:
-        if not len(rewards):
-            return
-        self._require_learnable(played, rewards)
-        rows = self._rows(played, actions, rewards, perturbations)
+    def _learn(self, log: Log, perturbations: Any, converge: bool = False) -> None:
+        arms = self.input_parser.arms
+        if perturbations is not None:
+            log = log._replace(perturbations=self._unit_noise(perturbations, len(log.rewards)))
+        if log.weights is not None:
+            log = self._weighed(log.only(log.weights > _LIGHTEST))
+        own = log  # What the model gets. A late reward for an arm that it has freed only counts.
+        if arms and arms.freed:
+            own = log.only(np.isin(log.actions, arms.held))
+            own = own._replace(actions=arms.slots(own.actions))
+        if len(own.rewards):
+            self._require_learnable(own.played, own.rewards)
+            self.input_parser.keep_columns()
+            self._teach(own, True) if converge else self._examine_and_teach(own)
+        self.chooser.rewards += len(log.rewards)
+        self._health.note(log.rewards.tolist())
+        if arms:
+            arms.note(log.actions)
+        for listener in self.listeners if len(log.rewards) and not converge else ():
+            listener(log.actions, log.rewards)
+
+    def _weighed(self, log: Log) -> Log:
+        """Leaves out weights that are all 1, and refuses others that the agent would ignore."""
+        if np.all(log.weights == 1):
+            return log._replace(weights=None)
+        if not self._has_only_a_model:
+            raise ValueError(f"the agent {type(self._agent).__name__} cannot weigh rows")
+        if not cast(ModelAgent, self._agent).model.solver.weighs_rows:
+            raise ValueError(
+                "this agent's solver cannot weigh rows; one that heeds rows.weight and rows.share "
+                "says so with weighs_rows = True"
+            )
+        return log
+
+    def _unit_noise(self, perturbations: Any, rows: int) -> Array:
+        """Returns the caller's (rows, members) perturbations in units of the noise."""
+        raise ValueError("only EnsembleSampling can be given its perturbations")
+
+    def _examine_and_teach(self, log: Log) -> None:
         # Members that have seen fewer rows than the batch holds are too stale to be judged on it.
-        is_stale = len(rewards) > Health.interval and len(rewards) > self.chooser.rewards
-        evidence = self.chooser, self.input_parser.arms, played, actions, rewards
+        is_stale = len(log.rewards) > max(Health.interval, self.chooser.rewards)
+        evidence = self.chooser, self.input_parser.arms, *log[:3]
         if not is_stale:
             self._health.examine(*evidence)
-        self._teach(rows)
+        self._teach(log, False)
         if is_stale:
             self._health.examine(*evidence)
-        self._count(actions, rewards)
-        for listener in self.listeners:
-            listener(actions, rewards)
 
-    def _rows(
-        self, played: Array, actions: Array, rewards: Array, perturbations: Any
-    ) -> tuple[Array, ...]:
-        """All that `_teach` needs of each row."""
-        if perturbations is not None:
-            raise ValueError("only EnsembleSampling can be given its perturbations")
-        return played, actions, rewards
-
-    def _teach(self, rows: tuple[Array, ...], converge: bool = False) -> None:
+    def _teach(self, log: Log, converge: bool) -> None:
         teach = self._agent.shortcut("fit_batch" if converge else "learn_batch")
-        teach(*[self.chooser.tensor(part[None]) for part in rows])
-
-    def _count(self, actions: Array, rewards: Array) -> None:
-        self.chooser.rewards += len(rewards)
-        self._health.note(rewards.tolist())
-        if self.input_parser.arms:
-            self.input_parser.arms.note(actions)
+        tensor = self.chooser.tensor
+        weight = {} if log.weights is None else {"weight": tensor(log.weights[None])}
+        teach(*[tensor(part[None]) for part in log[:3]], **weight)

@@ -9,18 +9,59 @@ from ensemble_torch import _checks
 from ensemble_torch._arrays import Array
 from ensemble_torch.storage.state import Stateful
 
+_RECENT = 10  # Retired arms that the model holds on to, however few the live ones are.
+
 
 class Arms(Stateful):
-    """`names` is None if the arms have only their indices. `rewards` counts each arm's."""
+    """Keeps every arm that an agent has had, and knows which of them its model still holds.
 
-    _saved = {"names": "names", "retired": "retired", "rewards": "rewards"}
+    `names` is None if the arms have only their indices, and `rewards` counts each arm's. `retired`
+    is oldest first, and the model has let go of the first `freed` of those. So the model's arms are
+    those in `held`, and an arm's place there is its *slot*.
+    """
+
+    _saved = {"names": "names", "retired": "retired", "rewards": "rewards", "freed": "freed"}
 
     def __init__(self, count: int, names: Sequence[Any] | None) -> None:
         self.names = None if names is None else list(names[:count])
         if self.names is not None:
             self.names += map(_placeholder, range(len(self.names), count))
         self.retired: list[int] = []
-        self.rewards = [0] * count
+        self.rewards, self.freed = [0] * count, 0
+        self.restored()
+
+    def restored(self) -> None:
+        self.held = np.delete(np.arange(len(self.rewards)), self.retired[: self.freed])
+        self.is_live = ~np.isin(self.held, self.retired[self.freed :])
+        """A mask of the slots."""
+
+    def add(self, names: list[Any] | None) -> None:
+        """Appends an arm, given the `with_name` of all the arms."""
+        self.names, self.rewards = names, [*self.rewards, 0]
+        self.restored()
+
+    def retire(self, arms: Array) -> None:
+        self.retired = [*dict.fromkeys([*self.retired, *arms.ravel().tolist()])]
+        self.restored()
+
+    def free_oldest(self) -> Array:
+        """Frees the retired arms that outnumber the live ones, and returns the slots that stay."""
+        before, spared = self.held, max(_RECENT, int(self.is_live.sum()))
+        self.freed = max(self.freed, len(self.retired) - spared)
+        self.restored()
+        return np.searchsorted(before, self.held)
+
+    def slots(self, arms: Array) -> Array:
+        """Returns the slots of arms that the model holds."""
+        return np.searchsorted(self.held, arms) if self.freed else arms
+
+    def spread(self, values: Array, fill: Any) -> Array:
+        """Turns (..., slots) values into (..., arms), with `fill` for the arms that were freed."""
+        if not self.freed:
+            return values
+        wide = np.full((*values.shape[:-1], len(self.rewards)), fill, values.dtype)
+        wide[..., self.held] = values
+        return wide
 
     @property
     def labels(self) -> list[Any]:

@@ -15,7 +15,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from ensemble_torch._arrays import Array, as_array
-from ensemble_torch.agents import ES, Agent, choice
+from ensemble_torch.agents import ES, Agent, choice, mixing
 from ensemble_torch.online.observation import ROUNDING, Observation, finite_scores
 from ensemble_torch.storage.state import Stateful
 
@@ -76,9 +76,8 @@ class Chooser(Stateful):
         for chunk in self._chunks(seen):
             samples, epsilon = self._samples_and_epsilon(chunk, exploit)
             draws = random.numpy.random((chunk.rows, k, 2) if each else (chunk.rows, 2))
-            chunks.append(
-                (_take_turns if each else rank)(samples, chunk, k, draws, epsilon, ties.numpy)
-            )
+            rule = _take_turns if each else _rank_mixed if self._mixes(chunk, exploit) else rank
+            chunks.append(rule(samples, chunk, k, draws, epsilon, ties.numpy))
         if len(chunks) == 1:
             return list(chunks[0])
         return [np.concatenate(column) for column in zip(*chunks, strict=True)]
@@ -91,7 +90,8 @@ class Chooser(Stateful):
         uniform, ties = self.agent.random.numpy.random, self.agent.ties
         turn, exploring = uniform(), uniform()
         size = 0.0 if seen.candidates is None else math.sqrt(vdot(samples, samples) / samples.size)
-        is_plain = not epsilon and seen.members is None and size < math.inf
+        mixes = self._mixes(seen, False)
+        is_plain = not (epsilon or mixes) and seen.members is None and size < math.inf
         scores = seen.masked(samples)[0]
         if is_plain and (best := choice.clear_favourites(scores, ROUNDING * size)) is not None:
             ties.numpy.random()  # A batch would draw it.
@@ -99,7 +99,8 @@ class Chooser(Stateful):
             action = votes[member := int(turn * len(votes))]
             return action, votes.count(action) / len(votes), member
         draws = np.array([[turn, exploring]])
-        ranking, chances, members = rank(samples, seen, 1, draws, epsilon, ties.numpy)
+        rule = _rank_mixed if mixes else rank
+        ranking, chances, members = rule(samples, seen, 1, draws, epsilon, ties.numpy)
         return ranking.item(), chances.item(), members.item()
 
     def law(self, seen: Observation, exploit: bool) -> Array:
@@ -111,7 +112,10 @@ class Chooser(Stateful):
                 self.agent.random.jump(self.rewards)
             for chunk in self._chunks(seen):
                 samples, epsilon = self._samples_and_epsilon(chunk, exploit)
-                laws.append(choice.vote_share(_eligible(samples, chunk), epsilon))
+                samples = _eligible(samples, chunk)
+                share = (mixing.law if self._mixes(chunk, exploit) else choice.vote_share)(samples)
+                is_allowed = samples[:, 0] > -math.inf
+                laws.append(choice.with_exploration(share, epsilon, samples) * is_allowed)
                 self.agent.random.numpy.random((chunk.rows * (not exploit), 2))  # As `choose` does.
         return np.concatenate(laws)
 
@@ -166,6 +170,10 @@ class Chooser(Stateful):
         tensor, device = torch.from_numpy(array), self.agent.device
         return tensor if device.type == "cpu" else tensor.to(device)
 
+    def _mixes(self, seen: Observation, exploit: bool) -> bool:
+        is_free = self.has_members and not exploit and seen.members is None
+        return is_free and self.agent.mixes()  # type: ignore[attr-defined]
+
     def _own_the_streams(self) -> None:
         if not self.is_seeded and self.process != os.getpid():
             self.process = os.getpid()
@@ -214,6 +222,22 @@ def _take_turns(
     rows = zip(seen.comparable(samples), turns, draws, strict=True)
     actions, chances = zip(*(choice.in_turns(*row, epsilon) for row in rows), strict=True)
     return np.array(actions), np.array(chances), turns
+
+
+def _rank_mixed(
+    samples: Array, seen: Observation, k: int, draws: Array, epsilon: float, ties: Generator
+) -> tuple[Array, Array, Array]:
+    """As `rank`, with a sample for each arm. The sample played is that of the first place."""
+    samples, rows = seen.masked(samples), np.arange(seen.rows)[:, None]
+    _, members, arms = samples.shape
+    uniform, exploring = ties.random((seen.rows, k + arms)), draws[:, 1:] < epsilon
+    turns = (uniform[:, k:] * members).astype(int)
+    own = samples[rows, turns, np.arange(arms)]
+    own = choice.explore(own, exploring) if epsilon else own
+    ranking = choice.ranking(own, uniform[:, :k] * exploring)
+    share = mixing.place_share(samples, ranking)
+    share = choice.with_exploration(share, epsilon, samples) if epsilon else share
+    return ranking, share, turns[rows, ranking][:, 0]
 
 
 def rank(

@@ -6,11 +6,11 @@ from ensemble_torch.heads.wrapper import Wrapper
 from ensemble_torch.model.solvers.kinds import KINDS
 
 
-def parts(agent: Agent) -> list[str]:
+def parts(agent: Agent, arms: int | None) -> list[str]:
     """With the defaults that it took."""
     found = [] if type(agent) is ES else [type(agent).__name__]
     if not isinstance(agent, ModelAgent):
-        return [*found, f"features={agent.task.features}", f"arms={agent.task.arms}"]
+        return [*found, f"features={agent.task.features}", f"arms={arms}"]
     model, names = agent.model, {cls: name for name, cls in KINDS.items()}
     settings: dict[str, object] = {"members": model.members, "networks": model.networks}
     settings |= {"solver": names.get(type(model.solver), type(model.solver).__name__)}
@@ -25,16 +25,16 @@ def parts(agent: Agent) -> list[str]:
     if agent.forgetting:
         settings["forgetting"] = agent.forgetting
     settings |= {"dtype": str(model.dtype).removeprefix("torch."), "device": str(model.device)}
-    return [*found, _head(model.head), *(f"{name}={value!r}" for name, value in settings.items())]
+    return [*found, _head(model.head, arms), *(f"{n}={value!r}" for n, value in settings.items())]
 
 
-def _head(head: Head) -> str:
-    found = [f"features={head.features - head.traits.context}", f"arms={head.arms}"]
+def _head(head: Head, arms: int | None) -> str:
+    found = [f"features={head.features - head.traits.context}", f"arms={arms}"]
     if head.traits.context:
         found.append(f"context={head.traits.context}")
     if module := getattr(getattr(head, "module", None), "module", None):
         found.insert(0, type(module).__name__)
     found += [f"{n}={getattr(head, n)}" for n in ("hidden", "width", "trained") if hasattr(head, n)]
     if isinstance(head, Wrapper):
-        found.append(f"head={_head(head.inner)}")
+        found.append(f"head={_head(head.inner, arms)}")
     return f"{type(head).__name__}({', '.join(found)})"

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from ensemble_torch import _checks, _kinds
-from ensemble_torch._arrays import Array
+from ensemble_torch._arrays import Array, as_array
 from ensemble_torch.agents import ES
 from ensemble_torch.gaussian import student_interval
 from ensemble_torch.heads import Head, Weights
 from ensemble_torch.model.draws import Law
 from ensemble_torch.model.model import Model
-from ensemble_torch.online.agent import OnlineAgent, exclusive
+from ensemble_torch.online.agent import Log, OnlineAgent
+from ensemble_torch.online.guards import exclusive, reading
 from ensemble_torch.online.member import Member
 from ensemble_torch.online.observation import Observation
 
@@ -29,7 +30,7 @@ class EnsembleSampling(OnlineAgent):
 
     Args:
         head: the members' model class.
-        members: how many there are: 10, or about two for each arm where that is cheap, up to 600.
+        members: how many there are. By default 10, which are mixed if there are more arms.
         noise_std: the rewards' noise. If given, the model is the paper's, in the user's units.
             If not, the agent measures the noise, and finds the scales of rewards and columns.
         solver: "closed-form" (the default for linear heads), "last-layer" (for most networks
@@ -105,14 +106,17 @@ class EnsembleSampling(OnlineAgent):
         )
         self._perturbations = np.empty(0, int), np.empty((0, self._agent.members))
 
-    @exclusive
+    @reading
     def predict(self, x: Any = None, *, context: Any = None) -> Tensor:
-        """(members, actions): every member's expected rewards. NaN pads a ragged batch."""
+        """Returns every member's expected rewards, as (members, actions).
+
+        NaN pads a ragged batch, and stands for an arm that was retired long ago.
+        """
         seen = self.input_parser.observation(x, context, self.encoding)
         rewards = self._model.to_reward(self._outputs(seen)[None])[0]
         return rewards if seen.batched else rewards[0]
 
-    @exclusive
+    @reading
     def interval(
         self, x: Any = None, level: float = 0.9, *, context: Any = None
     ) -> tuple[Tensor, Tensor]:
@@ -127,7 +131,10 @@ class EnsembleSampling(OnlineAgent):
     @exclusive
     def member(self, index: int) -> nn.Module:
         """A differentiable copy of one, in your units: `member(x)` is `predict(x)[:, index]`."""
-        return Member(self._model, int(_checks.indices("member", index, self._model.members)))
+        index = int(_checks.indices("member", index, self._model.members))
+        arms = self.input_parser.arms
+        slots = arms.spread(np.arange(len(arms.held)), -1) if arms and arms.freed else None
+        return Member(self._model, index, slots)
 
     @exclusive
     def add_arm(self, name: Any = None) -> int:
@@ -139,8 +146,8 @@ class EnsembleSampling(OnlineAgent):
         names = arms.with_name(name) if arms else None
         self._model.add_arms(1)
         assert arms is not None
-        arms.names, arms.rewards = names, [*arms.rewards, 0]
-        self._agent.task = replace(self._agent.task, actions=index + 1)
+        arms.add(names)
+        self._agent.task = replace(self._agent.task, actions=len(arms.held))
         if (
             self.encoding
             and encoded
@@ -149,14 +156,26 @@ class EnsembleSampling(OnlineAgent):
             self.encoding = replace(self.encoding, arms=texts)
         return index
 
-    @property
     @exclusive
+    def retire_arm(self, arm: Any) -> None:
+        """Stops choosing an arm. It keeps its index, and late rewards for it are still taken.
+
+        The model holds as many of the latest retired arms as there are live ones, and at least
+        ten. It frees the others' weights and rows.
+        """
+        super().retire_arm(arm)
+        arms = self.input_parser.arms
+        if arms and self._model.can_free_arms():
+            self._keep_slots(arms.free_oldest())
+
+    @property
+    @reading
     def anchors(self) -> Tensor:
         """(members, size): a copy of each member's prior draw, laid out like `weights`."""
         return self._flat(self._model.solver.current_anchors())
 
     @property
-    @exclusive
+    @reading
     def weights(self) -> Tensor:
         """(members, size): a copy of each member's weights; for a linear head, arm after arm.
 
@@ -166,7 +185,7 @@ class EnsembleSampling(OnlineAgent):
         return self._flat(self._model.solver.weights)
 
     @property
-    @exclusive
+    @reading
     def perturbations(self) -> Tensor:
         """(rows, members): those of the latest `update` or `observe`, in reward units."""
         arms, noise = map(self.chooser.tensor, self._perturbations)
@@ -182,32 +201,49 @@ class EnsembleSampling(OnlineAgent):
                 "this agent's last layer has weights beyond the head's own, so those alone are not "
                 "the model; agent.member(m) is all of one member, as a torch module"
             )
-        return self._model.loss.flatten(weights)[0]
+        per_arm = {name: weights[name] for name in self._model.head.per_arm if name in weights}
+        for name, weight in per_arm.items():
+            per_arm[name] = self._for_all_arms(as_array(weight.movedim(2, -1))).movedim(-1, 2)
+        return self._model.loss.flatten(weights | per_arm)[0]
+
+    def _for_all_arms(self, values: Array) -> Tensor:
+        arms = self.input_parser.arms
+        return self.chooser.tensor(arms.spread(values, np.nan) if arms else values)
+
+    def _keep_slots(self, kept: Array) -> None:
+        if len(kept) < self._agent.task.actions:
+            self._model.keep_arms(self.chooser.tensor(kept))
+            self._agent.task = replace(self._agent.task, actions=len(kept))
+            arms, noise = self._perturbations
+            is_kept = np.isin(arms, kept)
+            self._perturbations = np.searchsorted(kept, arms[is_kept]), noise[is_kept]
+            self.restored()
 
     def _outputs(self, seen: Observation) -> Tensor:
         """(batch, members, actions) in the head's own units, with NaN for padding."""
         outputs = self.chooser.outputs(seen)
         outputs[np.isinf(outputs)] = np.nan
-        return self.chooser.tensor(outputs)
+        return self._for_all_arms(outputs)
 
-    def _rows(
-        self, played: Array, actions: Array, rewards: Array, perturbations: Any
-    ) -> tuple[Array, ...]:
-        """The perturbations are drawn here, so that they can be read and supplied."""
-        model = self._agent.model
-        if perturbations is None:
-            noise = model.randomness.noise(len(rewards), as_array=True)[0]
-        elif model.user_units and model.likelihood.squared_error:
-            noise = self.input_parser.perturbations(perturbations, len(rewards), model.members)
-            noise /= float(model.likelihood.std)
-        else:
+    def _unit_noise(self, perturbations: Any, rows: int) -> Array:
+        model = self._model
+        if not (model.user_units and model.likelihood.squared_error):
             raise ValueError("perturbations are in your units, so they need noise_std")
-        arms = actions if self.input_parser.arms else np.zeros(len(rewards), int)
-        self._perturbations = arms, noise
-        return played, arms, rewards, noise
+        given = self.input_parser.perturbations(perturbations, rows, model.members)
+        return given / float(model.likelihood.std)
 
-    def _teach(self, rows: tuple[Array, ...], converge: bool = False) -> None:
-        model, chooser = self._agent.model, self.chooser
-        if not converge and chooser.suits_numpy(rows[0]):
-            return model.learn(*[part[None] for part in rows])  # type: ignore[arg-type]
-        (model.fit if converge else model.learn)(*[chooser.tensor(part[None]) for part in rows])
+    def _teach(self, log: Log, converge: bool) -> None:
+        """The perturbations are drawn here, so that they can be read and supplied."""
+        model, (played, arms, rewards, weights, noise) = self._agent.model, log
+        arms = arms if self.input_parser.arms else np.zeros(len(rewards), int)
+        # A row of weight w has the noise σ/√w, and the model takes perturbations in units of that.
+        root = None if weights is None else np.sqrt(weights)[:, None]
+        if noise is None:
+            noise = model.randomness.noise(len(rewards), as_array=True)[0]
+        elif root is not None:
+            noise = noise * root
+        self._perturbations = arms, noise if root is None else noise / root
+        rows = [part[None] for part in (played, arms, rewards, noise, weights) if part is not None]
+        if not converge and weights is None and self.chooser.suits_numpy(played):
+            return model.learn(*rows)  # type: ignore[arg-type]
+        (model.fit if converge else model.learn)(*map(self.chooser.tensor, rows))

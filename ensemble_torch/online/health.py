@@ -127,8 +127,7 @@ class Health(Stateful):
 
     def _check_untried(self, predictions: Array, arms: Arms, noise_std: float) -> str | None:
         """From (members, arms) predictions. Members that are all one model were meant to be."""
-        untried = np.array(arms.rewards) <= 2
-        untried[arms.retired] = False
+        untried = (np.array(arms.rewards)[arms.held] <= 2) & arms.is_live
         if self.moments[0] < 3 * self.interval or not (
             untried.any() and np.ptp(predictions, 0).any()
         ):

@@ -20,6 +20,7 @@ from ensemble_torch.online.observation import Observation
 from ensemble_torch.storage.state import Stateful
 
 _LARGE = 2**20  # Numbers in a pool of candidates.
+_HEAVIEST = 1e12
 
 
 class Inputs(Stateful):
@@ -77,20 +78,25 @@ class Inputs(Stateful):
     def restrict(
         self, seen: Observation, x: Any, mask: Any, offsets: Any, members: Array | None, least: int
     ) -> Observation:
-        """With all that bears on the choice. Each row must allow at least `least` actions."""
-        retired = self.arms.retired if self.arms else []
+        """Adds all that bears on the choice, for the arms that the model holds.
+
+        Each row must allow at least `least` actions.
+        """
+        arms = self.arms
+        held = arms.held if arms and arms.freed else slice(None)
         if offsets is not None:
             offsets = self._by_action("offsets", offsets, x, seen)
-            seen = seen._replace(offsets=self._for_each_action("offsets", offsets, seen, "number"))
-        if seen.rows and (mask is not None or retired or least > 1):
-            allowed = np.ones((seen.rows, self.actions(seen)), bool)
+            offsets = self._for_each_action("offsets", offsets, seen, "number")
+            seen = seen._replace(offsets=offsets[:, held])
+        if seen.rows and (mask is not None or (arms and arms.retired) or least > 1):
+            allowed = arms.is_live if arms else np.ones(self.actions(seen), bool)
+            allowed = allowed[None].repeat(seen.rows, 0)
             if seen.mask is not None:
                 allowed &= seen.mask
             if mask is not None:
-                mask = self.arms.allowed(mask) if self.arms else mask
-                mask = self._by_action("mask", mask, x, seen)
-                allowed &= as_mask(self._for_each_action("mask", mask, seen, "true or false"))
-            allowed[:, retired] = False
+                mask = self._by_action("mask", arms.allowed(mask) if arms else mask, x, seen)
+                mask = self._for_each_action("mask", mask, seen, "true or false")
+                allowed &= as_mask(mask)[:, held]
             require_allowed(allowed.sum(1).min(), least)
             seen = seen._replace(mask=allowed)
         if members is not None:
@@ -132,6 +138,17 @@ class Inputs(Stateful):
             bounds = f"between {self.lowest:g} and {self.highest:g}"
             raise ValueError(f"with this agent's likelihood, a reward must be {bounds}")
         return rewards.reshape(-1)
+
+    def weights(self, value: Any, shape: tuple[int, ...], index: Any = None) -> Array | None:
+        """Returns a weight for each of the rewards of this shape, flattened. One may serve all."""
+        if value is None:
+            return None
+        weights = _checks.array("weight", labels.aligned("weight", value, index), _HEAVIEST)
+        if (weights < 0).any():
+            raise ValueError(f"a weight must not be negative, but one is {weights.min():g}")
+        if weights.ndim:
+            return rewards_in_shape(weights, shape, "weight").ravel()
+        return np.full(math.prod(shape), weights)
 
     def perturbations(self, value: Any, rows: int, members: int) -> Array:
         """(rows, members)"""
@@ -240,18 +257,13 @@ class Inputs(Stateful):
         return np.broadcast_to(numbers, shape)
 
 
-def split_frame(x: Any, actions: Any, rewards: Any) -> tuple[Any, Any, Any]:
-    """Takes the columns that `actions` and `rewards` name out of a DataFrame."""
+def split_frame(x: Any, *parts: Any) -> tuple[Any, ...]:
+    """Takes the columns that any of `parts` name out of a DataFrame, and returns it with them."""
     columns = {str(label): label for label in getattr(x, "columns", [])}
-    named = [
-        columns[_checks.choice("column", c, columns)]
-        for c in (actions, rewards)
-        if isinstance(c, str)
-    ]
-    if named:
-        actions, rewards = (x[columns[c]] if isinstance(c, str) else c for c in (actions, rewards))
-        x = x.drop(columns=named)
-    return x, actions, rewards
+    named = [columns[_checks.choice("column", c, columns)] for c in parts if isinstance(c, str)]
+    if not named:
+        return x, *parts
+    return x.drop(columns=named), *(x[columns[c]] if isinstance(c, str) else c for c in parts)
 
 
 def _flattened(layout: Layout, what: str, value: Any) -> Any:

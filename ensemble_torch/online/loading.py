@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -82,8 +83,11 @@ def _build(header: dict[str, Any], parts: dict[str, Any], device: torch.device) 
             agent = agent.with_sizes(**sizes)
         return OnlineAgent(agent, **header["online"], **options)
     built = EnsembleSampling(**settings | sizes, **parts, **options)
-    while parts["head"].per_arm and 0 < (built.arms or 0) < (header["shapes"]["arms"] or 0):
+    held = header["shapes"]["arms"] or 0
+    while parts["head"].per_arm and 0 < (built.arms or 0) < held:
         built.add_arm()
+    if held and built.chooser.agent.model.can_free_arms():  # type: ignore[attr-defined]
+        built._keep_slots(np.arange(held))
     return built
 
 

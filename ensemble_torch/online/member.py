@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from ensemble_torch._arrays import Array
 from ensemble_torch.heads.layout import Layout
 from ensemble_torch.model.model import Model
 
@@ -16,10 +17,12 @@ class Member(nn.Module):
 
     It maps (..., features) to (..., arms) expected rewards, or (..., actions, features) candidates
     to (..., actions). An x that is a dict or a tuple may also be given as the arguments themselves.
+    If the model has freed some arms, `slots` has each arm's place in it, or −1.
     """
 
-    def __init__(self, model: Model, index: int) -> None:
+    def __init__(self, model: Model, index: int, slots: Array | None) -> None:
         super().__init__()
+        self.slots = slots
         weights, function = model.solver.member(index)
         parts = copy.deepcopy((function, model.scaler, model.likelihood))
         self.function, self.scaler, self.likelihood = parts
@@ -54,6 +57,8 @@ class Member(nn.Module):
         table = rows.reshape(1, rows.shape[:-1].numel(), rows.shape[-1]).to(self.device)
         outputs = self.function(weights, self.scaler.embed(self.scaler.encode(table)))
         rewards = self.scaler.to_reward(self.likelihood.mean(outputs[0].double()))
+        if self.slots is not None:
+            rewards = torch.constant_pad_nd(rewards, (0, 1), torch.nan)[..., self.slots]
         arms = () if self.scaler.head.arms is None else rewards.shape[2:]
         return rewards.reshape((*rows.shape[:-1], *arms)).to(rows.device)
 

@@ -7,7 +7,7 @@ import os
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +18,7 @@ from torch import Tensor
 
 PathLike = str | os.PathLike[str]
 Place = PathLike | BinaryIO
+_DRAFTS = f".{32 * '[0-9a-f]'}.partial"
 
 
 def write_atomically(path: PathLike, content: bytes) -> None:
@@ -25,18 +26,42 @@ def write_atomically(path: PathLike, content: bytes) -> None:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "There is no such folder", str(target.parent))
+    _remove_abandoned_drafts(target.parent)
     draft = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
+    with ExitStack() as stack:
+        stack.callback(draft.unlink, missing_ok=True)
         with draft.open("wb") as file:
+            with suppress(OSError, ImportError):
+                stack.enter_context(_locked(draft))
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
             draft.chmod(target.stat().st_mode)
         draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
     _sync_folder(target.parent)
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """Removes the drafts whose writers are gone. An empty one may be about to get its lock."""
+    for draft in folder.glob(_DRAFTS):
+        with suppress(OSError, ImportError):
+            if draft.stat().st_size:
+                with _locked(draft):
+                    draft.unlink()
+
+
+@contextmanager
+def _locked(draft: Path) -> Iterator[None]:
+    """Holds a lock that ends with the process, or raises OSError if another has it.
+
+    Windows and some network drives have no such locks, so their drafts stay.
+    """
+    import fcntl
+
+    with draft.open("r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
 
 
 def _sync_folder(folder: Path) -> None:

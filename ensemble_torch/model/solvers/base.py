@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ensemble_torch._kinds import Described, Spec
-from ensemble_torch.data import Rows
+from ensemble_torch.data import Rows, of_arms
 from ensemble_torch.heads.base import Weights, pick, played
 from ensemble_torch.model.loss import Loss, widen
 from ensemble_torch.model.settings import Settings
@@ -56,6 +56,8 @@ class Solver(Stateful, Described, ABC):
     """The number of refits for each doubling of the data, if the solver needs them for itself."""
     is_exact = False
     """Whether it keeps each member's last layer at its exact minimum."""
+    weighs_rows = False
+    """Whether it heeds the rows' `weight` and `share`, as it does if it only minimises `loss`."""
     _saved = {"stream": "random", "held_rows": "_held"}
     _saved |= {"unseen_rows": "_unseen", "former_weights": "_former"}
     transient: ClassVar[tuple[str, ...]] = ("loss",)
@@ -184,6 +186,17 @@ class Solver(Stateful, Described, ABC):
         self.grow()
         self._former = widen(self._former, self._weights_to_score())
 
+    def keep_arms(self, kept: Tensor) -> None:
+        """Frees all that it holds of the arms that the loss has just lost.
+
+        It is called only for the built-in solvers, and only with one run.
+
+        Args:
+            kept: the former indices of the remaining arms, in rising order.
+        """
+        self._unseen.rows = of_arms(self._unseen.rows, kept)
+        self._former = self.loss.of_arms(self._former, kept)
+
     # The steps of a refit.
 
     def refits_per_doubling(self) -> int:
@@ -203,7 +216,7 @@ class Solver(Stateful, Described, ABC):
             rows: the rows that were just learned.
         """
         if rows.raw is not None:
-            self._unseen.append((rows.raw, rows.arm, rows.noise))
+            self._unseen.append(rows.unscaled())
 
     def evidence(self) -> Evidence | None:
         """Returns what the rows since the last refit show, or None if the settings were given."""
@@ -242,7 +255,7 @@ class Solver(Stateful, Described, ABC):
         """
         if new.raw is None or self._held is None:
             return
-        self._held.append((new.raw, new.arm, new.noise))
+        self._held.append(new.unscaled())
         self.clear()
         self.add(self.loss.scaler.stored_rows(*self._held.rows))
         if self._held.count >= CAPACITY:

@@ -2,6 +2,7 @@
 
 from collections import deque
 
+import torch
 from torch import Tensor
 
 from ensemble_torch.data import join
@@ -11,7 +12,8 @@ from ensemble_torch.storage.state import Stateful
 class Buffer(Stateful):
     """Collects tuples of (runs, rows, ...) tensors, and joins them only when they are read.
 
-    With `limit`, only that many of the latest rows are kept.
+    With `limit`, only that many of the latest rows are kept. A tuple that lacks the last tensor,
+    the rows' weights, has ones for it.
     """
 
     _saved = {"rows": "rows"}
@@ -28,7 +30,9 @@ class Buffer(Stateful):
 
     @property
     def rows(self) -> tuple[Tensor, ...]:
-        return tuple(part[:, -(self.limit or 0) :] for part in join(self.pieces))
+        pieces, size = self.pieces, max(map(len, self.pieces), default=0)
+        whole = (p if len(p) == size else (*p, torch.as_tensor(p[1]) * 0 + 1.0) for p in pieces)
+        return tuple(part[:, -(self.limit or 0) :] for part in join(whole))
 
     @rows.setter
     def rows(self, rows: tuple[Tensor, ...]) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ensemble_torch._arrays import append_one
-from ensemble_torch.data import Rows, join
+from ensemble_torch.data import Rows, join, of_arms
 from ensemble_torch.heads.linear import with_products
 from ensemble_torch.model.loss import Loss
 from ensemble_torch.model.scaler import FollowingScaler
@@ -16,7 +16,7 @@ from ensemble_torch.model.solvers.base import CAPACITY
 from ensemble_torch.model.solvers.exact import ExactSolver, as_table
 from ensemble_torch.model.tuning import schedule
 from ensemble_torch.model.tuning.condensed import Block, condense, cross_products
-from ensemble_torch.model.tuning.scales import Scales, fading, horizon
+from ensemble_torch.model.tuning.scales import Scales, fading, horizon, remembered
 from ensemble_torch.storage.state import replaced
 
 _FEWEST_KEPT = 1024
@@ -70,6 +70,11 @@ class ClosedForm(ExactSolver):
             added = self.loss.head.outputs - self.folded.shape[1]
             self.folded = torch.constant_pad_nd(self.folded, (0, 0, 0, 0, 0, added))
 
+    def keep_arms(self, kept: Tensor) -> None:
+        super().keep_arms(kept)
+        self.kept = of_arms(self.kept, kept)
+        self.folded = None if self.folded is None else self.folded[:, kept]
+
     def bytes_per_run(self, steps: int) -> int:
         rows = min(steps, self._most_kept() + steps // 8) if self.refits_per_doubling() else 0
         return super().bytes_per_run(steps) + 48 * rows * (self.own_width + self.loss.members)
@@ -81,10 +86,12 @@ class ClosedForm(ExactSolver):
         """Returns a copy that also has the `new` rows, with `folded` in the loss's scales."""
         assert new.raw is not None
         scales, fade = cast(FollowingScaler, loss.scaler).scales, loss.retention ** new.arm.shape[1]
-        weight = fading(new.arm.shape[1], loss.retention, loss.device).expand(loss.runs, -1)
+        given = torch.ones_like(new.reward) if new.weight is None else new.weight
+        weight = given * fading(new.arm.shape[1], loss.retention, loss.device)
         older = [(*self.kept[:2], fade * self.kept[2])] if self.kept else []
         table, arm, weight = join([*older, (new.raw, new.arm, weight)])
-        kept, folded = (table, arm, weight * (weight > loss.constants.negligible)), self.folded
+        weight = weight * remembered(weight, given, loss.retention, loss.constants)
+        kept, folded = (table, arm, weight), self.folded
         if folded is not None:
             folded = fade * self._rescaled(folded, Scales(*self.folded_in), scales)
         if (surplus := arm.shape[1] - self._most_kept()) > 0:
@@ -98,9 +105,9 @@ class ClosedForm(ExactSolver):
 
         With forgetting, it is all that are remembered, so that each can be dropped in its turn.
         """
-        remembered = horizon(self.loss.retention, self.loss.constants.negligible)
-        if remembered <= CAPACITY:
-            return int(remembered)
+        memory = horizon(self.loss.retention, self.loss.constants.negligible)
+        if memory <= CAPACITY:
+            return int(memory)
         # Fewer rows than weights take less room than their products, and less work.
         weights = self.loss.head.outputs * self.own_width
         return min(max(_FEWEST_KEPT, weights), CAPACITY) if self.is_affine else CAPACITY

@@ -7,19 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ensemble_torch import _locks
 from ensemble_torch._arrays import cast, library, like
 from ensemble_torch.data import Rows
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads.base import OUTPUT_STD, Weights, pick
 from ensemble_torch.heads.linear import linear_outputs
 from ensemble_torch.model.loss import Loss
-from ensemble_torch.model.settings import Settings
+from ensemble_torch.model.settings import Settings, Solution
 from ensemble_torch.model.solvers.base import Evidence, Solver
 from ensemble_torch.model.solvers.features import Features
 from ensemble_torch.model.solvers.recursions import Discounted, Potter
 from ensemble_torch.model.tuning import schedule
 from ensemble_torch.model.tuning.condensed import Block
 from ensemble_torch.model.tuning.posterior import Posterior
+from ensemble_torch.storage.state import replaced
 
 
 class Drawn(NamedTuple):
@@ -45,7 +47,7 @@ class ExactSolver(Solver):
     multiply. Where the settings are found, the last feature is the constant 1.
     """
 
-    is_exact = True
+    is_exact = weighs_rows = True
     _saved = {"members": "recursion", "drawn": "drawn", "features": "feature_map"}
     recursion: Potter | Discounted
     snapshot: Weights
@@ -103,23 +105,20 @@ class ExactSolver(Solver):
             Blocks of arms, with each arm's features and targets.
         """
 
-    @property
-    def repeats(self) -> float:
-        """How many rows each of the stored ones stands for."""
-        return 1.0
+    def inflation(self) -> Tensor | None:
+        """Returns the (stack, outputs) factor by which dropping rows has raised the variance."""
+        return None
 
     def evidence(self) -> Evidence | None:
         found = super().evidence()
         return found and found._replace(draft=self._drafter(found.rows))
 
     def apply(self, settings: Settings) -> None:
+        with _locks.released():
+            successor = self._successor(settings.solution)
         self.read_settings(settings)
+        self._become(successor)
         self._unseen.rows = ()
-        if (solution := settings.solution) is None:
-            return self._solve_again()
-        vars(self).update(vars(solution.draft), loss=self.loss)  # Its features and its rows.
-        self.redraw(solution.posterior)
-        self._former = {"mean": self.mean()} | solution.trials
 
     def shortest_refit_gap(self) -> int:
         return schedule.shortest_gap(self.loss.head.outputs)
@@ -166,10 +165,13 @@ class ExactSolver(Solver):
         return own, own @ root.mT @ self.drawn.coupling
 
     def add(self, rows: Rows) -> None:
-        rows, std = self.design(rows), self.stacked(self.loss.likelihood.std_of(rows.arm))
-        if rows.weight is not None:  # These rows were linearised.
-            std = rows.weight.rsqrt().unsqueeze(1)
-        self.recursion.update(rows.x, rows.arm, rows.reward, rows.noise, std)
+        if rows.x.shape[1] < schedule.LARGE_BATCH:
+            return self._update(self.recursion, rows)
+        with _locks.released():
+            recursion = replaced(self.recursion, state=self.recursion.state.clone())
+            recursion.restored()
+            self._update(recursion, rows)
+        self.recursion = recursion
 
     def design(self, rows: Rows, at: Tensor | None = None, damping: float = 1.0) -> Rows:
         """Returns the rows as features and Gaussian targets, for the stack.
@@ -204,9 +206,12 @@ class ExactSolver(Solver):
         outputs, width = data.outputs, data.mean.shape[1]
         shapes = [block.table.shape[1:3] for block in data.blocks]
         sizes = [shape.numel() for shape in shapes]
-        spread = self.repeats**0.5 * self.loss.likelihood.spread
+        spread = self.loss.likelihood.spread
         unit = spread * self.by_network(randomness.noise(sum(sizes), afresh=True))
         noise = [w.unflatten(1, s) for w, s in zip(unit.split(sizes, 1), shapes, strict=True)]
+        if (inflation := self.inflation()) is not None:
+            for block, part in zip(data.blocks, noise, strict=True):
+                part *= inflation[:, block.arms, None, None].sqrt()
         own = posterior.own.sqrt() * self.by_network(randomness.unit_anchors(outputs, width))
         shared = posterior.shared.sqrt() * self.by_network(randomness.unit_anchors(1, width))
         if randomness.draws.given_anchors is not None:
@@ -214,9 +219,7 @@ class ExactSolver(Solver):
         members, shared = posterior.members(noise, own, shared)
 
         plain = data.uncentre
-        if width != self.recursion.state.shape[2]:  # The inputs' directions have changed in number.
-            self.recursion = Potter(members.new_zeros(()), members)
-        self.recursion.state[..., width:] = plain(members.add_(shared))
+        self.recursion = Potter(members.new_zeros(()), plain(members.add_(shared)))
         for arms, root in posterior.roots():
             self.recursion.root[:, arms] = plain(root)
         coupling = posterior.shared_root() / posterior.own
@@ -237,6 +240,13 @@ class ExactSolver(Solver):
             self.start_at_prior(width)
             self.recursion.state[:, :known] = old.state
             self.recursion.restored()
+
+    def keep_arms(self, kept: Tensor) -> None:
+        super().keep_arms(kept)
+        self._former = {name: mean[:, :, kept] for name, mean in self._former.items()}
+        self.recursion.keep(kept)
+        if self.drawn.anchors.numel():
+            self.drawn = self.drawn._replace(anchors=self.drawn.anchors[:, kept])
 
     def clear(self) -> None:
         self.setup()
@@ -261,6 +271,27 @@ class ExactSolver(Solver):
     @abstractmethod
     def _drafter(self, new: Rows) -> Callable[[Loss], "ExactSolver"]:
         """Returns `Evidence.draft`, given the rows since the last refit."""
+
+    def _successor(self, solution: Solution | None) -> "ExactSolver":
+        """Returns a copy that has the members after a refit, and leaves these ones as they are."""
+        if solution is None:
+            successor = replaced(self)
+            successor._solve_again()
+            return successor
+        successor = solution.draft
+        successor.redraw(solution.posterior)
+        successor._former = {"mean": successor.mean()} | solution.trials
+        return successor
+
+    def _become(self, successor: "ExactSolver") -> None:
+        """Takes a copy's features, rows and members."""
+        vars(self).update(vars(successor), loss=self.loss)
+
+    def _update(self, recursion: Potter | Discounted, rows: Rows) -> None:
+        rows, std = self.design(rows), self.stacked(self.loss.likelihood.std_of(rows.arm))
+        if rows.weight is not None:
+            std = std * rows.weight.rsqrt().unsqueeze(1)
+        recursion.update(rows.x, rows.arm, rows.reward, rows.noise, std)
 
     def _solve_again(self) -> None:
         """Solves the last layers on a new snapshot of the networks, with the settings unchanged.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ensemble_torch import _checks, _kinds
+from ensemble_torch import _checks, _kinds, _locks
 from ensemble_torch.data import Rows
 from ensemble_torch.heads.base import Backprop, Weights
 from ensemble_torch.model.loss import Loss
@@ -44,6 +44,7 @@ class GradientSolver(ReplaySolver):
     """
 
     dtype = torch.float32
+    weighs_rows = True
     _negligible_weight = Constants.negligible
     _normalises_steps = False
     _saved = {"steps_taken": "taken", "optimizers": "optimizers"}
@@ -99,10 +100,10 @@ class GradientSolver(ReplaySolver):
             super().use_optimizer(spec)
         self.optimizers = Optimizers(spec)
 
-    def grow(self) -> None:
+    def _take_weights(self, flat: Tensor) -> None:
         if self.optimizers:
             self.optimizers.forget()
-        super().grow()
+        super()._take_weights(flat)
 
     def train(self) -> None:
         self._train_rounds(not self.replay.count % self.interval, may_merge=False)
@@ -138,7 +139,8 @@ class GradientSolver(ReplaySolver):
         distance = self.loss.anchor(self.weights).mean(1)
         # Networks that only find features go far by design, so only a user's steps are judged.
         is_judged = bool(self._has_rate or self.optimizers or not self.finds_features)
-        return (distance > max(_STRAYED * weights, self.replay.seen)) & is_judged
+        rows = self.replay.seen * self.replay.mean_weight()
+        return (distance > max(_STRAYED * weights, rows)) & is_judged
 
     def _rate(self) -> float:
         if not self.decay:
@@ -149,6 +151,7 @@ class GradientSolver(ReplaySolver):
 
     def _descend(self, rows: Rows, rate: float) -> None:
         """Takes one step on this minibatch."""
+        _locks.give_way()
         self.taken += 1
         if self.optimizers:
             return self.optimizers.step(lambda: self._evaluate(rows))
@@ -161,6 +164,7 @@ class GradientSolver(ReplaySolver):
                 self.gradient.copy_(self.pack(loss.gradient(self.weights, rows, seen)))
         else:
             slope = loss.likelihood.slope(self.backprop.forward(rows.x, rows.arm), rows)
+            slope = slope if rows.share is None else slope * rows.share.unsqueeze(1)
             for name, precision in self.precisions.items():
                 factor = self.flat.new_full((), precision / seen)
                 pair = self.weights[name], loss.anchors[name]
@@ -181,11 +185,14 @@ class GradientSolver(ReplaySolver):
         return values, gradients
 
     def _scale_for_noise(self, figures: list[Tensor]) -> None:
-        """Shrinks gradients as a measured σ falls, since a rate that was stable would diverge."""
+        """Shrinks gradients as a measured σ falls or rows grow heavier, to keep a rate stable."""
+        shrink: Any = 1 / max(1.0, self.replay.mean_weight())
         if isinstance(std := self.loss.likelihood.std, Tensor):
-            shrink = (std.amin(1) / self.loss.constants.first_noise).square().clamp(max=1)
-            for figure in figures:
-                figure.movedim(0, -1).mul_(shrink)
+            shrink = shrink * (std.amin(1) / self.loss.constants.first_noise).square().clamp(max=1)
+        elif shrink == 1:
+            return
+        for figure in figures:
+            figure.movedim(0, -1).mul_(shrink)
 
 
 def _prior_precisions(loss: Loss) -> dict[str, float]:
@@ -252,6 +259,11 @@ class Adam(GradientSolver):
         self.momentum = self.widen(self.momentum, zeros)
         self.second_moment = self.widen(self.second_moment, zeros)
         super().grow()
+
+    def keep_arms(self, kept: Tensor) -> None:
+        self.momentum = self._narrow(self.momentum, kept)
+        self.second_moment = self._narrow(self.second_moment, kept)
+        super().keep_arms(kept)
 
 
 class SGD(GradientSolver):

@@ -22,8 +22,8 @@ class ReplaySolver(Solver):
     the `buffers` of a user's module.
 
     Args:
-        capacity: the most rows to store. Beyond that, the store is a uniform sample of the rows or,
-            with forgetting, the latest ones.
+        capacity: the most rows to store. Beyond that, the store is a sample of the rows or, with
+            forgetting, the latest ones. The sample is uniform unless the solver `weighs_rows`.
     """
 
     _saved = {"weights": "flat", "replay": "replay", "buffers": "buffers"}
@@ -56,20 +56,24 @@ class ReplaySolver(Solver):
 
     def clear(self) -> None:
         remembered = horizon(self.loss.retention, self._negligible_weight)
-        self.replay = Replay(self.loss, int(min(self.capacity, remembered)), self.random)
+        capacity = int(min(self.capacity, remembered))
+        self.replay = Replay(self.loss, capacity, self.random, self.weighs_rows)
 
     def refit(self, new: Rows) -> None:
         """Does nothing, since the stored rows are always read in the present scales."""
 
     def grow(self) -> None:
-        self.flat = self.widen(self.flat, self.loss.anchors)
-        self.shapes = {name: list(anchor.shape) for name, anchor in self.loss.anchors.items()}
-        self.restored()
+        self._take_weights(self.widen(self.flat, self.loss.anchors))
+
+    def keep_arms(self, kept: Tensor) -> None:
+        super().keep_arms(kept)
+        self.replay.keep_arms(kept)
+        self._take_weights(self._narrow(self.flat, kept))
 
     def bytes_per_run(self, steps: int) -> int:
         head, anchors = self.loss.head, self.loss.anchors
         width = anchors["weight"].shape[-1] if head.linear else head.features + 1
-        row = self.replay.table.element_size() * (width + 2 + self.loss.members)
+        row = self.replay.table.element_size() * (width + 4 + self.loss.members)
         return super().bytes_per_run(steps) + 3 * row * min(steps, self.replay.capacity)
 
     def pack(self, weights: Weights) -> Tensor:
@@ -106,6 +110,15 @@ class ReplaySolver(Solver):
             A new vector, laid out like `flat` after `grow`.
         """
         return self.pack(widen(self.unpack(vector), fill))
+
+    def _narrow(self, vector: Tensor, kept: Tensor) -> Tensor:
+        return self.pack(self.loss.of_arms(self.unpack(vector), kept))
+
+    def _take_weights(self, flat: Tensor) -> None:
+        """Adopts weights that have the present arms."""
+        self.flat = flat
+        self.shapes = {name: list(anchor.shape) for name, anchor in self.loss.anchors.items()}
+        self.restored()
 
     def _starting_weights(self) -> Weights:
         """Returns the weights at which the members start, which as a rule are their anchors.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ensemble_torch import _checks
+from ensemble_torch import _checks, _locks
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import Weights, played
 from ensemble_torch.model.loss import Loss, widen
@@ -81,6 +81,7 @@ class LastLayer(ExactSolver):
                 'targets; use "adam"'
             )
         super().setup()
+        self.weighs_rows = self.network.weighs_rows
         self.steps_to_minimum = 2 if loss.likelihood.family else 1
         self.network_loss = loss.of_networks()
         self.network.start(self.network_loss, self.random)
@@ -124,7 +125,8 @@ class LastLayer(ExactSolver):
         if not self.hidden:
             return self.add(rows)
         super().add(rows)
-        self.network.learn(self._to_store(rows), passes)
+        with _locks.released():  # The members have only a snapshot of the networks.
+            self.network.learn(self._to_store(rows), passes)
 
     def read_settings(self, settings: Settings) -> None:
         super().read_settings(settings)
@@ -133,10 +135,13 @@ class LastLayer(ExactSolver):
     def converge(self) -> None:
         if self._former:  # A refit has just fitted the prior to these features, so they must stay.
             return
-        if self.hidden:
-            self.network.converge()
-        for _ in range(3 if self.loss.likelihood.family else 1):
-            self._solve_again()
+        with _locks.released():
+            if self.hidden:
+                self.network.converge()
+            successor = replaced(self)
+            for _ in range(3 if self.loss.likelihood.family else 1):
+                successor._solve_again()
+        self._become(successor)
 
     def condensed(self, step: int, mean: Tensor | None = None) -> list[Block]:
         size, designs = self.repeats**0.5, self._stored(step, mean)
@@ -149,13 +154,25 @@ class LastLayer(ExactSolver):
         self.snapshot = widen(self.snapshot, self.network.weights)
         super().grow()
 
+    def keep_arms(self, kept: Tensor) -> None:
+        self.network_loss.keep_arms(kept)
+        self.network.keep_arms(kept)
+        self.snapshot = self.loss.of_arms(self.snapshot, kept)
+        super().keep_arms(kept)
+
     def bytes_per_run(self, steps: int) -> int:
         features = 48 * self.networks * self.recursion.state.shape[2] * min(steps, 256)
         return super().bytes_per_run(steps) + self.network.bytes_per_run(steps) + features
 
     @property
     def repeats(self) -> float:
+        """How many rows a stored one stands for, on average."""
         return self.network.replay.seen / self.network.replay.stored
+
+    def inflation(self) -> Tensor | None:
+        if self.repeats == 1:
+            return None
+        return self.stacked(self.network.replay.inflation(self.loss.head.outputs))
 
     def _drafter(self, new: Rows) -> Callable[[Loss], ExactSolver]:
         start = self._random_directions(self.feature_map.inputs(new.x).shape[2])
@@ -176,6 +193,9 @@ class LastLayer(ExactSolver):
         size = max(256, _CHUNK // self.recursion.state[:, 0, :, 0].numel())
         for start in range(0, replay.stored, size):
             rows = replay.span(start, start + size, loss.scaler)
+            if (share := rows.share) is not None:  # Its copies would all have one perturbation.
+                weight = share if rows.weight is None else share * rows.weight
+                rows = rows._replace(weight=weight, noise=rows.noise * share.sqrt().unsqueeze(2))
             # The members suit the old features, so the first step starts at the networks' outputs.
             if loss.likelihood.family and self.hidden and not step:
                 at = played(loss.head.forward(self.snapshot, rows.x), rows.arm)

@@ -25,6 +25,8 @@ class Newton(ReplaySolver):
         capacity: the most rows to store.
     """
 
+    weighs_rows = True
+
     def setup(self) -> None:
         size = sum(prior.mean.numel() for prior in self.loss.priors.values())
         if self.loss.head.shared or size > _MOST_WEIGHTS:

@@ -46,6 +46,11 @@ class Potter(Stateful):
         self.state[:, known:, :, :width], self.state[:, known:, :, width:] = root, start
         self.restored()
 
+    def keep(self, outputs: Tensor) -> None:
+        """Drops all the other outputs."""
+        self.state = self.state[:, outputs]
+        self.restored()
+
     def restored(self) -> None:
         width = self.state.shape[2]
         if self.state.stride(2) != 1:  # A file's layout would round differently.
@@ -81,6 +86,11 @@ class Discounted(Stateful):
         factor = factor.expand(*start.shape[:2], -1, -1)
         self.prior = torch.cat([factor, factor @ start, torch.zeros_like(start)], 3)
         self.state = self.prior.clone()
+        self.restored()
+
+    def keep(self, outputs: Tensor) -> None:
+        """Drops all the other outputs."""
+        self.state, self.prior = self.state[:, outputs], self.prior[:, outputs]
         self.restored()
 
     def restored(self) -> None:

@@ -5,33 +5,40 @@ import math
 import torch
 from torch import Tensor
 
-from ensemble_torch._arrays import cast, library, like
+from ensemble_torch._arrays import append_one, cast, library, like
 from ensemble_torch.data import Rows
 from ensemble_torch.model.loss import Loss
 from ensemble_torch.model.scaler import Scaler
+from ensemble_torch.model.solvers import thinning
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Stream
 
-_FIELDS = ("x_and_reward", "arm", "perturbations")
+_FIELDS = ("x_and_reward", "arm", "weight", "stands_for", "perturbations")
+_THINNED = 16  # A full store drops one row in this many, so that it seldom has to choose.
 
 
 class Replay(Stateful):
-    """Stores up to `capacity` rows for each run, with their perturbations.
+    """Stores up to `capacity` rows for each run, with their weights and their perturbations.
 
-    Past that it is a uniform sample of all the rows seen (Vitter's reservoir) or, with forgetting,
-    the latest rows. `table` is (slots, runs, columns), so that a batch is one gather. One more
-    slot, the first, always holds the newest row, even if the reservoir did not keep it.
+    Past that, it keeps the latest rows if the loss forgets. Otherwise it keeps those that say most,
+    each of which then stands for several. If the solver cannot weigh rows, it keeps a uniform
+    sample (Vitter's reservoir).
+
+    `table` is (slots, runs, columns), so that a batch is one gather. One more slot, the first,
+    always holds the newest row, even if the sample has not kept it.
     """
 
     _saved = {"rows_seen": "count", "rows": "fields"}
     transient = ("run", "rows")
 
-    def __init__(self, loss: Loss, capacity: int, random: Stream) -> None:
+    def __init__(self, loss: Loss, capacity: int, random: Stream, weighs_rows: bool) -> None:
         self.capacity = capacity
         self.members, self.retention, self.random = loss.members, loss.retention, random
         self.trained = loss.members
         """The number of members that `sample` and `everything` serve. The table may hold more."""
-        self.scaler, self.dtype, self.count = loss.scaler, loss.dtype, 0
+        self.scaler, self.dtype, self.count, self.stored = loss.scaler, loss.dtype, 0, 0
+        self.thins = weighs_rows and loss.retention == 1 and capacity >= _THINNED
+        self.has_weights = False
         dtype = loss.scaler.stored_dtype
         self.table = torch.empty(1, loss.runs, 0, dtype=dtype, device=loss.device)
         self.run = torch.arange(loss.runs, device=loss.device).unsqueeze(1)
@@ -41,46 +48,73 @@ class Replay(Stateful):
         self.rows = self.table.flatten(0, 1)
 
     @property
-    def stored(self) -> int:
-        return min(self.count, self.capacity)
-
-    @property
     def seen(self) -> int:
         """How many rows of the loss the stored ones stand for."""
         return self.count if self.retention == 1 else self.stored
 
+    def mean_weight(self) -> float:
+        """Returns the mean of the weights that the rows came with."""
+        if not self.has_weights:
+            return 1.0
+        _, _, weight, stands_for = self._columns()
+        return float((weight * stands_for).sum() / stands_for.sum())
+
+    def inflation(self, arms: int) -> Tensor:
+        """Returns the (runs, arms) factor by which dropping rows has raised an arm's variance."""
+        if self._is_thinned:
+            return thinning.inflation(*self._columns(), arms).T
+        return self.table.new_full((len(self.run), arms), self.seen / self.stored)
+
     def add(self, rows: Rows) -> None:
         self.members = rows.noise.shape[2]
         own = [rows.x, rows.reward[..., None]] if rows.raw is None else [rows.raw]
-        parts = [*own, cast(rows.arm[..., None], self.table.dtype), rows.noise]
-        packed = library(rows.x).concatenate(parts, 2).swapaxes(0, 1)
-        if packed.shape[0] == 1 and 0 < self.count < self.table.shape[0] - 1:  # The usual case.
-            self.count += 1
+        marks = append_one(append_one(cast(rows.arm[..., None], self.table.dtype)))
+        if rows.weight is not None:
+            marks[..., 1], self.has_weights = rows.weight, True
+        packed = library(rows.x).concatenate([*own, marks, rows.noise], 2).swapaxes(0, 1)
+        if packed.shape[0] == 1 and 0 < self.stored < self.table.shape[0] - 1:  # The usual case.
+            self.count, self.stored = self.count + 1, self.stored + 1
             table = like(self.table, packed)
-            table[0] = table[self.count] = packed[0]
+            table[0] = table[self.stored] = packed[0]
             return
         packed = torch.as_tensor(packed, dtype=self.table.dtype)
-        count = packed.shape[0]
-        fitting = min(count, self.capacity - self.stored)
-        if fitting:
-            self._reserve(1 + self.count + fitting, packed.shape[2])
-            self.table[1 + self.count : 1 + self.count + fitting] = packed[:fitting]
-            self.count += fitting
-        if count > fitting:
-            self._replace(packed[fitting:])
+        rest = self._append(packed)
+        while len(rest) and self.thins:
+            self._thin()
+            rest = self._append(rest)
+        if len(rest):
+            self._replace(rest)
         self.table[0] = packed[-1]
+
+    def keep_arms(self, kept: Tensor) -> None:
+        """Drops the rows of all but these arms, and numbers those from 0. There is one run."""
+        if not self.stored:
+            return
+        _, arm, weight, stands_for, _ = self._split(self.table[1 : 1 + self.stored])
+        is_dropped = ~torch.isin(arm[..., 0].long(), kept)
+        arm.copy_(torch.searchsorted(kept, arm.long()).clamp(max=len(kept) - 1))
+        if self.retention < 1:  # A row's slot gives its age, so these stay until they are old.
+            weight[is_dropped], self.has_weights = 0, True
+            return
+        self.count = math.ceil(stands_for[~is_dropped].double().sum())
+        self._drop(is_dropped)
 
     @property
     def fields(self) -> dict[str, Tensor]:
-        """The slots in use, as (slots, runs, ...) for each field."""
+        """The slots in use, as (slots, runs, ...) for each field that says anything."""
         if not self.table.shape[2]:
             return {}
-        return dict(zip(_FIELDS, self._split(self.table[: 1 + self.stored]), strict=True))
+        parts = zip(_FIELDS, self._split(self.table[: 1 + self.stored]), strict=True)
+        is_used = {"weight": self.has_weights, "stands_for": self._is_thinned}
+        return {name: part for name, part in parts if is_used.get(name, True)}
 
     @fields.setter
     def fields(self, parts: dict[str, Tensor]) -> None:
         if parts:
-            self.members = parts["perturbations"].shape[2]
+            self.members, self.stored = parts["perturbations"].shape[2], len(parts["arm"]) - 1
+            self.has_weights, ones = "weight" in parts, torch.ones_like(parts["arm"])
+            share = self.seen / max(1, self.stored) if self.thins else 1
+            parts = {"weight": ones, "stands_for": share * ones} | parts
             self.table = torch.cat([parts[name] for name in _FIELDS], 2)
 
     def sample(self, size: int, newest: bool = False) -> Rows:
@@ -110,24 +144,67 @@ class Replay(Stateful):
         slot = torch.arange(first, last, device=self.table.device).expand(len(self.run), -1)
         return self._unpack(self.table[first:last].transpose(0, 1).contiguous(), slot, scaler)
 
+    @property
+    def _is_thinned(self) -> bool:
+        return self.thins and self.count > self.stored
+
     def _for_training(self, rows: Rows) -> Rows:
         if self.members == self.trained:
             return rows
         return rows._replace(noise=rows.noise[..., : self.trained])
 
     def _split(self, packed: Tensor) -> tuple[Tensor, ...]:
-        return packed.split_with_sizes([packed.shape[2] - 1 - self.members, 1, self.members], 2)
+        sizes = [packed.shape[2] - 3 - self.members, 1, 1, 1, self.members]
+        return packed.split_with_sizes(sizes, 2)
+
+    def _columns(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Returns each stored row's reward, arm, weight and what it stands for, as (rows, runs)."""
+        own = self.table[1 : 1 + self.stored, :, -4 - self.members : -self.members]
+        reward, arm, weight, stands_for = own.permute(2, 0, 1).double().contiguous()
+        return reward, arm.long(), weight, stands_for
 
     def _unpack(self, packed: Tensor, slot: Tensor, scaler: Scaler | None = None) -> Rows:
-        table, arm, noise = self._split(packed)
-        rows = (scaler or self.scaler).stored_rows(table, arm.squeeze(2).long(), noise)
-        if self.retention == 1:
+        table, arm, own, stands_for, noise = self._split(packed)
+        weight = own.squeeze(2) if self.has_weights else None
+        if self.retention < 1:
+            age = (self.count - slot) % self.capacity * (slot > 0)
+            faded = torch.exp(math.log(self.retention) * age.to(self.dtype))
+            weight = faded if weight is None else weight * faded
+        rows = (scaler or self.scaler).stored_rows(table, arm.squeeze(2).long(), noise, weight)
+        if not self._is_thinned:
             return rows
-        age = (self.count - slot) % self.capacity * (slot > 0)
-        return rows._replace(weight=torch.exp(math.log(self.retention) * age.to(self.dtype)))
+        share = stands_for.squeeze(2) * (self.stored / self.count)
+        # The newest row is a fair draw from all the rows, and not one from the store.
+        return rows._replace(share=cast(share.where(slot > 0, 1), self.dtype))
+
+    def _append(self, rows: Tensor) -> Tensor:
+        """Stores as many of (rows, runs, columns) as there is room for, and returns the rest."""
+        fitting, old = min(len(rows), self.capacity - self.stored), self.table
+        if (slots := 1 + self.stored + fitting) > len(old):
+            size = min(max(slots, 2 * len(old)), 1 + self.capacity)
+            self.table = old.new_zeros(size, *rows.shape[1:])
+            self.table[: len(old), :, : old.shape[2]] = old
+            self.restored()
+        self.table[1 + self.stored : slots] = rows[:fitting]
+        self.count, self.stored = self.count + fitting, self.stored + fitting
+        return rows[fitting:]
+
+    def _thin(self) -> None:
+        columns = self._columns()
+        importance = thinning.importance(*columns, self.scaler.head.outputs)
+        uniform, count = self.random.uniform(*importance.shape), self.capacity // _THINNED
+        is_dropped, stands_for = thinning.thin(importance, columns[3], uniform, count)
+        self.table[1:, :, -1 - self.members] = stands_for
+        self._drop(is_dropped)
+
+    def _drop(self, is_dropped: Tensor) -> None:
+        """Removes the rows of a (rows, runs) mask, and moves the last rows into their slots."""
+        rows, size = self.table[1 : 1 + self.stored].swapaxes(0, 1), int((~is_dropped[:, 0]).sum())
+        rows[:, :size][is_dropped[:size].T] = rows[:, size:][~is_dropped[size:].T]
+        self.stored = size
 
     def _replace(self, rows: Tensor) -> None:
-        """Puts (rows, runs, columns) into a full store, as if one at a time."""
+        """Puts (rows, runs, columns) into a full ring or reservoir, as if one at a time."""
         count, runs, _ = rows.shape
         order = torch.arange(count, device=rows.device).unsqueeze(1).expand(-1, runs)
         if self.retention < 1:
@@ -140,11 +217,3 @@ class Replay(Stateful):
             slot = slot * (last.gather(0, slot) == order)
         self.table[slot, self.run.T] = rows
         self.count += count
-
-    def _reserve(self, slots: int, columns: int) -> None:
-        old = self.table
-        if slots > old.shape[0]:
-            size = min(max(slots, 2 * len(old)), 1 + self.capacity)
-            self.table = old.new_zeros(size, old.shape[1], columns)
-            self.table[: len(old), :, : old.shape[2]] = old
-            self.restored()

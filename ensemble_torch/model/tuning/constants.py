@@ -15,8 +15,6 @@ class Constants:
 
     An exact solver has fewer, since its refits cost more.
     """
-    most_members: int = 600
-    """The default number of members grows with the arms, up to this."""
     log_gain: float = 5.0
     """The factor that widens a head's default prior to suit log-odds, or a count's logarithm."""
 
@@ -128,7 +126,6 @@ class Constants:
 
 AS_GIVEN = Constants(
     refits=(0, 0),
-    most_members=0,
     log_gain=1.0,
     adds_features=False,
     network_start=1.0,

@@ -37,6 +37,7 @@ def extend(
     record: Record,
     arm: Tensor,
     reward: Tensor,
+    weight: Tensor,
     errors: Tensor,
     trials: Tensor,
     scales: Scales,
@@ -45,14 +46,14 @@ def extend(
 ) -> Record:
     """Returns the record, updated with the rows since the last refit.
 
-    `arm`, `reward` and `errors` are (runs, rows), and `trials` is each candidate's summed error on
-    those rows.
+    `arm`, `reward`, `weight` and the weighted `errors` are (runs, rows), and `trials` is each
+    candidate's summed error on those rows.
     """
-    counts = torch.zeros_like(record.rows).scatter_add_(1, arm, torch.ones_like(reward))
+    counts = torch.zeros_like(record.rows).scatter_add_(1, arm, weight)
     errors = torch.zeros_like(counts).scatter_add_(1, arm, errors).clamp(min=0)
     earlier = retention ** arm.shape[1] * record.plays
     before = earlier.sum(1, keepdim=True)
-    fade = (before / (before + arm.shape[1])) ** constants.recency
+    fade = (before / (before + counts.sum(1, keepdim=True))) ** constants.recency
     rows = fade * record.rows + counts
     low, high = scales.low[..., -1], scales.high[..., -1]
     # A wild reward may have come before there were enough others to clip it by.

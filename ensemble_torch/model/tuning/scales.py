@@ -58,13 +58,20 @@ def horizon(retention: float, negligible: float) -> float:
     return math.ceil(math.log(negligible, retention)) if retention < 1 else math.inf
 
 
-def summarise(summary: Summary, table: Tensor, retention: float, constants: Constants) -> Summary:
-    """Returns the summary, updated with a table of newer rows."""
+def remembered(weights: Tensor, newest: Tensor, retention: float, constants: Constants) -> Tensor:
+    """Marks the weights that forgetting has not made negligible beside the `newest` rows' own."""
+    return weights > (retention < 1) * constants.negligible * newest.amin().clamp(max=1)
+
+
+def summarise(
+    summary: Summary, table: Tensor, weight: Tensor, retention: float, constants: Constants
+) -> Summary:
+    """Returns the summary, updated with a table of newer rows and their (runs, rows) weights."""
     kept, new = retention ** table.shape[1], fading(table.shape[1], retention, table.device)
-    weights = torch.cat([kept * summary.weights, new[:, None].expand_as(table)], 1)
-    remembered = weights > constants.negligible
-    values, order = torch.cat([summary.values, table], 1).where(remembered, table[:, -1:]).sort(1)
-    weights = (weights * remembered).gather(1, order)
+    weights = torch.cat([kept * summary.weights, (weight * new)[..., None].expand_as(table)], 1)
+    is_kept = remembered(weights, weight, retention, constants)
+    values, order = torch.cat([summary.values, table], 1).where(is_kept, table[:, -1:]).sort(1)
+    weights = (weights * is_kept).gather(1, order)
 
     rank = (values.diff(dim=1, prepend=values[:, :1]) > 0).cumsum(1)
     surplus = (rank[:, -1:] + 1 - 2 * _ENDS).clamp(min=0)

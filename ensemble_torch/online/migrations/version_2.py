@@ -195,7 +195,8 @@ def _migrate_rows(
     is_whole = sum(rows[1].shape[1] for rows in (early, unseen) if rows) == old["count"]
 
     def summary(table: Tensor) -> Summary:
-        return summarise(Summary.empty(scales.gain), table, retention, model.constants)
+        ones = torch.ones_like(table[..., 0])
+        return summarise(Summary.empty(scales.gain), table, ones, retention, model.constants)
 
     if replays:
         table = replays[0]["rows"]["x_and_reward"][1:].transpose(0, 1)

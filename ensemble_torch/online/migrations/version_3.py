@@ -26,6 +26,8 @@ def settings(header: dict[str, Any]) -> dict[str, Any]:
 
 def migrate(old: Fields, agent: agents.Agent) -> Fields:
     """Gathers the settings, which lay with the model's parts. `agent` is new, and like the old."""
+    if old["inputs"]["arms"]:
+        old["inputs"]["arms"]["freed"] = 0
     if not isinstance(agent, agents.ModelAgent):
         return old
     model, new = old["agent"]["model"], agent.model.settings

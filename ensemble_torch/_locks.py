@@ -1,0 +1,120 @@
+"""Locks that take turns, that a learner can let go for a while, and that are safe across a fork."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import get_ident
+
+_ALL: "weakref.WeakKeyDictionary[Lock, None]" = weakref.WeakKeyDictionary()
+
+
+class Lock:
+    """A re-entrant lock that goes to a waiting thread before its last owner can take it again.
+
+    With `threading.RLock`, a thread that learns in a tight loop would keep the others out. A thread
+    that needs several of these locks must take the newest first.
+    """
+
+    def __init__(self) -> None:
+        self._held, self._queue = threading.Lock(), threading.Lock()
+        self._owner, self._depth = 0, 0
+        _ALL[self] = None
+
+    def acquire(self, timeout: float = -1) -> bool:
+        """Takes the lock, and returns False if that took more than `timeout` seconds."""
+        if self._owner != (thread := get_ident()):
+            if not self._queue.acquire(True, timeout):
+                return False
+            try:
+                if not self._held.acquire(True, timeout):
+                    return False
+            finally:
+                self._queue.release()
+            self._owner = thread
+        self._depth += 1
+        return True
+
+    def release(self, *_: object) -> None:
+        if self._owner == get_ident():  # Ctrl-C may have cut short the wait for it.
+            self._depth -= 1
+            if not self._depth:
+                self._owner = 0
+                self._held.release()
+
+    __enter__, __exit__ = acquire, release
+
+    def is_mine(self) -> bool:
+        return self._owner == get_ident()
+
+    def forget_other_threads(self) -> None:
+        """Frees the lock from the threads that a forked child does not have."""
+        self._queue = threading.Lock()
+        if not self.is_mine():
+            self._held, self._owner, self._depth = threading.Lock(), 0, 0
+
+
+class _ThisThread(threading.local):
+    releasable: Lock | None = None
+    """The lock that `released` lets go."""
+    for_fork: tuple[Lock, ...] = ()
+
+
+this_thread = _ThisThread()
+
+
+@contextmanager
+def released() -> Iterator[None]:
+    """Lets other threads act during some work, which must change nothing that they read."""
+    if (lock := this_thread.releasable) is None:
+        yield
+        return
+    this_thread.releasable = None
+    lock.release()
+    try:
+        yield
+    finally:
+        lock.acquire()
+        this_thread.releasable = lock
+
+
+def give_way() -> None:
+    """Lets any thread that is waiting act, between two steps of a long piece of work."""
+    if (lock := this_thread.releasable) is not None:
+        lock.release()
+        lock.acquire()
+
+
+def _every_lock() -> list[Lock]:
+    return [lock for ref in reversed(_ALL.keyrefs()) if (lock := ref()) is not None]
+
+
+def _before_fork() -> None:
+    """Waits for all the calls in other threads to end, so that the child gets whole agents."""
+    locks, patience = _every_lock(), 0.1
+    # A DataLoader forks within `fit`. Others may be waiting for us, and its workers need no agent.
+    if any(lock.is_mine() for lock in locks):
+        return
+    this_thread.for_fork = tuple(locks)
+    # One agent's listener may call an agent whose lock we already have, so we must back off.
+    while not all(lock.acquire(patience) for lock in locks):
+        for lock in locks:
+            lock.release()
+        patience *= 2
+
+
+def _after_fork() -> None:
+    for lock in this_thread.for_fork:
+        lock.release()
+    this_thread.for_fork = ()
+
+
+def _in_child() -> None:
+    for lock in _every_lock():
+        lock.forget_other_threads()
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
