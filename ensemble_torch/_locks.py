@@ -20,6 +20,8 @@ class Lock:
     def __init__(self) -> None:
         self._held, self._queue = threading.Lock(), threading.Lock()
         self._owner, self._depth = 0, 0
+        self.is_lent = False
+        """Whether a thread has let it go by `released`, and is at work meanwhile."""
         _ALL[self] = None
 
     def acquire(self, timeout: float = -1) -> bool:
@@ -70,11 +72,12 @@ def released() -> Iterator[None]:
     if (lock := this_thread.releasable) is None:
         yield
         return
-    this_thread.releasable = None
+    this_thread.releasable, lock.is_lent = None, True
     lock.release()
     try:
         yield
     finally:
+        lock.is_lent = False
         lock.acquire()
         this_thread.releasable = lock
 

@@ -2,7 +2,7 @@
 
     python experiments/speed.py [WORK ...]
 
-Times are CPU time on one thread, but for the sweep's, which is wall time. Each is the best of
+Times are CPU time on one thread, but for the sweep's and the wait's, which are wall time. Each is the best of
 several turns, taken alternately, so that a busy moment does not favour one side. The rows that
 compare with bayesianbandits need it installed.
 """
@@ -19,6 +19,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
@@ -152,6 +153,50 @@ def many_arms() -> Iterator[Row]:
     yield "Its `add_arm`", "20 of those steps", *race(add_arm), 20 * many
 
 
+def acts(agent: et.EnsembleSampling, xs: np.ndarray) -> Work:
+    return lambda: len([agent.act(x) for x in xs])
+
+
+def taught(head: et.heads.Head, arms: int, rows: int) -> et.EnsembleSampling:
+    """An agent with nine features that has learned rows of uniformly chosen arms."""
+    (xs, rewards), played = noisy_linear(9, arms, rows), np.arange(rows) % arms
+    agent = et.EnsembleSampling(head, seed=0)
+    agent.observe(xs, played, rewards[range(rows), played])
+    return agent
+
+
+def choosing() -> Iterator[Row]:
+    xs = noisy_linear(9, 1, 300)[0]
+    many, few = (acts(taught(et.LinearHead(9, arms), arms, 3000), xs) for arms in (1000, 10))
+    yield "A linear agent's `act`, with 1,000 arms", "with 10 arms", *race(many, few)
+    for name, head in (("linear", et.LinearHead), ("MLP", et.MLPHead)):
+        old, new = (taught(head(9, arms), arms, 3000) for arms in (310, 10))
+        old.retire_arm(range(300))
+        work = f"`act` with 10 live arms and 300 retired, {name} head"
+        yield work, "with none retired", *race(acts(old, xs), acts(new, xs))
+
+
+def waiting() -> Iterator[Row]:
+    """One thread acts without a break, while another learns the row at which a refit is due."""
+    agent, x = taught(et.MLPHead(9, 7), 7, 2**17 - 1), np.zeros(9)
+
+    def seconds(call: Callable[..., object], *arguments: object) -> float:
+        start = time.perf_counter()
+        call(*arguments)
+        return time.perf_counter() - start
+
+    def longest_wait(learner: et.EnsembleSampling) -> float:
+        with ThreadPoolExecutor(1) as pool:
+            learning, waits = pool.submit(learner.observe, x, 0, 0.0), [0.0]
+            while not learning.done():
+                waits.append(seconds(learner.act, x))
+        return max(waits)
+
+    wait = np.median([longest_wait(copy.deepcopy(agent)) for _ in range(TURNS)])
+    refit = min(seconds(copy.deepcopy(agent).observe, x, 0, 0.0) for _ in range(TURNS))
+    yield "An MLP agent's slowest `act` in its refit at 131,072 rows", "that refit", wait, refit
+
+
 def wide_inputs() -> Iterator[Row]:
     problem = noisy_linear(1536, 5)
 
@@ -221,16 +266,15 @@ def long_run() -> Iterator[Row]:
 
 
 def batches() -> Iterator[Row]:
-    """An agent that has learned 1,000 rows learns 3,000 more, in three batches or one by one."""
-    xs, means = largest_of_seven(4000)
+    """A new agent learns 6,000 rows, in six batches or one by one."""
+    xs, means = largest_of_seven(6000)
     for name, head in (("linear", et.LinearHead(9, 7)), ("MLP", et.MLPHead(9, 7))):
         agent = et.EnsembleSampling(head, seed=0)
-        agent_loop(agent, xs[:1000], means[:1000])()
-        whole = [agent.act(part) for part in np.split(xs[1000:], 3)]
-        paid = np.split(means[range(1000, 4000), torch.cat([d.action for d in whole])], 3)
+        whole = [agent.act(part) for part in np.split(xs, 6)]
+        paid = np.split(means[range(6000), torch.cat([d.action for d in whole])], 6)
         single = [(d[i], r[i]) for d, r in zip(whole, paid, strict=True) for i in range(1000)]
         times = race(updates(agent, list(zip(whole, paid, strict=True))), updates(agent, single))
-        yield f"Batches of 1,000 rows, {name} head", "single updates", *times
+        yield f"The first six batches of 1,000 rows, {name} head", "single updates", *times
 
 
 def updates(agent: et.EnsembleSampling, rewarded: list[tuple[et.Decision, np.ndarray]]) -> Work:
@@ -317,6 +361,8 @@ def main() -> None:
         linear_runs,
         mlp_agent,
         many_arms,
+        choosing,
+        waiting,
         wide_inputs,
         nn_ensemble,
         long_run,

@@ -194,7 +194,7 @@ class ModelAgent(Agent):
         """
         rewards, centre = map(self.model.to_reward, (draws, mean))
         upper = self.model.to_reward(mean + std()) if self._exploration else centre
-        return self._tempered(rewards, centre, (upper - centre).square())
+        return self._tempered(rewards, centre, (upper - centre) ** 2)
 
     def _draw_settings(self) -> Draws:
         return Draws()

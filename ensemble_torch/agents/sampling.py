@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks, _kinds
-from ensemble_torch._arrays import as_array
-from ensemble_torch.agents import choice, mixing
+from ensemble_torch._arrays import as_array, like
+from ensemble_torch.agents import choice, levels
 from ensemble_torch.agents.base import Sampler
 from ensemble_torch.agents.model_agent import ModelAgent, NetworkAgent
 from ensemble_torch.model import draws
 from ensemble_torch.model.draws import Draws, Law
 from ensemble_torch.model.model import MEMBERS
 from ensemble_torch.streams import Stream
+
+_LEVELS = torch.from_numpy(levels.DEVIATIONS)[:, None]
 
 
 class ES(ModelAgent):
@@ -24,7 +26,7 @@ class ES(ModelAgent):
     The settings are those of `EnsembleSampling`.
     """
 
-    _saved = {"may_mix": "_may_mix"}
+    _saved = {"may_use_levels": "_may_use_levels"}
     transient = ("_member_draws", "retired_arms")
     retired_arms = 0
     """How many of the task's arms an `OnlineAgent` no longer chooses."""
@@ -42,8 +44,7 @@ class ES(ModelAgent):
         super().__init__(**settings)
         usual = max(MEMBERS, _checks.whole("networks", self._networks or 1))
         self.members = usual if members is None else _checks.whole("members", members)
-        # Members that were given, or that lack some of their randomness, are played whole.
-        self._may_mix = bool(members is None and anchors is None and prior_scale)
+        self._may_use_levels = members is None and anchors is None
         if not callable(perturbation):
             perturbation = _kinds.find("perturbation", perturbation, draws.LAWS)
         assert not isinstance(perturbation, str)
@@ -54,19 +55,22 @@ class ES(ModelAgent):
             given_anchors=None if anchors is None else _checks.array("anchors", anchors),
         )
 
-    def mixes(self) -> bool:
-        """Returns whether each arm takes its score from a random member of its own.
-
-        Whole members can try no more arms in one context than there are members.
-        """
-        if self.members >= (self.task.arms or 0) - self.retired_arms or not self._may_mix:
+    def uses_levels(self) -> bool:
+        """Returns whether each arm draws a deviation of its own, by the rule in `levels`."""
+        if self.members >= (self.task.arms or 0) - self.retired_arms or not self._may_use_levels:
             return False
-        model = self.model
-        is_found = bool(model.count) and model.solver.is_exact and not model.user_units
-        return is_found and self.fixed_temperature != 0
+        model, own = self.model, self._member_draws
+        is_random = self.fixed_temperature != 0 and bool(own.prior_scale)
+        return is_random and bool(model.count) and model.solver.is_exact and not model.user_units
+
+    def level_scores(self, x: Tensor) -> Tensor:
+        """Returns the (runs, steps, levels, arms) scores for (runs, steps, features) contexts."""
+        mean, std = (part[:, :, None] for part in self.model.forecast(x))
+        deviations = like(_LEVELS.to(self.device), x) * std
+        return self._tempered_draws(mean + deviations, mean, lambda: std)
 
     def scores(self, x: Tensor) -> Tensor:
-        if self.mixes():
+        if self.uses_levels():
             return ES.score_samples(self, x, self.random, 1).squeeze(1)
         member = self.random.integers(self.members, self.runs)
         if not self._exploration and self._plain_temperature == 1:
@@ -74,30 +78,26 @@ class ES(ModelAgent):
         return self._tempered(self.outputs(x))[self.run, member]
 
     def score_samples(self, x: Tensor, random: Stream, count: int) -> Tensor:
-        samples = self._samples(self.outputs(x))
-        if not self.mixes():
-            return samples
-        return samples.gather(1, random.integers(self.members, self.runs, count, samples.shape[2]))
+        if not self.uses_levels():
+            return self._tempered(self.outputs(x))
+        drawn = levels.draw(random.numpy.random((self.runs, count, self.task.actions)))
+        return self.level_scores(x[:, None])[:, 0].gather(1, torch.as_tensor(drawn).to(self.device))
 
     def law(self, x: Tensor, random: Stream) -> Tensor | None:
-        if not self.mixes() or type(self).score_samples is not ES.score_samples:
+        if not self.uses_levels() or type(self).score_samples is not ES.score_samples:
             return super().law(x, random)
-        samples = self._samples(self.outputs(x))
-        share = torch.from_numpy(mixing.law(as_array(samples))).to(self.device)
-        return choice.with_exploration(share, self.total_exploration(), samples)
+        scores = self.level_scores(x[:, None])[:, 0]
+        share = torch.from_numpy(levels.law(as_array(scores))).to(self.device)
+        return choice.with_exploration(share, self.total_exploration(), scores)
 
     def batch_samples(self, x: Tensor, count: int) -> Tensor:
-        return self._samples(self.model.to_reward(self.batch_outputs(x)))
+        return self._tempered(self.model.to_reward(self.batch_outputs(x)))
 
     def diagnostics(self, x: Tensor) -> dict[str, Tensor]:
         rewards = self.outputs(x)
         spread = rewards.var(1, correction=0).mean(1).sqrt()
         own = {"spread": spread, "disagreement": disagreement(self._tempered(rewards))}
         return super().diagnostics(x) | own
-
-    def _samples(self, rewards: Any) -> Any:
-        """Returns the members' scores, from their (..., members, actions) expected rewards."""
-        return self._tempered(mixing.without_common_part(rewards) if self.mixes() else rewards)
 
     def _draw_settings(self) -> Draws:
         return self._member_draws

@@ -29,6 +29,7 @@ from ensemble_torch.streams import Streams
 
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 MEMBERS, NETWORKS = 10, 5
+_CHEAP = 2**21  # Numbers in all the arms' covariances, for a pass over them at each decision.
 _YOUNG = 128  # Up to this many rows, heavy ones come in parts.
 _FITTED_ROWS = 8000  # `fit` trains on a shorter log as if it came again until it had this many.
 _AT_ONCE = 4000  # Rows that pass through the members together, which bounds the memory.
@@ -151,6 +152,25 @@ class Model(Stateful):
             parts = torch.as_tensor(x).split(_AT_ONCE, 1)
             return torch.cat([self.outputs(part, member) for part in parts], 2)
         return self.solver.outputs(self.embed(x), member)
+
+    def forecast(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Finds an exact last layer's mean output, and its deviation apart from the other arms'.
+
+        The deviation is the posterior's where that is cheap, since that of a few members is rough.
+
+        Args:
+            x: (runs, rows, features).
+
+        Returns:
+            Two (runs, rows, outputs) tensors, in the head's own units.
+        """
+        solver: Any = self.solver
+        draws, outputs = self.randomness.draws, solver.outputs(x := self.embed(x))
+        mean, is_posterior = outputs.mean(1), draws.prior_scale == draws.perturbation_scale == 1
+        if is_posterior and solver.recursion.root.shape[1:].numel() <= _CHEAP:
+            return mean, solver.own_variance(x) ** 0.5
+        deviations = outputs - mean[:, None]
+        return mean, ((deviations - deviations.mean(3)[..., None]) ** 2).mean(1) ** 0.5
 
     def to_reward(self, outputs: Tensor) -> Tensor:
         """Converts the head's outputs to expected rewards, in the user's units.

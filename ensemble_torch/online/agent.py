@@ -148,7 +148,7 @@ class OnlineAgent(state.Stateful):
         chooser, arms = self.chooser, self.input_parser.arms
         self.input_parser.keep_columns()
         columns = self.input_parser.columns or None
-        each = isinstance(member, str)
+        each = seen.in_turns
         if not (seen.batched or top_k or exploit or each or keep_candidates):
             action, chance, member = chooser.choose_one(seen)
             action = int(arms.held[action]) if arms and arms.freed else action
@@ -156,7 +156,7 @@ class OnlineAgent(state.Stateful):
             member = member if chooser.has_members else None
             return Decision(action, chance, seen.row(action), member, name, columns=columns)
 
-        ranking, chances, members = chooser.choose(seen, k, exploit, each)
+        ranking, chances, members = chooser.choose(seen, k, exploit)
         ranking = arms.held[ranking] if arms else ranking
         rows = slice(None) if seen.batched else 0
         index = (rows, 0 if top_k is None else slice(None))
@@ -391,10 +391,11 @@ class OnlineAgent(state.Stateful):
     def _observe(
         self, x: Any, context: Any, mask: Any, offsets: Any, member: Any, exploit: bool, k: int = 1
     ) -> Observation:
+        in_turns = isinstance(member, str)
         if member is not None:
             if exploit or not self.chooser.has_members:
                 raise ValueError("member= needs an ensemble that plays one member, and no exploit")
-            if isinstance(member, str):
+            if in_turns:
                 _checks.choice("member", member, ["each"])
                 member = None
             else:
@@ -402,6 +403,7 @@ class OnlineAgent(state.Stateful):
         if offsets is not None and not exploit and not self._agent.scores_are_values:
             raise ValueError("this agent's scores are not values, so it takes no offsets")
         seen = self.input_parser.observation(x, context, self.encoding)
+        seen = seen._replace(in_turns=True) if in_turns else seen
         return self.input_parser.restrict(seen, x, mask, offsets, member, k)
 
     def _require_learnable(self, played: Array, rewards: Array) -> None:

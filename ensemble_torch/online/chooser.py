@@ -15,7 +15,8 @@ from numpy.random import Generator
 from torch import Tensor
 
 from ensemble_torch._arrays import Array, as_array
-from ensemble_torch.agents import ES, Agent, choice, mixing
+from ensemble_torch.agents import ES, Agent, choice, levels
+from ensemble_torch.model.model import MEMBERS
 from ensemble_torch.online.observation import ROUNDING, Observation, finite_scores
 from ensemble_torch.storage.state import Stateful
 
@@ -58,11 +59,12 @@ class Chooser(Stateful):
         for stream in (self.agent.random, self.agent.ties, self.evaluation):
             stream.jump(key)
 
-    def choose(self, seen: Observation, k: int, exploit: bool, each: bool = False) -> list[Array]:
+    def choose(self, seen: Observation, k: int, exploit: bool) -> list[Array]:
         """The (batch, k) best actions and their probabilities, and the (batch,) samples played.
 
-        With `each`, every place has its own sample, and those are (batch, k).
+        If members take turns, every place has its own sample, and those are (batch, k).
         """
+        each = seen.in_turns
         if not seen.rows:
             none = np.empty((0, k), int)
             return [none, none.astype(float), none if each else none[:, 0]]
@@ -76,7 +78,9 @@ class Chooser(Stateful):
         for chunk in self._chunks(seen):
             samples, epsilon = self._samples_and_epsilon(chunk, exploit)
             draws = random.numpy.random((chunk.rows, k, 2) if each else (chunk.rows, 2))
-            rule = _take_turns if each else _rank_mixed if self._mixes(chunk, exploit) else rank
+            rule = (
+                _take_turns if each else _rank_levels if self._uses_levels(chunk, exploit) else rank
+            )
             chunks.append(rule(samples, chunk, k, draws, epsilon, ties.numpy))
         if len(chunks) == 1:
             return list(chunks[0])
@@ -90,8 +94,8 @@ class Chooser(Stateful):
         uniform, ties = self.agent.random.numpy.random, self.agent.ties
         turn, exploring = uniform(), uniform()
         size = 0.0 if seen.candidates is None else math.sqrt(vdot(samples, samples) / samples.size)
-        mixes = self._mixes(seen, False)
-        is_plain = not (epsilon or mixes) and seen.members is None and size < math.inf
+        by_levels = self._uses_levels(seen, False)
+        is_plain = not (epsilon or by_levels) and seen.members is None and size < math.inf
         scores = seen.masked(samples)[0]
         if is_plain and (best := choice.clear_favourites(scores, ROUNDING * size)) is not None:
             ties.numpy.random()  # A batch would draw it.
@@ -99,7 +103,7 @@ class Chooser(Stateful):
             action = votes[member := int(turn * len(votes))]
             return action, votes.count(action) / len(votes), member
         draws = np.array([[turn, exploring]])
-        rule = _rank_mixed if mixes else rank
+        rule = _rank_levels if by_levels else rank
         ranking, chances, members = rule(samples, seen, 1, draws, epsilon, ties.numpy)
         return ranking.item(), chances.item(), members.item()
 
@@ -112,8 +116,8 @@ class Chooser(Stateful):
                 self.agent.random.jump(self.rewards)
             for chunk in self._chunks(seen):
                 samples, epsilon = self._samples_and_epsilon(chunk, exploit)
-                samples = _eligible(samples, chunk)
-                share = (mixing.law if self._mixes(chunk, exploit) else choice.vote_share)(samples)
+                samples, by_levels = _eligible(samples, chunk), self._uses_levels(chunk, exploit)
+                share = levels.law(samples) if by_levels else choice.vote_share(samples)
                 is_allowed = samples[:, 0] > -math.inf
                 laws.append(choice.with_exploration(share, epsilon, samples) * is_allowed)
                 self.agent.random.numpy.random((chunk.rows * (not exploit), 2))  # As `choose` does.
@@ -143,6 +147,8 @@ class Chooser(Stateful):
         if exploit:
             with self._looking():
                 scores = agent.batch_estimates(self.tensor(x[None]), self.draws).unsqueeze(2)
+        elif self._uses_levels(seen, exploit):
+            scores = agent.level_scores(self.handed(x))  # type: ignore[attr-defined]
         else:
             scores = agent.shortcut("batch_samples")(self.handed(x), self.draws)
         samples = as_array(scores)[0]
@@ -170,9 +176,9 @@ class Chooser(Stateful):
         tensor, device = torch.from_numpy(array), self.agent.device
         return tensor if device.type == "cpu" else tensor.to(device)
 
-    def _mixes(self, seen: Observation, exploit: bool) -> bool:
-        is_free = self.has_members and not exploit and seen.members is None
-        return is_free and self.agent.mixes()  # type: ignore[attr-defined]
+    def _uses_levels(self, seen: Observation, exploit: bool) -> bool:
+        is_free = self.has_members and not (exploit or seen.in_turns) and seen.members is None
+        return is_free and self.agent.uses_levels()  # type: ignore[attr-defined]
 
     def _own_the_streams(self) -> None:
         if not self.is_seeded and self.process != os.getpid():
@@ -224,20 +230,18 @@ def _take_turns(
     return np.array(actions), np.array(chances), turns
 
 
-def _rank_mixed(
-    samples: Array, seen: Observation, k: int, draws: Array, epsilon: float, ties: Generator
+def _rank_levels(
+    scores: Array, seen: Observation, k: int, draws: Array, epsilon: float, ties: Generator
 ) -> tuple[Array, Array, Array]:
-    """As `rank`, with a sample for each arm. The sample played is that of the first place."""
-    samples, rows = seen.masked(samples), np.arange(seen.rows)[:, None]
-    _, members, arms = samples.shape
+    """As `rank`, for the scores of each arm's levels. No member plays, so any one is named."""
+    scores, arms = seen.masked(scores), scores.shape[2]
     uniform, exploring = ties.random((seen.rows, k + arms)), draws[:, 1:] < epsilon
-    turns = (uniform[:, k:] * members).astype(int)
-    own = samples[rows, turns, np.arange(arms)]
+    own = scores[np.arange(seen.rows)[:, None], levels.draw(uniform[:, k:]), np.arange(arms)]
     own = choice.explore(own, exploring) if epsilon else own
     ranking = choice.ranking(own, uniform[:, :k] * exploring)
-    share = mixing.place_share(samples, ranking)
-    share = choice.with_exploration(share, epsilon, samples) if epsilon else share
-    return ranking, share, turns[rows, ranking][:, 0]
+    share = levels.place_share(scores, ranking)
+    share = choice.with_exploration(share, epsilon, scores) if epsilon else share
+    return ranking, share, (draws[:, 0] * MEMBERS).astype(int)
 
 
 def rank(

@@ -5,6 +5,7 @@ work, such as a refit. Such calls also hold `_learner_lock` throughout, so only 
 """
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -12,6 +13,7 @@ from ensemble_torch import _modes
 from ensemble_torch._locks import Lock, this_thread
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+_REST = 2e-4  # Seconds.
 
 
 def new_locks() -> dict[str, Lock]:
@@ -24,6 +26,10 @@ def reading(method: _Method) -> _Method:
     @functools.wraps(method)
     def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
+            # A learner needs the interpreter after each torch call. Threads that act without a
+            # break would keep it from there, and a refit of a second would take minutes.
+            if self._lock.is_lent:
+                time.sleep(_REST)
             if _modes.are_ordinary():
                 return method(self, *args, **kwargs)
             with _modes.on_the_cpu():

@@ -30,6 +30,8 @@ class Observation(NamedTuple):
     """(batch, actions): known amounts that are added to the actions' values."""
     members: Array | None = None
     """(batch,): who must choose."""
+    in_turns: bool = False
+    """Whether each place of a list goes to a member of its own."""
 
     @property
     def rows(self) -> int:
@@ -57,8 +59,8 @@ class Observation(NamedTuple):
             yield self
             return
         for start in range(0, self.rows, rows):
-            parts = (None if part is None else part[start : start + rows] for part in self[1:])
-            yield Observation(self.batched, *parts)
+            parts = (None if part is None else part[start : start + rows] for part in self[1:-1])
+            yield Observation(self.batched, *parts, self.in_turns)  # type: ignore[arg-type, call-arg]
 
     def slices(self, actions: int) -> Iterator["Observation"]:
         """With at most this many candidates each, and only for finding scores."""

@@ -164,6 +164,19 @@ class ExactSolver(Solver):
             return own, own[..., :0]
         return own, own @ root.mT @ self.drawn.coupling
 
+    def own_variance(self, x: Tensor) -> Tensor:
+        """Returns the variance of each arm's output given the shared weights, on the first network.
+
+        Args:
+            x: (runs, rows, width): embedded rows.
+
+        Returns:
+            (runs, rows, outputs).
+        """
+        root, phi = like(self.recursion.root, x)[:: self.networks], self._phi(x)[:: self.networks]
+        own = phi[:, None] @ root
+        return library(x).einsum("saij,saij->sia", own, own)
+
     def add(self, rows: Rows) -> None:
         if rows.x.shape[1] < schedule.LARGE_BATCH:
             return self._update(self.recursion, rows)

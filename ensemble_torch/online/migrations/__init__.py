@@ -25,7 +25,7 @@ def state(old: Fields, version: int, fresh: Callable[[], OnlineAgent], header: A
     agent: Any = fresh()
     new = _from_1_or_2(old, version, agent, header) if version < 3 else old
     if isinstance(agent.chooser.agent, ES):  # It had as many members as its arms needed.
-        new["agent"]["may_mix"] = False
+        new["agent"]["may_use_levels"] = False
     return new if version < 3 else version_3.migrate(old, agent.chooser.agent)
 
 
