@@ -67,15 +67,18 @@ this_thread = _ThisThread()
 
 
 @contextmanager
-def released() -> Iterator[None]:
-    """Lets other threads act during some work, which must change nothing that they read."""
-    if (lock := this_thread.releasable) is None:
-        yield
+def released() -> Iterator[bool]:
+    """Lets other threads act during some work, which must then change nothing that they read.
+
+    It yields whether there may be any. If not, the work is free to save itself a copy.
+    """
+    if (lock := this_thread.releasable) is None or threading.active_count() == 1:
+        yield False
         return
     this_thread.releasable, lock.is_lent = None, True
     lock.release()
     try:
-        yield
+        yield True
     finally:
         lock.is_lent = False
         lock.acquire()

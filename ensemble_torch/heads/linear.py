@@ -137,6 +137,8 @@ def linear_outputs(weight: Tensor, x: Tensor) -> Tensor:
     weight = like(weight, x)
     if weight.shape[2] == 1:
         return product(weight[:, :, 0], x.mT)[..., None]
+    if library(x) is not torch and weight.shape[2] > weight.shape[1]:
+        return (weight @ x.mT[:, None]).mT  # NumPy pays for each matrix, and never copies.
     # Outputs go first, as the exact solvers keep them, so that the weight is not copied.
     return (weight.swapaxes(1, 2) @ x.mT[:, None]).swapaxes(1, 2).mT
 

@@ -209,7 +209,9 @@ class Model(Stateful):
         # Only an exact layer's refits cost much, and a gradient solver needs them all to keep up.
         if due and rows >= schedule.LARGE_BATCH and self.solver.is_exact:
             is_plain = type(self.solver) is ClosedForm and self.loss.retention == 1
-            due = (schedule.sparse_refits if is_plain else self._few_refits)(self.count, due[-1])
+            due = (
+                schedule.sparse_refits(self.count, rows) if is_plain else self._few_refits(due[-1])
+            )
         self._take(batch, due)
 
     def fit(
@@ -239,7 +241,7 @@ class Model(Stateful):
         batch = self._batch(x, arm, reward, noise, weight)
         rows, due, passes = batch[0].shape[1], [], 0
         if not self.user_units:  # The noise is measured on rows that the members have not yet seen.
-            due = self._few_refits(self.count, self.count + rows)
+            due = self._few_refits(self.count + rows)
             passes = max(1, _FITTED_ROWS // rows)
         self._take(batch, due, passes)
         self.solver.converge()
@@ -353,10 +355,10 @@ class Model(Stateful):
             if stop in due:
                 self.refit()
 
-    def _few_refits(self, count: int, last: int) -> list[int]:
+    def _few_refits(self, last: int) -> list[int]:
         """Returns a thinner schedule of refits for a batch, which ends with one at `last` rows."""
         refits = min(self.refits, schedule.REFITS_IN_A_BATCH)
-        return [*self._refits_in(last - 1 - count, refits), last]
+        return [*self._refits_in(last - 1 - self.count, refits), last]
 
     def _refits_in(self, rows: int, refits: int) -> list[int]:
         shortest = self.solver.shortest_refit_gap()

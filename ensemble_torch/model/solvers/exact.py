@@ -114,8 +114,8 @@ class ExactSolver(Solver):
         return found and found._replace(draft=self._drafter(found.rows))
 
     def apply(self, settings: Settings) -> None:
-        with _locks.released():
-            successor = self._successor(settings.solution)
+        with _locks.released() as is_shared:
+            successor = self._successor(settings.solution, is_shared)
         self.read_settings(settings)
         self._become(successor)
         self._unseen.rows = ()
@@ -180,9 +180,8 @@ class ExactSolver(Solver):
     def add(self, rows: Rows) -> None:
         if rows.x.shape[1] < schedule.LARGE_BATCH:
             return self._update(self.recursion, rows)
-        with _locks.released():
-            recursion = replaced(self.recursion, state=self.recursion.state.clone())
-            recursion.restored()
+        with _locks.released() as is_shared:
+            recursion = self._copy_of_recursion() if is_shared else self.recursion
             self._update(recursion, rows)
         self.recursion = recursion
 
@@ -232,7 +231,9 @@ class ExactSolver(Solver):
         members, shared = posterior.members(noise, own, shared)
 
         plain = data.uncentre
-        self.recursion = Potter(members.new_zeros(()), plain(members.add_(shared)))
+        if width != self.recursion.state.shape[2]:  # The inputs' directions have changed in number.
+            self.recursion = Potter(members.new_zeros(()), members)
+        self.recursion.state[..., width:] = plain(members.add_(shared))
         for arms, root in posterior.roots():
             self.recursion.root[:, arms] = plain(root)
         coupling = posterior.shared_root() / posterior.own
@@ -285,16 +286,23 @@ class ExactSolver(Solver):
     def _drafter(self, new: Rows) -> Callable[[Loss], "ExactSolver"]:
         """Returns `Evidence.draft`, given the rows since the last refit."""
 
-    def _successor(self, solution: Solution | None) -> "ExactSolver":
-        """Returns a copy that has the members after a refit, and leaves these ones as they are."""
+    def _successor(self, solution: Solution | None, is_shared: bool) -> "ExactSolver":
+        """Returns a copy that has the members after a refit. If shared, these ones stay."""
         if solution is None:
             successor = replaced(self)
             successor._solve_again()
             return successor
         successor = solution.draft
+        if is_shared:
+            successor.recursion = self._copy_of_recursion()
         successor.redraw(solution.posterior)
         successor._former = {"mean": successor.mean()} | solution.trials
         return successor
+
+    def _copy_of_recursion(self) -> Potter | Discounted:
+        recursion = replaced(self.recursion, state=self.recursion.state.clone())
+        recursion.restored()
+        return recursion
 
     def _become(self, successor: "ExactSolver") -> None:
         """Takes a copy's features, rows and members."""

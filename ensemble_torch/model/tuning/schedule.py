@@ -4,7 +4,7 @@ LARGE_BATCH = 128
 """From this many rows on, a batch does less work than its rows would one at a time."""
 REFITS_IN_A_BATCH = 2
 """No decision is made within a batch, so its refits only have to measure the noise."""
-_SPARSE, _FIRST = 4, 8  # The growth between a linear batch's refits, and the rows at the first.
+_SPARSE, _FIRST = 8, 8  # The growth between a linear batch's refits, and the rows at the first.
 _LONGEST_GAP = 2**14
 _SHORTEST_FORGETFUL_GAP = 8
 _SIZE_FOR_A_ROW = 8
@@ -37,12 +37,12 @@ def refits_in(count: int, rows: int, refits: int, retention: float, shortest: in
     return due
 
 
-def sparse_refits(count: int, last: int) -> list[int]:
-    """Returns the refits in a linear head's large batch, from `count` rows up to one at `last`.
+def sparse_refits(count: int, rows: int) -> list[int]:
+    """Returns the refits in a linear head's large batch, which follows `count` earlier rows.
 
-    With no features to learn, a few are enough to measure the noise.
+    With no features to learn, a few are enough to measure the noise. The last is at its end.
     """
-    due = [last]
+    due = [count + rows]
     while due[0] // _SPARSE >= max(count + 1, _FIRST):
         due.insert(0, due[0] // _SPARSE)
     return due
