@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from threading import get_ident
 
@@ -13,8 +13,7 @@ _ALL: "weakref.WeakKeyDictionary[Lock, None]" = weakref.WeakKeyDictionary()
 class Lock:
     """A re-entrant lock that goes to a waiting thread before its last owner can take it again.
 
-    With `threading.RLock`, a thread that learns in a tight loop would keep the others out. A thread
-    that needs several of these locks must take the newest first.
+    With `threading.RLock`, a thread that learns in a tight loop would keep the others out.
     """
 
     def __init__(self) -> None:
@@ -93,6 +92,7 @@ def give_way() -> None:
 
 
 def _every_lock() -> list[Lock]:
+    """Lists the locks, newest first, which is the order in which an agent takes them."""
     return [lock for ref in reversed(_ALL.keyrefs()) if (lock := ref()) is not None]
 
 
@@ -103,16 +103,22 @@ def _before_fork() -> None:
     if any(lock.is_mine() for lock in locks):
         return
     this_thread.for_fork = tuple(locks)
-    # One agent's listener may call an agent whose lock we already have, so we must back off.
-    while not all(lock.acquire(patience) for lock in locks):
-        for lock in locks:
-            lock.release()
+    # One agent's listener may call another agent, so the order that works is found by trial.
+    while locks and locks[0].acquire():
+        if (busy := next((lock for lock in locks[1:] if not lock.acquire(patience)), None)) is None:
+            return
+        _release(locks)
+        locks.sort(key=lambda lock: lock is not busy)
         patience *= 2
 
 
-def _after_fork() -> None:
-    for lock in this_thread.for_fork:
+def _release(locks: Iterable[Lock]) -> None:
+    for lock in locks:
         lock.release()
+
+
+def _after_fork() -> None:
+    _release(this_thread.for_fork)
     this_thread.for_fork = ()
 
 

@@ -30,7 +30,7 @@ from ensemble_torch.streams import Streams
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 MEMBERS, NETWORKS = 10, 5
 _CHEAP = 2**21  # Numbers in all the arms' covariances, for a pass over them at each decision.
-_YOUNG = 128  # Up to this many rows, heavy ones come in parts.
+_YOUNG, _PARTS = 128, 8  # Up to that many rows, a heavy one comes in up to this many parts.
 _FITTED_ROWS = 8000  # `fit` trains on a shorter log as if it came again until it had this many.
 _AT_ONCE = 4000  # Rows that pass through the members together, which bounds the memory.
 _TAKE_ARRAYS = {LinearHead, MLPHead, ClosedForm, LastLayer, Adam}  # But not their subclasses.
@@ -329,7 +329,7 @@ class Model(Stateful):
         batch = self.scaler.encode(x), arm, cast(reward, torch.float64)
         if weight is not None and not self.user_units and self.loss.retention == 1:
             # The noise is measured between refits, of which a few heavy rows would give too few.
-            parts = min(math.ceil(weight.max()), (_YOUNG - self.count) // x.shape[1])
+            parts = min(math.ceil(weight.max()), _PARTS, (_YOUNG - self.count) // x.shape[1])
             if parts > 1:
                 *batch, weight = join([(*batch, weight / parts)] * parts)  # type: ignore[assignment]
                 noise = None

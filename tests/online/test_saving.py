@@ -18,7 +18,7 @@ from peek import head_weights
 
 import ensemble_torch as et
 from ensemble_torch.online import saving
-from ensemble_torch.solvers import Adam, ReplaySolver, Rows
+from ensemble_torch.solvers import Adam, LastLayer, ReplaySolver, Rows
 from ensemble_torch.storage import files
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "agents" / "version-1"
@@ -327,6 +327,39 @@ def test_an_encoding_travels_with_the_agent(tmp_path):
     assert torch.equal(et.load(tmp_path / "agent").predict(row), agent.predict(row))
 
 
+def test_a_save_removes_the_drafts_of_dead_writers_and_no_others(tmp_path):
+    writer = "import os, sys; from ensemble_torch.storage import files\n"
+    writer += "os.fsync = lambda _: (print(flush=True), input())\n"
+    writer += "files.write_atomically(sys.argv[1], bytes(100))"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    (tmp_path / ".notes.partial").write_text("the user's own")
+    with subprocess.Popen([sys.executable, "-c", writer, tmp_path / "other"], **pipes) as process:
+        process.stdout.readline()
+        trained("linear").save(tmp_path / "agent")
+        assert len(list(tmp_path.glob(".*.partial"))) == 2
+        process.kill()
+    trained("linear").save(tmp_path / "agent")
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".notes.partial", "agent"]
+
+
+def served():
+    """An agent with weighted and thinned rows, freed arms, and more live arms than members."""
+    agent = et.EnsembleSampling(et.MLPHead(3, 30, (2,)), solver=LastLayer(capacity=32), seed=2)
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    agent.observe(x, np.arange(200) % 30, x[:, 0], weight=1 + np.arange(200) % 3)
+    agent.retire_arm(range(18))
+    return agent
+
+
+def test_a_stored_agent_that_has_served_opens_with_its_probabilities():
+    agent, path = et.load(FIXTURES / "served.safetensors"), FIXTURES / "served.json"
+    law = agent.probabilities([0.1, 0.2, 0.3]).tolist()
+    assert law == pytest.approx(json.loads(path.read_text()), abs=1e-4)
+    replay = agent._model.solver.network.replay
+    assert replay.mean_weight() == pytest.approx(2, abs=0.6) and replay.count > 3 * replay.stored
+    assert min(play(agent, 70, seed=1)) >= 18
+
+
 if __name__ == "__main__":
     FIXTURES.mkdir(parents=True, exist_ok=True)
     for name in [*AGENTS, *OTHERS]:
@@ -335,6 +368,10 @@ if __name__ == "__main__":
             agent.save(FIXTURES / f"{name}.safetensors")
             expected = {key: np.round(v, 5).tolist() for key, v in behaviour(agent).items()}
             (FIXTURES / f"{name}.json").write_text(json.dumps(expected) + "\n")
+    if not (FIXTURES / "served.safetensors").exists():
+        served().save(FIXTURES / "served.safetensors")
+        law = served().probabilities([0.1, 0.2, 0.3]).round(decimals=6).tolist()
+        (FIXTURES / "served.json").write_text(json.dumps(law) + "\n")
 
 
 def test_it_goes_on_bit_for_bit_after_a_new_arm_has_narrowed_the_last_layer(tmp_path):

@@ -7,7 +7,7 @@ from peek import head_anchors, head_weights
 from torch import nn
 
 import ensemble_torch as et
-from ensemble_torch.model.solvers.replay import Replay
+from ensemble_torch.model.solvers import thinning
 from ensemble_torch.model.tuning.schedule import next_refit
 from ensemble_torch.solvers import LastLayer
 
@@ -169,8 +169,9 @@ def test_past_its_capacity_the_stored_rows_stand_for_all(monkeypatch):
         rival = et.agents.NeuralLinear(head=head, noise_std=1.0, solver={"capacity": 100})
         return [shrunk_mean(ensemble), shrunk_mean(et.OnlineAgent(rival, 1, 1))]
 
-    assert means() == pytest.approx([0.9, 0.9])
-    monkeypatch.setattr(Replay, "seen", Replay.stored)
+    # The rows that they stand for are 900 ± 90, beside a prior that is worth 100.
+    assert means() == pytest.approx([0.9, 0.9], abs=4 * 0.01)
+    monkeypatch.setattr(thinning, "thin", lambda *given, real=thinning.thin: (real(*given)[0], 1))
     assert max(means()) < 0.6
 
 

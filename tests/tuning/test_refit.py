@@ -1,12 +1,11 @@
 """The default's refit against its statement in NumPy, and the faults that must not pass for it."""
 
-import inspect
 import math
-import textwrap
 
 import numpy as np
 import pytest
 import torch
+from peek import plant
 from reference_refit import Reference
 
 import ensemble_torch as et
@@ -19,15 +18,6 @@ from ensemble_torch.solvers import ClosedForm, LastLayer
 from ensemble_torch.storage import state, trees
 
 PROBE = np.random.default_rng(1).normal(size=(4, 3)) * [1, 10, 1] + [0, 100, 0]
-
-
-def plant(monkeypatch, owner, name, right, wrong):
-    """Replaces a piece of a function's source, which must be there."""
-    function = getattr(owner, name)
-    source, found = textwrap.dedent(inspect.getsource(function)), {}
-    assert source.count(right) == 1
-    exec(source.replace(right, wrong), dict(function.__globals__), found)
-    monkeypatch.setattr(owner, name, found[name])
 
 
 def log(rows):
@@ -207,9 +197,9 @@ def test_past_the_capacity_the_spread_is_that_of_the_rows_that_are_stored(monkey
         return spread_error(agent, agent.diagnostics()["noise_std"] / math.sqrt(256))
 
     assert error() < 4
-    for wrong in ("self.repeats", "1"):
+    for wrong in ("", ".pow(0)"):
         with monkeypatch.context() as patch:
-            plant(patch, ExactSolver, "redraw", "self.repeats**0.5", wrong)
+            plant(patch, ExactSolver, "redraw", "None].sqrt()", f"None]{wrong}")
             assert error() > 10
 
 
@@ -224,7 +214,7 @@ def test_clicks_between_refits_narrow_the_members_as_laplace_says(monkeypatch):
         return spread_error(agent, (1 / 4 + 255 * 0.2 * 0.8) ** -0.5)
 
     assert error() < 4
-    plant(monkeypatch, ExactSolver, "add", "rsqrt()", "reciprocal()")
+    plant(monkeypatch, ExactSolver, "_update", "rsqrt()", "reciprocal()")
     assert error() > 8
 
 

@@ -72,6 +72,8 @@ class ExactSolver(Solver):
     def restored(self) -> None:
         self.names = readout_names(self.loss) if self.feature_map.projection is None else ()
         self.own_width = sum(self.loss.priors[name].mean[0].numel() for name in self.names)
+        if isinstance(old := getattr(self, "recursion", None), Discounted):  # The file has anchors.
+            old.anchor(old.prior[:, :1, :, : old.width], self._given_anchors(old.width))
 
     def start_at_prior(self, width: int) -> None:
         """Starts the recursion with no rows, for a last layer with `width` features."""

@@ -83,10 +83,14 @@ class Discounted(Stateful):
         self.retention = retention
         self.width, self.members = start.shape[2:]
         factor = torch.linalg.qr(torch.linalg.inv(root), mode="r").R
-        factor = factor.expand(*start.shape[:2], -1, -1)
-        self.prior = torch.cat([factor, factor @ start, torch.zeros_like(start)], 3)
+        self.anchor(factor, start)
         self.state = self.prior.clone()
         self.restored()
+
+    def anchor(self, factor: Tensor, start: Tensor) -> None:
+        """Sets the `prior`, the state to which the forgotten part returns."""
+        factor = factor.expand(*start.shape[:2], -1, -1).contiguous()
+        self.prior = torch.cat([factor, factor @ start.contiguous(), torch.zeros_like(start)], 3)
 
     def keep(self, outputs: Tensor) -> None:
         """Drops all the other outputs."""
