@@ -2,9 +2,9 @@
 
     python experiments/speed.py [WORK ...]
 
-Times are CPU time on one thread, but for the sweep's and the wait's, which are wall time. Each is the best of
-several turns, taken alternately, so that a busy moment does not favour one side. The rows that
-compare with bayesianbandits need it installed.
+Times are CPU time on one thread, but the sweep and the wait are in wall time. Each is the best of
+several turns, taken alternately, so that a busy moment does not favour one side; the wait is their
+median. The rows that compare with bayesianbandits need it installed.
 """
 
 import os

@@ -30,7 +30,7 @@ class EnsembleSampling(OnlineAgent):
 
     Args:
         head: the members' model class.
-        members: how many there are. By default 10, which are mixed if there are more arms.
+        members: how many there are. By default 10, with a draw for each arm if arms are more.
         noise_std: the rewards' noise. If given, the model is the paper's, in the user's units.
             If not, the agent measures the noise, and finds the scales of rewards and columns.
         solver: "closed-form" (the default for linear heads), "last-layer" (for most networks

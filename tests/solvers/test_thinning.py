@@ -25,7 +25,8 @@ def largest_bias(chunk=100):
     weights = 1.0 + torch.arange(300) % 3
     replay = replay_after(rewards, arms, Adam(capacity=48), 1000, weights, chunk)
     rows, groups = replay.everything(), torch.arange(300) // 30
-    assert torch.equal(rows.reward, rewards[number := rows.x[..., 0].long()])
+    number = rows.x[..., 0].long()
+    assert torch.equal(rows.reward, rewards[number])
     assert torch.equal(rows.weight, weights[number]) and torch.equal(rows.arm, arms[number])
     mass = rows.weight * rows.share * replay.seen / replay.stored
     totals = torch.zeros(1000, 10).scatter_add_(1, groups[number], mass)
