@@ -93,16 +93,14 @@ def require_trainable(module: UserModule, rows: Tensor) -> None:
 def require_finite_at_the_centre(module: UserModule) -> None:
     """Refuses a module whose output is not finite where its real inputs are all 0.
 
-    Standardising turns a real input that has not varied into 0.
+    Standardising turns a real input that has not varied into 0, unless it is a mask's 1.
     """
-    parts = [
-        each.flatten(each.name, each.example) * torch.from_numpy(~each.is_real)
-        for each in module.layouts
-    ]
+    examples = [(each.flatten(each.name, each.example), each.is_real) for each in module.layouts]
+    parts = [row * (torch.from_numpy(~is_real) | (row == 1)) for row, is_real in examples]
     if not module.try_rows(torch.cat(parts)[None]).isfinite().all():
         raise ValueError(
             "the module's output is not finite where its real inputs are 0, as standardised ones "
-            "can be; give a mask as integers in example=, or set standardize=False"
+            "can be; give an example= in which any mask has a 1, or set standardize=False"
         )
 
 

@@ -16,6 +16,7 @@ from ensemble_torch.heads.base import Weights
 from ensemble_torch.heads.layout import Layout
 from ensemble_torch.nn.calls import Each, Inputs, dense_buffers
 from ensemble_torch.nn.global_random import seeded
+from ensemble_torch.nn.modes import differentiable_recurrence
 from ensemble_torch.nn.replica import Replica
 from ensemble_torch.nn.stack import Stack
 from ensemble_torch.storage.state import Stateful, replaced
@@ -48,7 +49,8 @@ class UserModule(Stateful):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "UserModule":
         random, known = copy.deepcopy((self.random, self._can_stack), memo)
-        return replaced(self, module=_twin(self.module), random=random, _can_stack=known)
+        module = _twin(self.module, lambda tensor: memo.get(id(tensor), tensor))
+        return replaced(self, module=module, random=random, _can_stack=known)
 
     @property
     def tensors(self) -> Weights:
@@ -126,7 +128,8 @@ class UserModule(Stateful):
         module = self.module if module is None else module
         like = next((w for w in module.parameters() if w.is_floating_point()), rows.float())
         args, kwargs = self._arguments(module, rows.to(like.device), like.dtype)
-        output = module(*args, **kwargs)
+        with differentiable_recurrence(module):
+            output = module(*args, **kwargs)
         if not isinstance(output, Tensor) or output.shape[:1] != rows.shape[:1]:
             raise ValueError(
                 "it must return one tensor with a row for each row of input, so pool a sequence"

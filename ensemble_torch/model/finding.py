@@ -33,6 +33,8 @@ def find_settings(evidence: Evidence | None, old: Settings) -> Settings:
     remembered = min(count, scales.horizon(loss.retention, constants.negligible))
     found, variance = scales.find_scales(summary, remembered, constants)
     found = scales.share_scales(found, loss.head.traits.channels)
+    if loss.head.traits.layouts:  # They go to a user's module.
+        found = scales.keep_masks(found, summary, loss.head.traits.channels)
 
     # Judge the model, in its old scales, on the rows that the last refit had not seen.
     errors, trials, surprises = _errors(evidence, weight, old.history, found)
@@ -55,7 +57,7 @@ def find_settings(evidence: Evidence | None, old: Settings) -> Settings:
 
 def first_settings(loss: Loss) -> Settings:
     """Returns a model's settings before it has any rows."""
-    given = Settings(loss.likelihood.std, loss.likelihood.std)
+    given = Settings(loss.likelihood.std, loss.likelihood.std, gain=loss.likelihood.gain)
     if (initial := loss.scaler.initial) is None:
         return given
     constants, zeros = loss.constants, initial.gain.new_zeros(loss.runs, loss.head.outputs)

@@ -15,6 +15,7 @@ from torch import Tensor
 from ensemble_torch import _kinds
 from ensemble_torch._arrays import like
 from ensemble_torch.data import Rows
+from ensemble_torch.model.settings import Settings
 from ensemble_torch.storage.state import Stateful
 
 _FLAT = 1e-12  # A curvature that is lost in rounding.
@@ -42,9 +43,9 @@ class Likelihood(Stateful, ABC):
         self.std = std
         self.base: Tensor | float = 0.0
 
-    def apply(self, std: Tensor | float, base: Tensor | float) -> None:
-        """Sets the noise σ, and a family's parameter at an output of 0."""
-        self.std, self.base = std, base
+    def apply(self, std: Tensor | float, settings: Settings) -> None:
+        """Sets the noise σ, and the map from the output to a family's parameter."""
+        self.std, self.base, self.gain = std, settings.base, settings.gain
 
     def std_of(self, arm: Tensor) -> Tensor | float:
         """Returns σ for rows with these (runs, rows) arms: a number, or (runs, 1, rows)."""

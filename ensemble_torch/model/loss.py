@@ -52,7 +52,7 @@ class Loss(Stateful):
     def apply(self, settings: Settings) -> None:
         """Hands new settings to the scaler and the likelihood."""
         self.scaler.apply(settings)
-        self.likelihood.apply(settings.noise_std, settings.base)
+        self.likelihood.apply(settings.noise_std, settings)
 
     def under(self, settings: Settings) -> Self:
         """Returns a copy with these settings, and leaves this loss as it is."""

@@ -370,9 +370,16 @@ class Model(Stateful):
         default = self.head.default_solver()
         if (has_optimizer and self.head.linear) or (family and not likelihoods.is_curved(family)):
             return "adam"
+        if family and not (family.link or self._ends_linearly()):
+            return "adam"  # The user's function expects the module's output, and not a layer on it.
         if default == "closed-form":  # Only the Gaussian has one. The others need their rows again.
             return "last-layer" if family else default
         return "adam" if self.user_units else default
+
+    def _ends_linearly(self) -> bool:
+        """Returns whether the output is known to be a linear layer's, which has no bounds."""
+        head = self.head
+        return head.linear or bool(head.per_arm and head.default_solver() == "last-layer")
 
     def _networks(self, wanted: int | None) -> int:
         if not self.solver.is_exact:
@@ -388,7 +395,9 @@ class Model(Stateful):
         if family and (noise_std is not None or draws.perturbation is not gaussian):
             raise ValueError("only the Gaussian likelihood has noise_std and a perturbation law")
         if family:
-            return likelihoods.Weighted(family, self.constants.log_gain, draws.perturbation_scale)
+            is_widened = family.link or self.solver.is_exact or self._ends_linearly()
+            gain = self.constants.log_gain if is_widened else 1.0
+            return likelihoods.Weighted(family, gain, draws.perturbation_scale)
         kind = likelihoods.Reweighted if draws.weigh_rows else None
         if noise_std is not None:
             return (kind or likelihoods.KnownNoise)(_checks.positive("noise_std", noise_std))

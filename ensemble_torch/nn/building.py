@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ensemble_torch.nn.calls import dense_buffers
 from ensemble_torch.nn.global_random import seeded
+from ensemble_torch.nn.modes import without_folding
 from ensemble_torch.nn.prior import Prior, find_priors
 from ensemble_torch.nn.replica import (
     Attributes,
@@ -62,7 +63,7 @@ def build(factory: Any, other_forms: str = "") -> nn.Module:
         raise ValueError(f"{wanted}; but {error}") from error
     if not isinstance(module, nn.Module):
         raise ValueError(f"{wanted}; not {factory!r}")
-    return module
+    return without_folding(module)
 
 
 def build_many(factory: Callable[[], nn.Module], seeds: Sequence[int]) -> Builds:

@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from ensemble_torch.nn.global_random import other_states, seeded, torch_states
+from ensemble_torch.nn.modes import differentiable_recurrence
 from ensemble_torch.nn.replica import Attributes, Replica, Tensors, is_record
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -38,7 +39,8 @@ def alone(
     own = tree_map(lambda x: _copied(x.stacked[member] if isinstance(x, Each) else x), inputs)
     replica = Replica(module, tensors, attributes)
     try:
-        return replica.module(*own[0], **own[1]), replica
+        with differentiable_recurrence(replica.module):
+            return replica.module(*own[0], **own[1]), replica
     finally:
         parametrize._cache.clear()  # Under `parametrize.cached()`, all copies have the same key.
 

@@ -1,13 +1,14 @@
 """Members of any module, with their anchors and their perturbed-target loss."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ensemble_torch import _checks, _modes
 from ensemble_torch.nn import anchors, checks, draws, evidence, version_1
@@ -87,6 +88,8 @@ class Ensemble(Stack):
         """Functions that are called with a `Step` after each call of `loss`."""
         self._replicas: Any = None
         """The process group, if DistributedDataParallel made the latest training call."""
+        self._ties = _ties(self.module)
+        self.register_load_state_dict_post_hook(_tie_again)
 
     @property
     def noise_std(self) -> float:
@@ -127,7 +130,14 @@ class Ensemble(Stack):
         """
         if self.training and torch.is_grad_enabled():
             self._replicas = _data_parallel_group()
-        return super().forward(*args, **kwargs)
+        outputs = super().forward(*args, **kwargs)
+        wrapper = DistributedDataParallel._get_active_ddp_module()
+        if wrapper is not None and wrapper.find_unused_parameters and torch.is_grad_enabled():
+            # It would take a weight that no output uses for one with no gradient, but the anchor
+            # term gives one to all.
+            zero = sum(w.flatten()[:0].sum().real for w in self._weights().values())
+            return tree_map_only(Tensor, lambda t: t + zero if t.requires_grad else t, outputs)
+        return outputs
 
     def perturbations(self, ids: Any, outputs: int | None = None) -> Tensor:
         """Returns the noise that each member adds to the targets of these rows.
@@ -322,6 +332,20 @@ def _data_parallel_group() -> Any:
     wrapper = DistributedDataParallel._get_active_ddp_module()
     # Under `join`, a process that has run out of rows would never answer.
     return None if wrapper is None or wrapper._join_config.enable else wrapper.process_group
+
+
+def _ties(module: nn.Module) -> list[tuple[str, str]]:
+    """Pairs each further name of a tied weight or buffer with its first name."""
+    firsts: dict[Tensor, str] = {}
+    named = *module.named_parameters(remove_duplicate=False), *module.named_buffers("", True, False)
+    return [(name, firsts[own]) for name, own in named if firsts.setdefault(own, name) != name]
+
+
+def _tie_again(ensemble: Ensemble, _: Any) -> None:
+    """Mends the ties that loading with `assign=True` breaks."""
+    for name, first in ensemble._ties:
+        path, _, own = name.rpartition(".")
+        setattr(ensemble.module.get_submodule(path), own, attrgetter(first)(ensemble.module))
 
 
 def _optional(name: str, setting: Any) -> float | None:

@@ -46,9 +46,10 @@ def other_states() -> str:
 
 
 def _torch_generators() -> list[torch.Generator]:
-    """Returns the CPU's global generator, and each GPU's once CUDA has started.
+    """Returns the CPU's global generator, any Apple GPU's, and CUDA's once that has started.
 
     A module on the CPU must not start CUDA.
     """
     on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    return [torch.default_generator, *on_gpus]
+    on_apple = [torch.mps._get_default_mps_generator()] if torch.backends.mps.is_available() else []
+    return [torch.default_generator, *on_apple, *on_gpus]

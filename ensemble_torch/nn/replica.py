@@ -5,6 +5,7 @@
 pass, would find the wrong weights. So each call gets a light copy of its own.
 """
 
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from copy import copy
@@ -102,6 +103,8 @@ class Replica:
         if kind is partial:
             keywords = {name: self._held(item) for name, item in value.keywords.items()}
             return partial(self._held(value.func), *map(self._held, value.args), **keywords)
+        if kind is weakref.ref and isinstance(layer := value(), nn.Module):  # As in a load hook.
+            return weakref.ref(self.twins.get(id(layer), layer))
         if kind is FunctionType:
             return self._rebound(value)
         is_helper = hasattr(value, "__dict__") and self._leads_to_part(value, _DEEPEST)
@@ -138,6 +141,7 @@ class Replica:
 
     def _leads_to_part(self, value: Any, depth: int) -> bool:
         """Returns whether a layer, parameter or buffer lies within `depth` steps of the value."""
+        value = value() if type(value) is weakref.ref else value
         if id(value) in self.parts or not depth or isinstance(value, Tensor | ModuleType | type):
             return id(value) in self.parts
         inside = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())

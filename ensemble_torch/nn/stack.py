@@ -69,13 +69,15 @@ class Stack(nn.Module):
 
         Returns:
             An instance of the factory's own class. It follows the ensemble's training, but its
-            gradients do not reach the ensemble's parameters.
+            gradients do not reach the ensemble's parameters. Its frozen weights are copies, so
+            merging an adapter into them leaves the other members as they are.
         """
         if (index := _checks.whole("member", checks.plain(index), 0)) >= self.members:
             raise ValueError(f"member must be from 0 to {self.members - 1}, not {index}")
         own = {name: buffer[index] for name, buffer in dense_buffers(self.module).items()}
-        for name, weight in self._weights().items():
-            own[name] = nn.Parameter(weight.detach()[index], weight.requires_grad)
+        for name, weight in self.module.named_parameters():
+            values = weight.detach()[index] if name in self._stacked else weight.detach().clone()
+            own[name] = nn.Parameter(values, weight.requires_grad)
         attributes = tree_map_only(Tensor, Tensor.detach, self._attributes_of(index))
         return Replica(self.module, own, attributes).module
 

@@ -221,7 +221,10 @@ class OnlineAgent(state.Stateful):
         context: Any = None,
         weight: Any = None,
     ) -> None:
-        """Learns from data that did not come from `act`, exactly as `update` would."""
+        """Learns from data that did not come from `act`, exactly as `update` would.
+
+        Without arms, `action` may be None. Each row of x is then the candidate that was played.
+        """
         log = self.input_parser.logged(x, context, action, reward, self.encoding, False)
         weights = self.input_parser.weights(weight, log[2].shape, labels.index_of(x))
         self._learn(Log(*log, weights), perturbations)
@@ -411,16 +414,21 @@ class OnlineAgent(state.Stateful):
         if not isinstance(agent := self._agent, ModelAgent):
             return
         model, tensor = agent.model, self.chooser.tensor
-        if (family := model.likelihood.family) and not family.mean:
-            losses = family.nll(tensor(0 * rewards), tensor(rewards.copy()))
-            if not losses.isfinite().all():
-                wrong = rewards[~as_array(losses.isfinite())][0]
-                raise ValueError(f"the likelihood is not finite for a reward of {wrong:g}")
         if not all(layout.is_real.all() for layout in model.head.traits.layouts):
             try:
                 model.outputs(tensor(played[None]))
             except (IndexError, RuntimeError) as error:
                 raise ValueError(f"the module cannot take this x: {error}") from error
+        if (family := model.likelihood.family) and not family.mean:
+            # The function may be defined only where the module's outputs lie, so it gets one.
+            own = model.to_reward(model.outputs(tensor(played[None, :1]))).flatten()[0]
+            try:
+                losses = family.nll(own.repeat(len(rewards)), tensor(rewards.copy()))
+            except RuntimeError as error:
+                raise ValueError(f"the likelihood refuses these rewards: {error}") from error
+            if not losses.isfinite().all():
+                wrong = rewards[~as_array(losses.isfinite())][0]
+                raise ValueError(f"the likelihood is not finite for a reward of {wrong:g}")
 
     def _learn(self, log: Log, perturbations: Any, converge: bool = False) -> None:
         arms = self.input_parser.arms

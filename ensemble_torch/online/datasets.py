@@ -51,6 +51,8 @@ def _rows(sampler: Any) -> list[int]:
 
 
 def _split(batch: Any, has_context: bool) -> tuple[Any, Any, Any, Any]:
+    if isinstance(batch, tuple | list) and len(batch) == 2 + has_context:  # Played candidates.
+        batch = [*batch[:-1], None, batch[-1]]
     if not isinstance(batch, tuple | list) or len(batch) < 3 + has_context:
         form = "x, context" if has_context else "x"
         raise ValueError(f"each of the Dataset's items must be a tuple ({form}, action, reward)")

@@ -54,12 +54,7 @@ class Inputs(Stateful):
 
     def observation(self, x: Any, context: Any, encoding: Any) -> Observation:
         self.new_columns = {}
-        if (context is None) != (not self.context):
-            raise ValueError(
-                f"this agent needs context=, of {self.context} numbers"
-                if self.context
-                else "context= is for candidates, with a head that was built with context="
-            )
+        self._require_context(context)
         if x is None and self.features:
             raise ValueError(f"this agent needs x, with {self.features} features")
         x = self._in_order("x", np.empty(0) if x is None else x, encoding)
@@ -112,6 +107,10 @@ class Inputs(Stateful):
         self, x: Any, context: Any, action: Any, reward: Any, encoding: Any, prefer_names: bool
     ) -> tuple[Array, Array, Array]:
         """The (batch, features) rows that were played, and their actions and rewards."""
+        if action is None:
+            if self.arms:
+                raise ValueError("an agent with arms needs the action of each row")
+            return self._measured(x, context, reward, encoding)
         if self.arms:
             action = labels.aligned("action", action, labels.index_of(x))
             reward = labels.aligned("reward", reward, labels.index_of(x))
@@ -128,6 +127,25 @@ class Inputs(Stateful):
         if seen.mask is not None and not seen.mask[np.arange(seen.rows), actions].all():
             raise ValueError("an action is beyond the number of candidates in its row")
         return seen.played(actions[:, None])[:, 0], actions, self.rewards(reward, shape)
+
+    def _measured(self, x: Any, context: Any, reward: Any, encoding: Any) -> Any:
+        """As `logged`, where each row of x is the candidate that was played."""
+        reward, self.new_columns = labels.aligned("reward", reward, labels.index_of(x)), {}
+        rows = self._rows(self._in_order("x", x, encoding), axes=0)
+        seen = Observation(rows.ndim > 1, None, rows.reshape(-1, 1, self.features))
+        self._require_context(context)
+        seen = seen if context is None else self._with_context(seen, context)
+        actions = np.zeros(seen.rows, int)
+        rewards = self.rewards(reward, (seen.rows,) if seen.batched else ())
+        return seen.played(actions[:, None])[:, 0], actions, rewards
+
+    def _require_context(self, context: Any) -> None:
+        if (context is None) != (not self.context):
+            raise ValueError(
+                f"this agent needs context=, of {self.context} numbers"
+                if self.context
+                else "context= is for candidates, with a head that was built with context="
+            )
 
     def rewards(self, value: Any, shape: tuple[int, ...]) -> Array:
         """One reward for each of the actions of this shape, flattened."""

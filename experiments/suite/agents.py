@@ -26,6 +26,7 @@ USUAL = {
 }
 ON_REQUEST = {
     "vw": Entry(_VW, baseline=True),
+    "forest": Entry([{"kind": "forest"}], baseline=True),  # Only for classification tables.
     "thompson": Entry([{"kind": "ts"}]),  # Beta-Bernoulli on "abn", and linear elsewhere.
     "linear-greedy": Entry([{"kind": "greedy", "head": "linear"}]),
 }

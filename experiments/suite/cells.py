@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from ablations import ABLATIONS
 from agents import ON_REQUEST, USUAL
+from forest import Forests
 from problems import PROBLEMS
 from vowpal import VowpalWabbit
 
@@ -63,6 +64,8 @@ class Cell:
         environment, start = PROBLEMS[self.problem].environment(data), time.process_time()
         if self.settings["kind"] == "vw":
             agent = VowpalWabbit(self.settings["options"], environment)
+        elif self.settings["kind"] == "forest":
+            agent = Forests(environment.x)
         else:
             agent = build_agent(self.settings, environment.task)
             if isinstance(agent, et.agents.ModelAgent):

@@ -90,5 +90,28 @@ PUBLISHED = {
     }.items()
 }
 
+# For reporting only: never choose a default on these. A run is 3,000 rows at most.
+_LONG = """
+churn coil2000 eeg_eye_state first_order_theorem_proving jm1 kr_vs_kp mammography mozilla4 musk
+optdigits phoneme
+""".split()
+_SHORT = {
+    "banknote_authentication": 1372,
+    "cardiotocography": 2126,
+    "cmc": 1473,
+    "credit_g": 1000,
+    "mfeat_zernike": 2000,
+    "qsar_biodeg": 1055,
+    "segment": 2310,
+    "steel_plates_fault": 1941,
+    "titanic": 2201,
+    "yeast": 1484,
+}
+HELD_OUT = {
+    name: Problem(from_files.table, steps, file=f"tables/{name}.csv.gz")
+    for name, steps in sorted((dict.fromkeys(_LONG, 3_000) | _SHORT).items())
+}
+
 GROUPS = {"scored": SCORED, "extra": EXTRA, "traps": TRAPS, "published": PUBLISHED}
-PROBLEMS = SCORED | EXTRA | TRAPS | PUBLISHED
+GROUPS |= {"held-out": HELD_OUT}
+PROBLEMS = SCORED | EXTRA | TRAPS | PUBLISHED | HELD_OUT

@@ -57,7 +57,8 @@ class Experiment:
         _checks.flag("mismatch", self.mismatch)
         _checks.flag("bounds", self.bounds)
         _checks.flag("calibration", self.calibration)
-        if not isinstance(self.environment, Environment):
+        is_swept = not self.sweep.keys().isdisjoint(["environment", "environment.kind"])
+        if not (isinstance(self.environment, Environment) or (is_swept and self.environment == {})):
             _require_table("environment", self.environment)
         _check_agents(self.agents)
 

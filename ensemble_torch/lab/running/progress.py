@@ -23,9 +23,14 @@ class Dismissed(Exception):
     """Nobody is waiting for this job any more."""
 
 
+def owner_file(path: Path) -> Path:
+    """Returns the file that names the worker of the job with this file, once one has started it."""
+    return path.with_name(f"owner-{path.name}")
+
+
 def claim(path: Path) -> Report:
     """Takes over the job with this file. The result reports its steps, while it is still ours."""
-    owner, token = path.with_name(f"owner-{path.name}"), uuid.uuid4().hex
+    owner, token = owner_file(path), uuid.uuid4().hex
     with suppress(FileNotFoundError):
         owner.write_text(token)
 

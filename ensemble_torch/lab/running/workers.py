@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, wait
 from contextlib import contextmanager
@@ -23,13 +23,14 @@ import torch
 from ensemble_torch.environments import Environment
 from ensemble_torch.lab.experiments import building
 from ensemble_torch.lab.running.job import REPORT_SECONDS, Job
-from ensemble_torch.lab.running.progress import Dismissed, Progress, claim
+from ensemble_torch.lab.running.progress import Dismissed, Progress, claim, owner_file
 
 # The index of each job as it ends, with the reason if it failed.
 Outcomes = Generator[tuple[int, str | None]]
 
 CLUSTER_QUEUE = 5000
 _LOOK_SECONDS = 2.0
+_MOST_UNSTARTED = 20
 
 
 def play_here(jobs: list[Job], progress: Progress) -> Outcomes:
@@ -122,16 +123,19 @@ def _share_out(
 ) -> Outcomes:
     """Keeps one job in each slot. A slot whose worker has died is replaced.
 
-    Its job is played again for as long as it reaches a new checkpoint each time.
+    Its job is played again for as long as it reaches a new checkpoint each time. Dask also blames
+    a job that was only waiting at that worker, so one that never started is submitted again too.
     """
     waiting = deque(range(len(jobs)))
     idle: list[Executor] = []
     running: dict[Future[str | None], tuple[int, Executor, int]] = {}
     ended: list[tuple[int, str | None]] = []
+    unstarted: Counter[int] = Counter()
     while waiting or running or ended:
         while waiting and len(running) < slots:
             index, slot = waiting.popleft(), idle.pop() if idle else new_slot()
             before = jobs[index].saved_at()
+            owner_file(progress.file(index)).unlink(missing_ok=True)
             running[slot.submit(_attempt, jobs[index], progress.file(index))] = index, slot, before
         # Only now, so that no worker waits while the caller draws a report.
         while ended:
@@ -142,7 +146,10 @@ def _share_out(
                 ended.append((index, future.result()))
                 idle.append(slot)
             except Exception as error:
-                if jobs[index].saved_at() != before:
+                unstarted[index] += (is_blameless := not owner_file(progress.file(index)).exists())
+                # One that no worker can start, as when it cannot be unpickled, must still end.
+                is_blameless &= unstarted[index] <= min(len(jobs), _MOST_UNSTARTED)
+                if is_blameless or jobs[index].saved_at() != before:
                     waiting.append(index)
                     continue
                 ended.append((index, f"its worker was lost ({type(error).__name__}: {error})"))

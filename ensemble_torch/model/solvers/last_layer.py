@@ -130,7 +130,7 @@ class LastLayer(ExactSolver):
 
     def read_settings(self, settings: Settings) -> None:
         super().read_settings(settings)
-        self.network_loss.likelihood.apply(settings.network_noise_std, settings.base)
+        self.network_loss.likelihood.apply(settings.network_noise_std, settings)
 
     def converge(self) -> None:
         if self._former:  # A refit has just fitted the prior to these features, so they must stay.

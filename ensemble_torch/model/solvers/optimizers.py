@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, ReduceLROnPlateau, SequentialLR
 
 from ensemble_torch import _kinds
 from ensemble_torch.heads import Weights
 from ensemble_torch.storage.state import Stateful
 
 _KINDS = {n: c for n, c in vars(torch.optim).items() if isinstance(c, type) and c is not Optimizer}
+_SHORTEST_WINDOW, _WINDOW_SHARE = 100, 0.2  # In steps, and of all the steps so far.
 
 
 class _Own(NamedTuple):
@@ -40,6 +41,16 @@ class _Own(NamedTuple):
         for name, view in self.views.items():
             view.copy_(self.parameters[name].detach())
 
+    def has_moved(self) -> bool:
+        return not all(view.equal(self.parameters[name]) for name, view in self.views.items())
+
+    def set_gradients(self, gradients: Weights) -> None:
+        is_sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
+        for name, parameter in self.parameters.items():
+            own = gradients[name][self.run, self.member].contiguous()
+            own = own.to_sparse() if is_sparse else own
+            parameter.grad = own if parameter.requires_grad else None
+
 
 class Optimizers(Stateful):
     """Holds a `torch.optim` optimiser for each member of each run.
@@ -50,7 +61,7 @@ class Optimizers(Stateful):
     scheduler. It may also be a class's name in `torch.optim`, or a table of that and its settings.
     """
 
-    _saved = {"states": "states"}
+    _saved = {"states": "states", "window": "window"}
 
     def __init__(self, spec: _kinds.Spec) -> None:
         if isinstance(spec, str | Mapping):
@@ -65,6 +76,8 @@ class Optimizers(Stateful):
         self.each: list[_Own] = []
         self.waiting: list[list[Any]] = []
         """States to load at the next `attach`."""
+        self.window: tuple[int, int, Any] = 0, 0, 0.0
+        """All the steps; those since a plateau was last looked for; and their summed losses."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Keeps the optimisers' states in a copy, from which `attach` builds them again.
@@ -93,6 +106,8 @@ class Optimizers(Stateful):
             if len(saved) != len(own.stateful):
                 raise ValueError("the optimizer must have a scheduler if, and only if, it had one")
             for part, state in zip(own.stateful, saved, strict=True):
+                if isinstance(part, Optimizer) and not state["state"]:  # Some start with a state.
+                    state = state | {"state": part.state_dict()["state"]}
                 part.load_state_dict(state)
 
     def forget(self) -> None:
@@ -107,14 +122,26 @@ class Optimizers(Stateful):
         """
         first = evaluate()
         for own in self.each:
-            losses: list[Tensor] = []
             own.read()
-            own.optimizer.step(partial(_closure, own, first, evaluate, losses))
+            own.set_gradients(first[1])  # A hook may clip them before the closure is called.
+            own.optimizer.step(partial(_closure, own, first[0], evaluate, []))
             own.write()
-            if isinstance(own.scheduler, ReduceLROnPlateau):
-                own.scheduler.step(losses[0])
-            elif own.scheduler is not None and not _has_ended(own.scheduler):
-                own.scheduler.step()
+            _advance(own.scheduler)
+        if isinstance(self.each[0].scheduler, ReduceLROnPlateau):
+            self._look_for_plateaus(first[0])
+
+    def _look_for_plateaus(self, losses: Tensor) -> None:
+        """Steps each `ReduceLROnPlateau` on the mean loss of a window of steps, as after an epoch.
+
+        New rows keep the loss from falling for long, so the windows must grow with the steps.
+        Otherwise the rate would fall to nothing while there is still much to learn.
+        """
+        steps, count, total = self.window
+        steps, count, total = self.window = steps + 1, count + 1, total + losses
+        if count >= max(_SHORTEST_WINDOW, _WINDOW_SHARE * steps):
+            for own in self.each:
+                own.scheduler.step(float(total[own.run, own.member]) / count)  # type: ignore[union-attr, arg-type]
+            self.window = steps, 0, 0.0
 
     def _own(self, weights: Weights, run: int, member: int) -> _Own:
         views = {name: w[run, member] for name, w in weights.items() if member < w.shape[1]}
@@ -133,27 +160,37 @@ class Optimizers(Stateful):
         return _Own(run, member, views, own, optimizer, scheduler)
 
 
-def _has_ended(scheduler: LRScheduler) -> bool:
-    """Returns whether a schedule of fixed length is over. An agent learns on at its last rate."""
-    return scheduler.last_epoch + 1 >= getattr(scheduler, "total_steps", math.inf)
+def _advance(scheduler: Any) -> None:
+    """Steps a scheduler, but for any part of it that has ended. That part keeps its last rate."""
+    if isinstance(scheduler, ChainedScheduler):
+        for part in scheduler._schedulers:
+            _advance(part)
+    elif not (
+        scheduler is None or isinstance(scheduler, ReduceLROnPlateau) or _has_ended(scheduler)
+    ):
+        scheduler.step()
+
+
+def _has_ended(scheduler: Any) -> bool:
+    """Returns whether a schedule of fixed length is over."""
+    if isinstance(scheduler, SequentialLR):
+        is_last = scheduler.last_epoch >= max(scheduler._milestones, default=0)
+        return is_last and _has_ended(scheduler._schedulers[-1])
+    return getattr(scheduler, "last_epoch", 0) + 1 >= getattr(scheduler, "total_steps", math.inf)
 
 
 def _closure(
-    own: _Own,
-    first: tuple[Tensor, Weights],
-    evaluate: Callable[[], tuple[Tensor, Weights]],
-    losses: list[Tensor],
+    own: _Own, losses: Tensor, evaluate: Callable[[], tuple[Tensor, Weights]], calls: list[None]
 ) -> Any:
-    """Sets one member's gradients and returns its loss, as the closure of an optimiser's step.
+    """Returns one member's loss, and sets its gradients, as the closure of an optimiser's step.
 
-    The first call uses `first`. Only an optimiser that searches, such as L-BFGS, calls it again.
+    A first call has the `losses` and the gradients already. Only an optimiser that looks elsewhere,
+    such as L-BFGS or SAM, needs them evaluated again.
     """
-    if losses:
+    is_cleared = all(parameter.grad is None for parameter in own.parameters.values())
+    if calls or is_cleared or own.has_moved():
         own.write()
-    values, gradients = evaluate() if losses else first
-    is_sparse = isinstance(own.optimizer, torch.optim.SparseAdam)
-    for name, parameter in own.parameters.items():
-        gradient = gradients[name][own.run, own.member].contiguous()
-        parameter.grad = gradient.to_sparse() if is_sparse else gradient
-    losses.append(values[own.run, own.member])
-    return losses[-1]
+        losses, gradients = evaluate()
+        own.set_gradients(gradients)
+    calls.append(None)
+    return losses[own.run, own.member]

@@ -169,6 +169,21 @@ def share_scales(scales: Scales, channels: Sequence[Tensor]) -> Scales:
     return scales._replace(centre=centre, gain=gain)
 
 
+def keep_masks(scales: Scales, summary: Summary, channels: Sequence[Tensor]) -> Scales:
+    """Leaves as they are the inputs that have only been 0 or 1, in which 0 may mean off.
+
+    One that has always been 0 already reads as 0. An image's channel is a mask as a whole or not.
+    """
+    is_binary = ((summary.values == 0) | (summary.values == 1)).all(1, keepdim=True)
+    is_binary[..., -1] = False
+    is_mask = is_binary & (summary.values == 1).any(1, keepdim=True)
+    for columns in channels:
+        is_mask[..., columns] = is_binary[..., columns].all(2, keepdim=True)
+    return Scales(
+        *(part.masked_fill(is_mask, n) for part, n in zip(scales, (0, 1, 0, 1), strict=True))
+    )
+
+
 def _limits(
     summary: Summary, extremes: int, is_input: Tensor, constants: Constants
 ) -> tuple[Tensor, Tensor]:

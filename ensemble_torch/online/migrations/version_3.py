@@ -37,7 +37,8 @@ def migrate(old: Fields, agent: agents.Agent) -> Fields:
     solver.pop("factor_likelihood", None)
     std = likelihood.get("std", 1.0)
     new = new._replace(noise_std=std, base=likelihood.get("base", 0.0))
-    new = new._replace(network_noise_std=networks.get("std", std))
+    gain = agent.model.constants.log_gain if agent.model.likelihood.family else 1.0
+    new = new._replace(network_noise_std=networks.get("std", std), gain=gain)
     if tuner is not None:
         solver |= {"unseen_rows": tuner["unseen"], "former_weights": tuner["former"]}
         record, summary = Record(*tuner["record"]), Summary(*tuner["summary"])
@@ -60,6 +61,8 @@ def _update_solvers(solver: Any) -> None:
         for part in solver.values():
             _update_solvers(part)
         solver |= {"unseen_rows": Fields(rows=()), "former_weights": {}}
+        if solver.get("optimizers"):
+            solver["optimizers"]["window"] = (0, 0, 0.0)
 
 
 def experience(record: Record, temperature: Tensor) -> Experience:
