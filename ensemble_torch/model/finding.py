@@ -57,7 +57,7 @@ def find_settings(evidence: Evidence | None, old: Settings) -> Settings:
 
 def first_settings(loss: Loss) -> Settings:
     """Returns a model's settings before it has any rows."""
-    given = Settings(loss.likelihood.std, loss.likelihood.std, gain=loss.likelihood.gain)
+    given = Settings(loss.likelihood.std, loss.likelihood.std)
     if (initial := loss.scaler.initial) is None:
         return given
     constants, zeros = loss.constants, initial.gain.new_zeros(loss.runs, loss.head.outputs)

@@ -45,7 +45,7 @@ class Likelihood(Stateful, ABC):
 
     def apply(self, std: Tensor | float, settings: Settings) -> None:
         """Sets the noise σ, and the map from the output to a family's parameter."""
-        self.std, self.base, self.gain = std, settings.base, settings.gain
+        self.std, self.base, self.gain = std, settings.base, settings.gain or self.gain
 
     def std_of(self, arm: Tensor) -> Tensor | float:
         """Returns σ for rows with these (runs, rows) arms: a number, or (runs, 1, rows)."""

@@ -55,7 +55,7 @@ class Settings(NamedTuple):
     exploration: Exploration | None = None
     """The temperatures of `act`."""
     history: History | None = None
-    gain: float = 1.0
-    """The factor on the output in a likelihood other than the Gaussian. It never changes."""
     solution: Solution | None = None
     """The new posterior. It is set only on the way from `find_settings` to `Solver.apply`."""
+    gain: float | None = None
+    """Replaces the likelihood's factor on the output, in an agent that was saved with another."""

@@ -30,7 +30,8 @@ class Member(nn.Module):
         weights, function = model.solver.member(index)
         self.parts: Any = copy.deepcopy((function, model.scaler, model.likelihood))
         """What `forward` needs besides the weights. `fixed` has its tensors as they now are."""
-        self.dtypes, scaler = {name: w.dtype for name, w in weights.items()}, self.parts[1]
+        self.dtypes = {name: weight.dtype for name, weight in weights.items()}
+        scaler: Any = self.parts[1]
         own, context = scaler.head.features, scaler.head.traits.context
         self.layouts = scaler.head.traits.layouts or [
             Layout("x", torch.zeros(size)) for size in (own - context, context)[: 1 + bool(context)]
@@ -46,7 +47,7 @@ class Member(nn.Module):
             scaler.codes = (*scaler.codes, none, none.clone())[:2]
         self.fixed = Uncast()
         self.originals: dict[str, Tensor] = {}
-        self._hold(scaler=scaler, likelihood=self.parts[2], features=self.parts[0].__self__)
+        self._hold(scaler=scaler, likelihood=self.parts[2], features=self.parts[0].__self__)  # type: ignore[attr-defined]
         head: Any = scaler.head
         while head is not None:
             self._hold_head(head, f"head{len(self.originals)}")

@@ -112,8 +112,9 @@ def restore(current: Any, saved: Any, device: torch.device) -> Any:
     if isinstance(saved, list | tuple | deque):
         olds = dict(enumerate(current)) if isinstance(current, list | tuple | deque) else {}
         items = [restore(olds.get(index), item, device) for index, item in enumerate(saved)]
-        if getattr(current, "_fields", None) == getattr(saved, "_fields", ()):
-            return _like(current, items)
+        fields = getattr(saved, "_fields", None)  # Any later ones have defaults.
+        if fields and getattr(current, "_fields", ())[: len(fields)] == fields:
+            return type(current)(*items)
         return _like(saved, items)
     return saved.copy() if isinstance(saved, np.ndarray) else saved
 

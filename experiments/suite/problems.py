@@ -91,16 +91,23 @@ PUBLISHED = {
 }
 
 # For reporting only: never choose a default on these. A run is 3,000 rows at most.
-_LONG = """
-churn coil2000 eeg_eye_state first_order_theorem_proving jm1 kr_vs_kp mammography mozilla4 musk
-optdigits phoneme
-""".split()
-_SHORT = {
+_HELD_OUT_STEPS = {
     "banknote_authentication": 1372,
     "cardiotocography": 2126,
+    "churn": 3000,
     "cmc": 1473,
+    "coil2000": 3000,
     "credit_g": 1000,
+    "eeg_eye_state": 3000,
+    "first_order_theorem_proving": 3000,
+    "jm1": 3000,
+    "kr_vs_kp": 3000,
+    "mammography": 3000,
     "mfeat_zernike": 2000,
+    "mozilla4": 3000,
+    "musk": 3000,
+    "optdigits": 3000,
+    "phoneme": 3000,
     "qsar_biodeg": 1055,
     "segment": 2310,
     "steel_plates_fault": 1941,
@@ -109,7 +116,7 @@ _SHORT = {
 }
 HELD_OUT = {
     name: Problem(from_files.table, steps, file=f"tables/{name}.csv.gz")
-    for name, steps in sorted((dict.fromkeys(_LONG, 3_000) | _SHORT).items())
+    for name, steps in _HELD_OUT_STEPS.items()
 }
 
 GROUPS = {"scored": SCORED, "extra": EXTRA, "traps": TRAPS, "published": PUBLISHED}

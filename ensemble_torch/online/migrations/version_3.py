@@ -37,7 +37,7 @@ def migrate(old: Fields, agent: agents.Agent) -> Fields:
     solver.pop("factor_likelihood", None)
     std = likelihood.get("std", 1.0)
     new = new._replace(noise_std=std, base=likelihood.get("base", 0.0))
-    gain = agent.model.constants.log_gain if agent.model.likelihood.family else 1.0
+    gain = agent.model.constants.log_gain if agent.model.likelihood.family else None
     new = new._replace(network_noise_std=networks.get("std", std), gain=gain)
     if tuner is not None:
         solver |= {"unseen_rows": tuner["unseen"], "former_weights": tuner["former"]}
