@@ -153,7 +153,8 @@ def _linear_calls(module: UserModule, rows: Tensor) -> Iterator[tuple[str, bool]
     names = {layer: name for name, layer in twin.named_modules() if isinstance(layer, nn.Linear)}
 
     def note(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        if inputs and len(output) == len(rows) == output[..., 0].numel():
+        fits = inputs and inputs[0].shape[-1] == layer.weight.shape[1]
+        if fits and len(output) == len(rows) == output[..., 0].numel():
             own = nn.functional.linear(inputs[0], layer.weight, layer.bias)  # It may be a subclass.
             calls.append((names[layer], own.flatten(1)))
 

@@ -5,6 +5,7 @@
 pass, would find the wrong weights. So each call gets a light copy of its own.
 """
 
+import operator
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
@@ -122,7 +123,8 @@ class Replica:
         twin = FunctionType(function.__code__, function.__globals__, None, defaults, cells)
         twin.__kwdefaults__ = {n: self._held(v) for n, v in (function.__kwdefaults__ or {}).items()}
         vars(twin).update(vars(function))
-        return twin
+        is_same = all(map(operator.is_, _held_by(twin), _held_by(function)))
+        return function if is_same else twin  # Only the original can be pickled.
 
     def _cell(self, cell: CellType) -> CellType:
         if cell == CellType() or (own := self._held(cell.cell_contents)) is cell.cell_contents:
@@ -163,6 +165,11 @@ class Replica:
         if kind is np.ndarray:
             return np.array_equal(old, new)
         return kind is not Tensor or torch.equal(old, new)
+
+
+def _held_by(function: FunctionType) -> tuple[Any, ...]:
+    keywords = (function.__kwdefaults__ or {}).values()
+    return *(function.__closure__ or ()), *(function.__defaults__ or ()), *keywords
 
 
 def is_record(value: Any) -> bool:

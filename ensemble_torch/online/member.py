@@ -1,12 +1,12 @@
 """One member of an agent, as an ordinary module."""
 
 import copy
-import operator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ensemble_torch._arrays import Array
 from ensemble_torch.heads.layout import Layout
@@ -28,36 +28,36 @@ class Member(nn.Module):
         super().__init__()
         self.slots = slots
         weights, function = model.solver.member(index)
-        self.parts: Any = copy.deepcopy((function, model.scaler, model.likelihood))
-        """What `forward` needs besides the weights. `fixed` has its tensors as they now are."""
+        parts: Any = copy.deepcopy((function, model.scaler, model.likelihood))
+        self.parts = _, scaler, likelihood = parts
+        """What `forward` needs besides the weights. Their tensors are the buffers of `fixed`."""
         self.dtypes = {name: weight.dtype for name, weight in weights.items()}
-        scaler: Any = self.parts[1]
         own, context = scaler.head.features, scaler.head.traits.context
         self.layouts = scaler.head.traits.layouts or [
             Layout("x", torch.zeros(size)) for size in (own - context, context)[: 1 + bool(context)]
         ]
         is_trained = model.loss.priors.keys() | {"last_layer"}
         for name, weight in weights.items():
-            values = weight[0, 0].clone(memory_format=torch.contiguous_format)
-            self.register_buffer(_flat(name), values)
+            self.register_buffer(_flat(name), values := _compact(weight[0, 0]))
             if name in is_trained:
                 setattr(self, _flat(name), nn.Parameter(values))
-        if scaler.initial:  # Every state of the member must have the same keys.
+        # Every state of the member must have the same keys, however much the agent had learned.
+        if scaler.initial:
             none = torch.full_like(scaler.columns.low, torch.inf)
-            scaler.codes = (*scaler.codes, none, none.clone())[:2]
+            scaler.codes = (*scaler.codes, none, none)[:2]
+        base = torch.as_tensor(likelihood.base, dtype=model.loss.dtype, device=model.device)
+        likelihood.std, likelihood.base = 1.0, base.reshape(1, 1, 1)
+        for part in _owners(parts):
+            _make_portable(part)
         self.fixed = Uncast()
-        self.originals: dict[str, Tensor] = {}
-        self._hold(scaler=scaler, likelihood=self.parts[2], features=self.parts[0].__self__)  # type: ignore[attr-defined]
-        head: Any = scaler.head
-        while head is not None:
-            self._hold_head(head, f"head{len(self.originals)}")
-            head = getattr(head, "inner", None)
-        self._bound: tuple[list[Tensor], Any] = [], None
-        self._present_parts()
+        for key, tensor, is_saved in _tensors(parts):
+            self.fixed.register_buffer(key, tensor.detach(), is_saved)
+        self.register_load_state_dict_post_hook(Member._use_buffers)
+        self._use_buffers()
 
     def forward(self, *args: Any, context: Any = None, **kwargs: Any) -> Tensor:
         x = kwargs or (args[0] if len(args) == 1 else args or torch.empty(0))
-        rows, (function, scaler, likelihood) = self._rows(x, context), self._present_parts()
+        rows, (function, scaler, likelihood) = self._rows(x, context), self.parts
         weights = {
             name: getattr(self, _flat(name)).to(dtype)[None, None]
             for name, dtype in self.dtypes.items()
@@ -72,38 +72,14 @@ class Member(nn.Module):
         rewards = rewards.reshape((*rows.shape[:-1], *arms))
         return rewards if rewards.is_meta else rewards.to(rows.device)
 
-    def _hold(self, **owners: Any) -> None:
-        """Makes buffers of these objects' tensors, such as the scales. A cast leaves them whole."""
-        for owner, part in owners.items():
-            for name, value in vars(part).items():
-                for place, leaf in enumerate(tree_leaves(value)):
-                    if isinstance(leaf, Tensor) and leaf.is_floating_point():
-                        own = leaf.clone(memory_format=torch.contiguous_format)
-                        self._hold_tensor(f"{owner}/{name}/{place}", leaf, own)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)._use_buffers()
+        return self
 
-    def _hold_head(self, head: Any, name: str) -> None:
-        # It is built, and its factory may be a lambda, which cannot be saved.
-        vars(head).update(factory=None, _arguments={})
-        self._hold(**{name: head})
-        if isinstance(module := getattr(head, "module", None), UserModule):
-            # Frozen weights may be large and never change, so they are shared and not saved.
-            for key, tensor in module.tensors.items():
-                self._hold_tensor(f"{name}/{_flat(key)}", tensor, tensor.detach(), False)
-        if hasattr(head, "recent"):
-            head.recent = Recent()
-
-    def _hold_tensor(self, key: str, original: Tensor, own: Tensor, is_saved: bool = True) -> None:
-        if all(original is not other for other in self.originals.values()):
-            self.fixed.register_buffer(key, own, persistent=is_saved)
-            self.originals[key] = original
-
-    def _present_parts(self) -> Any:
-        """Returns `parts` with the buffers in them, which moving or loading may have replaced."""
-        buffers, (known, parts) = [*map(self.fixed.get_buffer, self.originals)], self._bound
-        if parts is None or any(map(operator.is_not, buffers, known)):
-            memo = dict(zip(map(id, self.originals.values()), buffers, strict=True))
-            self._bound = buffers, (parts := copy.deepcopy(self.parts, memo))
-        return parts
+    def _use_buffers(self, *_: Any) -> None:
+        """Puts the buffers into `parts`, after moving or loading may have replaced them."""
+        memo = {id(old): self.fixed.get_buffer(key) for key, old, _ in _tensors(self.parts)}
+        self.parts = copy.deepcopy(self.parts, memo)
 
     def _rows(self, x: Any, context: Any) -> Tensor:
         """(..., features): any context follows each of its candidates."""
@@ -116,6 +92,41 @@ class Member(nn.Module):
         context = context.unsqueeze(-2) if context.ndim > 1 else context
         axes = torch.broadcast_shapes(rows.shape[:-1], context.shape[:-1])
         return torch.cat([part.expand(*axes, -1) for part in (rows, context)], -1)
+
+
+def _owners(parts: Any) -> list[Any]:
+    """Returns the objects that hold tensors: the features, scaler, likelihood and nested heads."""
+    function, scaler, likelihood = parts
+    owners = [function.__self__, scaler, likelihood, scaler.head]
+    while hasattr(owners[-1], "inner"):
+        owners.append(owners[-1].inner)
+    return list(dict.fromkeys(owners))
+
+
+def _make_portable(part: Any) -> None:
+    """Drops what cannot be saved, and gives each tensor its own memory, as safetensors demands."""
+    own = vars(part)
+    own |= {name: None for name in ("factory", "_arguments") if name in own}  # Perhaps a lambda.
+    own |= {"recent": Recent()} if "recent" in own else {}
+    for name, value in own.items():
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(value)):
+            own[name] = tree_map_only(Tensor, _compact, value)
+
+
+def _tensors(parts: Any) -> Iterator[tuple[str, Tensor, bool]]:
+    """Yields a name for each of the parts' tensors, the tensor, and whether it is to be saved."""
+    for index, part in enumerate(_owners(parts)):
+        for name, value in vars(part).items():
+            path = f"{type(part).__name__}{index}/{name}"
+            if isinstance(value, UserModule):  # Its frozen weights may be large, and never change.
+                yield from ((f"{path}/{_flat(key)}", t, False) for key, t in value.tensors.items())
+            for place, leaf in enumerate(tree_leaves(value)):
+                if isinstance(leaf, Tensor):
+                    yield f"{path}/{place}", leaf, leaf.is_floating_point()
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _flat(name: str) -> str:

@@ -555,3 +555,13 @@ def test_columns_of_a_table_keep_their_own_scales_under_a_one_dimensional_convol
     agent.observe(table, torch.arange(64) % 2, normal(64))
     seen = agent._agent.model.scaler.embed(table.transpose(0, 1))[0]
     assert seen.std(0, correction=0).tolist() == pytest.approx([1, 1])
+
+
+def test_a_subclass_of_linear_may_take_inputs_of_another_width():
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return super().forward(torch.cat([x, x.square()], 1))
+
+    agent = et.EnsembleSampling(et.ModuleHead(lambda: Doubling(2, 1), 1, 1), 2, seed=0)
+    agent.observe(x := normal(64, 1), [0] * 64, x[:, 0] ** 2)
+    assert agent.predict([2.0]).mean() > agent.predict([0.0]).mean() + 2

@@ -1,12 +1,14 @@
 """The user's own optimiser, likelihood and data set, and a member as a module."""
 
 import copy
+import itertools
 import math
 
 import numpy as np
 import pytest
 import torch
 from peek import head_anchors, head_weights
+from safetensors.torch import load_file, save_file
 from scipy import optimize
 from test_any_network import MODULES, TOKENS, Shop, Towers, shoppers
 from test_module_heads import normal, play
@@ -64,7 +66,23 @@ def scheduled(kind, *settings):
     return make
 
 
+def chained(optimizer):
+    parts = [
+        lr_scheduler.OneCycleLR(optimizer, 0.01, 4),
+        lr_scheduler.ExponentialLR(optimizer, 0.9),
+    ]
+    return lr_scheduler.ChainedScheduler(parts)
+
+
+def warmed_up(optimizer):
+    parts = [lr_scheduler.ConstantLR(optimizer), lr_scheduler.OneCycleLR(optimizer, 0.01, 4)]
+    return lr_scheduler.SequentialLR(optimizer, parts, [2])
+
+
 OPTIMIZERS = {
+    "adagrad": optim.Adagrad,
+    "chained": scheduled(chained),
+    "sequential": scheduled(warmed_up),
     "sgd": lambda parameters: optim.SGD(parameters, 1e-4, momentum=0.9),
     "lbfgs": lambda parameters: optim.LBFGS(parameters, max_iter=3, line_search_fn="strong_wolfe"),
     "muon": lambda parameters: optim.Muon([p for _, p in parameters if p.ndim == 2]),
@@ -91,6 +109,55 @@ def test_any_optimiser_trains_saves_and_resumes(name, solver, tmp_path):
         each.add_arm()
         play(each, 4, seed=2)
     assert all(torch.equal(head_weights(each), head_weights(agent)) for each in copies)
+
+
+def test_a_plateau_is_judged_on_the_mean_loss_of_ever_longer_windows():
+    looks = []
+
+    class Watching(lr_scheduler.ReduceLROnPlateau):
+        def step(self, loss):
+            looks.append(loss)
+            super().step(loss)
+
+    made, make = [], scheduled(Watching)
+    settings = {
+        "seed": 0,
+        "optimizer": lambda parameters: made.append(make(parameters)) or made[-1],
+    }
+    agent = et.EnsembleSampling(SMALL, 1, 0.1, **settings)
+    for row, reward in zip(normal(900, 3), normal(900, seed=1), strict=True):
+        agent.observe(row, 0, reward)
+    assert len(looks) == 7  # At 100, 200, 300, 400, 500, 625 and 782 steps.
+    assert 80 < np.mean(looks) < 120 and made[-1][0].param_groups[0]["lr"] == 0.01
+
+
+@pytest.mark.parametrize("solver", ["adam", "last-layer"])
+def test_a_hook_before_the_step_can_clip_the_gradients(solver):
+    def make(parameters):
+        optimizer = optim.SGD(parameters, 1.0)
+        own = optimizer.param_groups[0]["params"]
+        optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_norm_(own, 1e-3) and None)
+        optimizer.register_step_pre_hook(lambda *_: sizes.append(torch.cat([*map(flat, own)])))
+        optimizer.register_step_post_hook(lambda *_: sizes.append(torch.cat([*map(flat, own)])))
+        return optimizer
+
+    sizes, flat = [], lambda weight: weight.detach().flatten()
+    play(et.EnsembleSampling(SMALL, 2, solver=solver, seed=0, dtype="float64", optimizer=make), 9)
+    steps = (torch.stack(sizes[1::2]) - torch.stack(sizes[::2])).norm(dim=1)
+    torch.testing.assert_close(steps, torch.full_like(steps, 1e-3), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("kind", [optim.AdamW, optim.LBFGS])
+def test_a_parameter_that_the_optimisers_function_freezes_stays(kind):
+    def make(parameters):
+        dict(parameters)["table.weight"].requires_grad_(False)
+        return kind([parameter for _, parameter in parameters], 0.1)
+
+    head = et.ModuleHead(Shop, arms=2, example=TOKENS)
+    agent = et.EnsembleSampling(head, 2, 1.0, seed=0, optimizer=make)
+    agent.observe(shoppers(4), [0, 1, 0, 1], normal(4))
+    moved = agent.weights != agent.anchors
+    assert not moved[:, :15].any() and moved[:, 15:].any()
 
 
 def test_parameter_groups_go_by_the_modules_names():
@@ -203,6 +270,28 @@ def test_a_likelihood_with_no_curvature_gets_gradient_steps(tmp_path):
     assert abs(found - math.log(2)) < 4 / 2000**0.5  # The median, where the mean is 1.
 
 
+def ending_in(last):
+    return lambda: nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1), last())
+
+
+BOUNDED = {
+    "sigmoid": (nn.Sigmoid, nn.BCELoss(reduction="none"), 1),
+    "softplus": (nn.Softplus, nn.PoissonNLLLoss(log_input=False, reduction="none"), math.inf),
+}
+
+
+@pytest.mark.parametrize("name", BOUNDED)
+def test_a_likelihood_of_the_users_gets_the_modules_own_output(name):
+    last, likelihood, highest = BOUNDED[name]
+    head, x = et.ModuleHead(ending_in(last), 1, 1), normal(600, 1)
+    agent = et.EnsembleSampling(head, 2, seed=0, likelihood=likelihood)
+    agent.observe(x, [0] * 600, (x[:, 0] > 0).double())
+    rates = agent.predict(10 * x)
+    assert rates.min() >= 0 and rates.max() <= highest
+    low, high = agent.predict([[-1.5], [1.5]]).mean(1)
+    assert low < 0.4 < 0.6 < high
+
+
 class Stream(data.IterableDataset):
     def __init__(self, rows):
         self.rows = rows
@@ -251,7 +340,7 @@ def test_a_data_set_may_hold_dicts_and_a_context():
     agent.fit(data.TensorDataset(items, users, arms, rewards))
     assert torch.equal(agent.weights, plain.fit(items, arms, rewards, context=users).weights)
     with pytest.raises(ValueError, match=r"must be a tuple \(x, context, action, reward\)"):
-        agent.fit(data.TensorDataset(items, rewards))
+        agent.fit(data.TensorDataset(rewards))
 
 
 AGENTS = {
@@ -324,6 +413,20 @@ def test_a_member_can_be_saved_exported_and_loaded_into_another(name, tmp_path):
     members.append(torch.export.export(members[0], (x,)).module())
     for member in members[1:]:
         torch.testing.assert_close(member(x), members[0](x), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["linear", "mlp", "clicks", "random features", "frozen", "cnn"])
+def test_a_member_takes_the_scales_of_a_state_however_it_is_loaded(name, tmp_path):
+    head, settings = AGENTS[name]()
+    agent, x = et.EnsembleSampling(head, 2, seed=0, **settings), 100 + normal(32, 16)
+    early = agent.member(1)
+    agent.observe(x, torch.arange(32) % 2, torch.sigmoid(x[:, 0] - 100))
+    save_file(agent.member(1).state_dict(), tmp_path / "member")
+    for cast, assign in itertools.product([nn.Module.cpu, nn.Module.float], [False, True]):
+        member = cast(copy.deepcopy(early))
+        member.load_state_dict(load_file(tmp_path / "member"), assign=assign)
+        torch.testing.assert_close(member(x), agent.predict(x)[:, 1], rtol=1e-3, atol=1e-4)
+    assert member.to("meta")(x.to("meta")).is_meta
 
 
 @pytest.mark.parametrize(

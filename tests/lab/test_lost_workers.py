@@ -59,8 +59,8 @@ def test_a_late_write_to_a_wiped_event_file_leaves_no_gap(tmp_path):
 class Cluster:
     """It loses a job's worker `losses` times, and notes the size of what it is sent."""
 
-    def __init__(self, losses=0, advances=True):
-        self.losses, self.advances, self.sizes = losses, advances, []
+    def __init__(self, losses=0, advances=True, starts=True):
+        self.losses, self.advances, self.starts, self.sizes = losses, advances, starts, []
         self.client = SimpleNamespace(get_executor=lambda pure: self, nthreads=lambda: {"w": 1})
 
     def submit(self, function, *arguments):
@@ -69,6 +69,8 @@ class Cluster:
         if len(self.sizes) > self.losses:
             future.set_result(function(*pickle.loads(sent)))
             return future
+        if self.starts:
+            progress.claim(arguments[1])
         if self.advances:
             work.folder.mkdir(exist_ok=True)
             work.checkpoint.touch()
@@ -87,6 +89,13 @@ def test_a_job_outlives_its_workers_only_while_it_advances(tmp_path):
     assert "worker was lost" in Cluster(losses=9, advances=False).play([work])[0]
     assert "worker was lost" in (work.folder / "error.txt").read_text()
     assert Cluster(losses=9).play([work]) == {0: None} and work.result.exists()
+
+
+def test_a_job_that_only_waited_at_a_lost_worker_is_submitted_again(tmp_path):
+    jobs = [a_job(tmp_path, chunk=chunk) for chunk in range(2)]
+    assert "worker was lost" in Cluster(losses=1, advances=False).play(jobs)[0]
+    assert Cluster(losses=2, advances=False, starts=False).play(jobs) == {0: None, 1: None}
+    assert all(Cluster(losses=99, advances=False, starts=False).play(jobs).values())
 
 
 def test_an_environment_is_not_sent_with_each_job(tmp_path):

@@ -37,6 +37,18 @@ def test_the_sweep_is_drawn(tmp_path, values):
     assert (tmp_path / "regret.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_whole_environments_are_swept_without_a_table_of_their_own(tmp_path, quick):
+    (file := tmp_path / "both.toml").write_text(
+        'steps = 5\nruns = 2\nagents.uniform.kind = "uniform"\n'
+        'sweep.environment = [{ kind = "wheel" }, { kind = "bernoulli", means = [0.5, 0.5] }]\n'
+    )
+    run_experiment(file, tmp_path / "out")
+    wheel, coins = (float(row["regret"]) for row in rows(tmp_path / "out" / "sweep.csv"))
+    assert wheel > coins == 0
+    with pytest.raises(ValueError, match="environment"):
+        load({"agents": {"a": {"kind": "uniform"}}, "sweep": SEEDS})
+
+
 def test_keys_reach_inside_named_heads_and_dotted_names():
     grid = {"agents": {"v1.2": {"head": {"hidden": [[4], [8, 8]]}}}}
     experiment = load(small(agents={"v1.2": {"kind": "es", "head": "mlp"}}, sweep=grid))

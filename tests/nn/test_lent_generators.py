@@ -44,6 +44,19 @@ def test_the_prior_does_not_depend_on_a_gpus_generator(gpu):
     assert et.ModuleHead(lambda: layer(gpu), 2).priors()["weight"].std == first
 
 
+def test_the_seed_sets_members_that_are_built_on_an_apple_gpu(monkeypatch):
+    apple = torch.Generator().manual_seed(7)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "_get_default_mps_generator", lambda: apple)
+    before = apple.get_state()
+    first, again, other = (
+        et.nn.Ensemble(lambda: layer(lambda: apple), 2, seed=seed).module.weight
+        for seed in (0, 0, 1)
+    )
+    assert torch.equal(first, again) and not torch.equal(first, other)
+    assert torch.equal(apple.get_state(), before)
+
+
 def test_a_backbone_that_draws_on_a_gpu_is_refused(gpu):
     class Noisy(nn.Module):
         def forward(self, x):

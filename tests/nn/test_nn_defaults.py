@@ -296,6 +296,12 @@ def test_with_both_given_the_loss_runs_inside_a_function_transform():
     assert_close(slope, -(Y + ensemble.perturbations(range(200))) / 25)
 
 
+def with_a_spare_weight():
+    layer = nn.Linear(X.shape[1], 1)
+    layer.spare = nn.Parameter(torch.randn(2))
+    return layer
+
+
 def replica(rank, folder):
     """The second process's targets are the noisier, and it has fewer of them in a batch."""
     store = distributed.FileStore(str(folder / "store"), 2)
@@ -309,6 +315,11 @@ def replica(rank, folder):
         ensemble.loss(wrapped(X[ids]), y[ids], ids, 200).backward()
         optimizer.step()
     torch.save(ensemble.state_dict(), folder / f"{rank}.pt")
+    spare = et.nn.Ensemble(with_a_spare_weight, 2, seed=0)
+    wrapped = nn.parallel.DistributedDataParallel(spare, find_unused_parameters=True)
+    for _ in range(2):
+        spare.loss(wrapped(X[ids]), y[ids], ids, 200).backward()
+    assert spare.module.spare.grad is not None  # It comes from the anchor term alone.
     if not rank:  # One process alone may evaluate.
         ensemble.eval().loss(ensemble(X), y, range(200), 200)
     distributed.destroy_process_group()

@@ -95,7 +95,11 @@ class LastLayer(ExactSolver):
         features.sees_inputs = bool(
             loss.constants.adds_features and self.hidden and head.standardize
         )
-        features.directions = self._random_directions(inputs)
+        # A module that takes several tensors decides how they combine, as when one masks another.
+        if features.sees_inputs and any(len(each.leaves) > 1 for each in head.traits.layouts):
+            features.directions = row.new_zeros(loss.runs, inputs, 0, dtype=loss.dtype)
+        else:
+            features.directions = self._random_directions(inputs)
         self.start_at_prior(self.features(row).shape[2])
 
     def restored(self) -> None:
@@ -175,8 +179,10 @@ class LastLayer(ExactSolver):
         return self.stacked(self.network.replay.inflation(self.loss.head.outputs))
 
     def _drafter(self, new: Rows) -> Callable[[Loss], ExactSolver]:
-        start = self._random_directions(self.feature_map.inputs(new.x).shape[2])
-        sample = None if start is None else self.network.replay.sample(_SAMPLE)
+        start, sample = self.feature_map.directions, None
+        if start is None or start.shape[2]:
+            start = self._random_directions(self.feature_map.inputs(new.x).shape[2])
+            sample = None if start is None else self.network.replay.sample(_SAMPLE)
         return partial(self._with_features, self._new_snapshot(), start, sample)
 
     def _with_features(self, snapshot: Weights, start: Any, sample: Any, loss: Loss) -> ExactSolver:
