@@ -17,6 +17,8 @@ class ExactLinear(nn.Module):
 
     Each output has the prior N(0, prior_std² I) on its weights, and no bias. The layer has only
     buffers, which are float64 until you cast them, and their size does not grow with the rows.
+    `float()` makes the update less exact, and half precision is refused. A row costs about
+    features × (features + members) operations, and each output stores that many numbers.
 
     Args:
         features: the width of a row of input.

@@ -54,11 +54,10 @@ def _is_idle_recurrence(layer: nn.Module) -> bool:
 
 def _folds(layer: nn.Module) -> bool:
     """Tries a layer's own `train` on a copy, whose weights are ones, since a zero folds nothing."""
-    weights = dict(layer.named_parameters())
-    is_lazy = any(map(nn.parameter.is_lazy, weights.values()))
-    if type(layer).train is nn.Module.train or "train" in vars(layer) or is_lazy:
+    is_scripted = any(isinstance(part, torch.jit.ScriptModule) for part in layer.modules())
+    if is_scripted or type(layer).train is nn.Module.train or "train" in vars(layer):
         return False
-    if any(isinstance(part, torch.jit.ScriptModule) for part in layer.modules()):
+    if any(map(nn.parameter.is_lazy, (weights := dict(layer.named_parameters())).values())):
         return False
     ones = {name: _copy(weight, 1) for name, weight in weights.items()}
     buffers = {name: buffer.clone() for name, buffer in layer.named_buffers()}

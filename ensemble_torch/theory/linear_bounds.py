@@ -50,7 +50,11 @@ class RegretBound(Constants):
 def ensemble_bound(
     actions: Any, prior_mean: Any, prior_cov: Any, noise_std: float, members: int, steps: int
 ) -> RegretBound:
-    """Theorem 1: ensemble sampling's regret is at most ι √(d T H) + κ T √(K log(6TM) / M)."""
+    """Theorem 1: ensemble sampling's regret is at most ι √(d T H) + κ T √(K log(6TM) / M).
+
+    With each maximum over the actions a, ι = √(2 (max aᵀΣ₀a + σ²)) and
+    κ = 2 √((4 log K + 5) max aᵀΣ₀a + max (aᵀμ₀)² + σ²). H is the prior entropy of the best action.
+    """
     members, steps = _checks.whole("members", members), _checks.whole("steps", steps)
     problem = constants(actions, prior_mean, prior_cov, noise_std)
     terms = thompson_term(problem, steps), ensemble_term(problem, members, steps)
@@ -62,8 +66,8 @@ def mismatch_bound(
 ) -> RegretBound:
     """Theorem 2: any agent's regret is at most ι √(d T H) + η Σ √mismatch[t].
 
-    `mismatch` is (T,): the expected `hellinger` before each step. With the expected `min_kl`
-    instead, this is Corollary 3.
+    Here η = 2 √(E[max (aᵀθ)²] + σ²), which is at most κ. `mismatch` is (T,): the expected
+    `hellinger` before each step. With the expected `min_kl` instead, this is Corollary 3.
     """
     mismatch = _checks.array("mismatch", mismatch)
     if mismatch.ndim != 1 or (mismatch < 0).any():

@@ -19,7 +19,8 @@ def next_refit(count: int, refits: int, retention: float, shortest: int = 0) -> 
     """Returns the count of rows at the first refit after `count` rows.
 
     Gaps grow with the data, so that refits cost a constant time for each row. Every power of two is
-    due. With forgetting, the gaps stop growing at those for the rows remembered.
+    due, and otherwise a gap is at least `shortest` rows. With forgetting, `refits` of them fall
+    within the rows that are remembered, or one every eight rows.
     """
     power = 1 << max(0, count.bit_length() - 1)
     gap = min(-(-power // refits), _LONGEST_GAP)
