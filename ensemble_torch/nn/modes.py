@@ -16,11 +16,12 @@ def without_folding(module: nn.Module) -> nn.Module:
     Some adapters fold themselves into a frozen weight for evaluation. Members share that weight,
     so such a layer stays unfolded, which gives the same outputs.
     """
-    for path, _ in reversed(list(module.named_modules())):
-        if _folds(module.get_submodule(path)):
-            weights = module.get_submodule(path).named_parameters(path)
+    layers = dict(module.named_modules())
+    for path in reversed(layers):
+        if _folds(layers[path]):
+            weights = layers[path].named_parameters(path)
             module = Replica(module, {name: _copy(w) for name, w in weights}, {}).module
-            layer = module.get_submodule(path)
+            layer = (layers := dict(module.named_modules()))[path]
             modes = [(part, part.training) for part in layer.modules()]
             layer.train()  # The factory may have left it folded.
             vars(layer)["train"] = partial(nn.Module.train, layer)

@@ -518,8 +518,8 @@ def test_inputs_that_would_be_lost_are_refused():
         def forward(self, x, mask):
             return super().forward(x * mask) / mask.sum(1, keepdim=True)
 
-    with pytest.raises(ValueError, match="give a mask as integers"):
-        et.ModuleHead(lambda: Masked(2, 1), example=(torch.ones(2), torch.ones(2)))
+    with pytest.raises(ValueError, match="any mask has a 1"):
+        et.ModuleHead(lambda: Masked(2, 1), example=(torch.ones(2), torch.zeros(2)))
     with pytest.raises(ValueError, match="must differ"):
         et.ModuleHead(Towers, example={"id": 0}, context={"id": 0})
 

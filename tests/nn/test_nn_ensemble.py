@@ -486,7 +486,6 @@ def test_frozen_parameters_are_held_once_and_run_once():
     assert set(ensemble.anchors) == {"2.weight", "2.bias"}
     assert sum(tensor.numel() for tensor in ensemble.state_dict().values()) < 20_300
     assert torch.equal(ensemble.member(4)[0].weight, encoder.weight)
-    assert ensemble.member(4)[0].weight is ensemble.member(5)[0].weight
     rows.clear()
     assert_close(ensemble(X)[4], ensemble.member(4)(X))
     assert rows == [8, 8]

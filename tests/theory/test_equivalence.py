@@ -221,7 +221,9 @@ def test_minibatches_past_the_replay_bound_aim_at_the_whole_loss():
     head = et.LinearHead(1, prior_cov=0.01)
     agent = et.EnsembleSampling(head, 200, 1.0, Adam(capacity=100), seed=0)
     means = agent.fit(np.ones((900, 1, 1)), np.zeros(900), np.ones(900)).weights
-    assert abs(means.mean() - 0.9) < 4 * means.std() / 200**0.5
+    # The stored rows stand for 900 ± 900 / √100, an error that all the members share.
+    shared = 0.9 * (1 - 0.9) / 100**0.5
+    assert abs(means.mean() - 0.9) < 4 * (means.var() / 200 + shared**2) ** 0.5
 
 
 def posterior_z_scores(solver, forgetting=0.0, members=4000):

@@ -53,16 +53,18 @@ def test_the_noise_is_measured_within_one_large_batch():
     assert agent.diagnostics()["noise_std"] == pytest.approx(NOISE, abs=4 * error)
 
 
-@pytest.mark.parametrize(
-    ("options", "is_thinned"), [({}, True), ({"solver": et.solvers.SGD(0.003)}, False)]
-)
-def test_refits_are_left_out_only_where_nothing_needs_them(monkeypatch, options, is_thinned):
-    counts, refit = [], et.Model.refit
-    monkeypatch.setattr(et.Model, "refit", lambda self: (counts.append(self.count), refit(self)))
-    in_batches(et.EnsembleSampling(et.LinearHead(3, 2), seed=0, **options), 300, 300)
-    every = refits_in(0, 300, Constants.refits[is_thinned], 1)
-    assert set(counts) <= set(every) and counts[-1] == every[-1]
-    assert len(counts) <= 0.7 * len(every) if is_thinned else counts == every
+def test_refits_are_left_out_only_where_nothing_needs_them(monkeypatch):
+    def refits(head, **options):
+        counts = []
+        monkeypatch.setattr(et.Model, "refit", lambda own: (counts.append(own.count), refit(own)))
+        in_batches(et.EnsembleSampling(head, seed=0, **options), 300, 300)
+        return counts
+
+    refit, (of_steps, every) = et.Model.refit, (refits_in(0, 300, n, 1) for n in Constants.refits)
+    assert refits(et.LinearHead(3, 2), solver=et.solvers.SGD(0.003)) == of_steps
+    assert refits(et.LinearHead(3, 2)) == [37, 300]
+    some = refits(et.MLPHead(3, 2))
+    assert set(some) <= set(every) and some[-1] == every[-1] and len(some) <= 0.7 * len(every)
 
 
 def test_a_solver_that_trains_once_for_each_batch_loses_no_step():
