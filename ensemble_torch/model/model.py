@@ -233,7 +233,7 @@ class Model(Stateful):
         """
         if not x.shape[1]:
             return
-        if not self.user_units and self.loss.retention == 1:
+        if self._may_rearrange:
             order = _shuffled(x, arm, reward, weight)
             x, arm = x.take_along_dim(order[..., None], 1), arm.gather(1, order)
             reward = reward.gather(1, order)
@@ -322,12 +322,17 @@ class Model(Stateful):
             figures["anchor_loss"] = anchor.mean(1) / self.count
         return figures | (finding.figures(self.settings, has_hidden_units) if self.count else {})
 
+    @property
+    def _may_rearrange(self) -> bool:
+        """Whether no row's age matters, nor its own perturbation, which a refit draws again."""
+        return not self.user_units and self.loss.retention == 1
+
     def _batch(
         self, x: Tensor, arm: Tensor, reward: Tensor, noise: Tensor | None, weight: Tensor | None
     ) -> tuple[Tensor, ...]:
         """Returns the encoded rows, their arms, rewards and perturbations, and any weights."""
         batch = self.scaler.encode(x), arm, cast(reward, torch.float64)
-        if weight is not None and not self.user_units and self.loss.retention == 1:
+        if weight is not None and self._may_rearrange:
             # The noise is measured between refits, of which a few heavy rows would give too few.
             parts = min(math.ceil(weight.max()), _PARTS, (_YOUNG - self.count) // x.shape[1])
             if parts > 1:

@@ -1,6 +1,7 @@
 """Members of any module, with their anchors and their perturbed-target loss."""
 
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -88,8 +89,7 @@ class Ensemble(Stack):
         """Functions that are called with a `Step` after each call of `loss`."""
         self._replicas: Any = None
         """The process group, if DistributedDataParallel made the latest training call."""
-        self._ties = _ties(self.module)
-        self.register_load_state_dict_post_hook(_tie_again)
+        self.register_load_state_dict_post_hook(partial(_tie_again, _ties(self.module)))
 
     @property
     def noise_std(self) -> float:
@@ -128,10 +128,10 @@ class Ensemble(Stack):
             cannot be stacked, such as a distribution, comes as a list with an entry for each
             member.
         """
-        if self.training and torch.is_grad_enabled():
-            self._replicas = _data_parallel_group()
-        outputs = super().forward(*args, **kwargs)
         wrapper = DistributedDataParallel._get_active_ddp_module()
+        if self.training and torch.is_grad_enabled():
+            self._replicas = _process_group(wrapper)
+        outputs = super().forward(*args, **kwargs)
         if wrapper is not None and wrapper.find_unused_parameters and torch.is_grad_enabled():
             # It would take a weight that no output uses for one with no gradient, but the anchor
             # term gives one to all.
@@ -327,9 +327,8 @@ class Ensemble(Stack):
         self._evidence.keep(new.without_prior() if prior_std else new)
 
 
-def _data_parallel_group() -> Any:
-    """Returns the process group of the DistributedDataParallel that is now running, if any."""
-    wrapper = DistributedDataParallel._get_active_ddp_module()
+def _process_group(wrapper: DistributedDataParallel | None) -> Any:
+    """Returns the group of processes whose batches are to be pooled, if any."""
     # Under `join`, a process that has run out of rows would never answer.
     return None if wrapper is None or wrapper._join_config.enable else wrapper.process_group
 
@@ -341,9 +340,9 @@ def _ties(module: nn.Module) -> list[tuple[str, str]]:
     return [(name, firsts[own]) for name, own in named if firsts.setdefault(own, name) != name]
 
 
-def _tie_again(ensemble: Ensemble, _: Any) -> None:
+def _tie_again(ties: list[tuple[str, str]], ensemble: Ensemble, _: Any) -> None:
     """Mends the ties that loading with `assign=True` breaks."""
-    for name, first in ensemble._ties:
+    for name, first in ties:
         path, _, own = name.rpartition(".")
         setattr(ensemble.module.get_submodule(path), own, attrgetter(first)(ensemble.module))
 

@@ -16,7 +16,7 @@ from ensemble_torch.data import Task
 from ensemble_torch.online import datasets, description, labels, saving
 from ensemble_torch.online.arms import Arms
 from ensemble_torch.online.chooser import Chooser
-from ensemble_torch.online.decision import Decision
+from ensemble_torch.online.decision import Decision, from_arrays
 from ensemble_torch.online.guards import exclusive, new_locks, reading
 from ensemble_torch.online.health import Health
 from ensemble_torch.online.inputs import Inputs, split_frame
@@ -168,7 +168,7 @@ class OnlineAgent(state.Stateful):
                 mask = np.ones((seen.rows, len(arms.held)), bool) if mask is None else mask
                 mask, offsets = (p if p is None else arms.spread(p, 0) for p in (mask, offsets))
             kept |= {"candidates": seen.candidates, "mask": mask, "offsets": offsets}
-        return Decision._of(
+        return from_arrays(
             ranking[index],
             chances[index],
             seen.played(ranking)[index],
@@ -243,6 +243,8 @@ class OnlineAgent(state.Stateful):
 
         If x is a DataFrame, `actions`, `rewards` and `weight` may name its columns. x may also be a
         `Dataset` or a `DataLoader` of (x, action, reward), or of (x, context, action, reward).
+        Without arms, the actions may be None or left out: each row of x is then the candidate that
+        was played.
         """
         is_column = isinstance(actions, str)
         if actions is None and rewards is None and context is None:

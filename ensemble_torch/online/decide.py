@@ -8,7 +8,7 @@ import torch
 from ensemble_torch import _checks
 from ensemble_torch._arrays import Array
 from ensemble_torch.online.chooser import rank
-from ensemble_torch.online.decision import Decision
+from ensemble_torch.online.decision import Decision, from_arrays
 from ensemble_torch.online.inputs import as_mask, require_allowed
 from ensemble_torch.online.observation import Observation
 
@@ -49,7 +49,7 @@ def decide(
     rows = slice(None) if seen.batched else 0
     index = rows, 0 if top_k is None else slice(None)
     kept = {"member": members, "mask": seen.mask, "candidates": seen.candidates}
-    return Decision._of(
+    return from_arrays(
         ranking[index],
         chances[index],
         seen.played(ranking)[index],

@@ -43,16 +43,6 @@ class Decision:
     columns: Columns | None = None
     """The labels of "x" and of any "context", so that another agent can find its own order."""
 
-    @classmethod
-    def _of(cls, action: Any, probability: Any, x: Array, **others: Any) -> "Decision":
-        if (member := others.get("member")) is not None:
-            others["member"] = (
-                torch.from_numpy(np.array(member)) if np.ndim(member) else int(member)
-            )
-        if x.ndim == 1:
-            return cls(int(action), float(probability), x, **others)
-        return cls(torch.from_numpy(action), torch.from_numpy(probability), x, **others)
-
     def __getitem__(self, index: Any) -> "Decision":
         if self.x.ndim == 1:
             raise TypeError("a single decision cannot be indexed")
@@ -67,7 +57,7 @@ class Decision:
         if self.arm is not None:
             others["arm"] = self.arm[index] if type(index) is int else _pick(self.arm, index)
         action, probability = self.action.numpy()[index], self.probability.numpy()[index]
-        return self._of(action, probability, self.x[index].copy(), **others)
+        return from_arrays(action, probability, self.x[index].copy(), **others)
 
     def __eq__(self, other: object) -> bool:
         """The same choice, with the same probability, on the same features."""
@@ -123,7 +113,7 @@ class Decision:
         for name, kind in (("member", np.int64), ("mask", bool)):
             if name in others:
                 others[name] = others[name].astype(kind)
-        return cls._of(action.astype(np.int64), probability, x, **others)
+        return from_arrays(action.astype(np.int64), probability, x, **others)
 
     def in_order_of(self, columns: Columns) -> "Decision":
         """With its features in the order of these labels, where it has labels of its own."""
@@ -163,3 +153,12 @@ def _checked_columns(columns: Any, features: int) -> Columns:
 
 def _pick(names: list[Any], index: Any) -> Any:
     return np.asarray(np.array(names, dtype=object)[index], dtype=object).tolist()
+
+
+def from_arrays(action: Any, probability: Any, x: Array, **others: Any) -> Decision:
+    """Builds a decision, with Python's numbers for a single one and tensors for several."""
+    if (member := others.get("member")) is not None:
+        others["member"] = torch.from_numpy(np.array(member)) if np.ndim(member) else int(member)
+    if x.ndim == 1:
+        return Decision(int(action), float(probability), x, **others)
+    return Decision(torch.from_numpy(action), torch.from_numpy(probability), x, **others)

@@ -52,8 +52,8 @@ class Member(nn.Module):
         self.fixed = Uncast()
         for key, tensor, is_saved in _tensors(parts):
             self.fixed.register_buffer(key, tensor.detach(), is_saved)
-        self.register_load_state_dict_post_hook(Member._use_buffers)
-        self._use_buffers()
+        self.register_load_state_dict_post_hook(_use_buffers)
+        _use_buffers(self)
 
     def forward(self, *args: Any, context: Any = None, **kwargs: Any) -> Tensor:
         x = kwargs or (args[0] if len(args) == 1 else args or torch.empty(0))
@@ -73,13 +73,8 @@ class Member(nn.Module):
         return rewards if rewards.is_meta else rewards.to(rows.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)._use_buffers()
+        _use_buffers(super()._apply(fn, recurse))
         return self
-
-    def _use_buffers(self, *_: Any) -> None:
-        """Puts the buffers into `parts`, after moving or loading may have replaced them."""
-        memo = {id(old): self.fixed.get_buffer(key) for key, old, _ in _tensors(self.parts)}
-        self.parts = copy.deepcopy(self.parts, memo)
 
     def _rows(self, x: Any, context: Any) -> Tensor:
         """(..., features): any context follows each of its candidates."""
@@ -92,6 +87,12 @@ class Member(nn.Module):
         context = context.unsqueeze(-2) if context.ndim > 1 else context
         axes = torch.broadcast_shapes(rows.shape[:-1], context.shape[:-1])
         return torch.cat([part.expand(*axes, -1) for part in (rows, context)], -1)
+
+
+def _use_buffers(member: Member, *_: Any) -> None:
+    """Puts the buffers into the member's parts, after moving or loading may have replaced them."""
+    memo = {id(old): member.fixed.get_buffer(key) for key, old, _ in _tensors(member.parts)}
+    member.parts = copy.deepcopy(member.parts, memo)
 
 
 def _owners(parts: Any) -> list[Any]:

@@ -174,8 +174,8 @@ def _advance(scheduler: Any) -> None:
 def _has_ended(scheduler: Any) -> bool:
     """Returns whether a schedule of fixed length is over."""
     if isinstance(scheduler, SequentialLR):
-        is_last = scheduler.last_epoch >= max(scheduler._milestones, default=0)
-        return is_last and _has_ended(scheduler._schedulers[-1])
+        starts, last = scheduler._milestones, scheduler._schedulers[-1]
+        return scheduler.last_epoch >= max(starts, default=0) and _has_ended(last)
     return getattr(scheduler, "last_epoch", 0) + 1 >= getattr(scheduler, "total_steps", math.inf)
 
 
