@@ -2,6 +2,8 @@
 
 import copy
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +32,7 @@ from ensemble_torch.streams import Streams
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 MEMBERS, NETWORKS = 10, 5
 _CHEAP = 2**21  # Numbers in all the arms' covariances, for a pass over them at each decision.
+_SETTLED, _MOST_SETTLING = 0.25, 8  # A move in log-odds or log rate, and a number of refits.
 _YOUNG, _PARTS = 128, 8  # Up to that many rows, a heavy one comes in up to this many parts.
 _FITTED_ROWS = 8000  # `fit` trains on a shorter log as if it came again until it had this many.
 _AT_ONCE = 4000  # Rows that pass through the members together, which bounds the memory.
@@ -212,7 +215,8 @@ class Model(Stateful):
             due = (
                 schedule.sparse_refits(self.count, rows) if is_plain else self._few_refits(due[-1])
             )
-        self._take(batch, due)
+        with self._settling(batch):
+            self._take(batch, due)
 
     def fit(
         self,
@@ -243,8 +247,9 @@ class Model(Stateful):
         if not self.user_units:  # The noise is measured on rows that the members have not yet seen.
             due = self._few_refits(self.count + rows)
             passes = max(1, _FITTED_ROWS // rows)
-        self._take(batch, due, passes)
-        self.solver.converge()
+        with self._settling(batch):
+            self._take(batch, due, passes)
+            self.solver.converge()
 
     def refit(self) -> None:
         """Estimates the settings again, unless they were given, and updates the members to suit."""
@@ -359,6 +364,35 @@ class Model(Stateful):
             self.count = stop
             if stop in due:
                 self.refit()
+
+    @contextmanager
+    def _settling(self, batch: tuple[Tensor, ...]) -> Iterator[None]:
+        """Refits after a `_batch` of heavy rows, for as long as that moves the members far.
+
+        Laplace's approximation holds only near the mean at which it was taken. The schedule counts
+        rows, so it would not take it again soon enough.
+        """
+        is_expanded = self.likelihood.family and self.solver.is_exact
+        if not (is_expanded and len(batch) == 5 and batch[4].numel() and batch[4].max() > 1):
+            yield
+            return
+        heaviest = batch[4].amax(0).argsort(descending=True)[: schedule.LARGE_BATCH]
+        x, arm = batch[0][:, heaviest], batch[1][:, heaviest]
+
+        def parameter() -> Tensor:
+            mean = played(self.solver.outputs(self.scaler.embed_played(x)), arm).mean(1)
+            return self.likelihood.base + self.likelihood.gain * mean[:, None]
+
+        before = parameter()
+        yield
+        for _ in range(_MOST_SETTLING):
+            if ((after := parameter()) - before).abs().max() < _SETTLED:
+                break
+            # A refit needs a new row, and one without weight tells it nothing.
+            row = self.scaler.rows(*(part[:, :1] for part in batch))
+            self.solver.note_unseen(row._replace(weight=torch.zeros_like(row.reward)))
+            self.refit()
+            before = after
 
     def _few_refits(self, last: int) -> list[int]:
         """Returns a thinner schedule of refits for a batch, which ends with one at `last` rows."""

@@ -146,3 +146,18 @@ def test_whatever_would_ignore_weights_refuses_them():
     rival = et.OnlineAgent(et.agents.LinUCB(alpha=0, noise_std=1.0), 0, 2)
     rival.observe(np.empty((2, 0)), [0, 1], [1.0, 0.9], weight=[1, 9])
     assert rival.act().action == 1
+
+
+@pytest.mark.parametrize("likelihood", ["bernoulli", "poisson"])
+@pytest.mark.parametrize(
+    ("prior", "method", "forgetting"),
+    [(None, "fit", 0), (4.0, "observe", 0), (None, "observe", 1e-4)],
+)
+def test_heavy_rows_between_refits_reach_their_rates(prior, method, forgetting, likelihood):
+    """One Newton step from the rate of 5% would leave the second arm several times too high."""
+    head = et.LinearHead(0, 2, prior_cov=prior)
+    agent = et.EnsembleSampling(head, seed=0, likelihood=likelihood, forgetting=forgetting)
+    for arm, reward, weight in [(0, 1, 5_000), (0, 0, 95_000), (1, 1, 1_000), (1, 0, 99_000)]:
+        getattr(agent, method)(None, [arm], [reward], weight=[weight])
+    rates = np.array([0.05, 0.01])
+    assert (np.abs(agent.predict().mean(0).numpy() - rates) < 2 * (rates / 100_000) ** 0.5).all()
