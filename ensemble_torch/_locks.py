@@ -26,16 +26,20 @@ class Lock:
     def acquire(self, timeout: float = -1) -> bool:
         """Takes the lock, and returns False if that took more than `timeout` seconds."""
         if self._owner != (thread := get_ident()):
-            if not self._queue.acquire(True, timeout):
+            is_free = not self._queue.locked() and self._held.acquire(False)
+            if not (is_free or self._wait(timeout)):
                 return False
-            try:
-                if not self._held.acquire(True, timeout):
-                    return False
-            finally:
-                self._queue.release()
             self._owner = thread
         self._depth += 1
         return True
+
+    def _wait(self, timeout: float) -> bool:
+        if not self._queue.acquire(True, timeout):
+            return False
+        try:
+            return self._held.acquire(True, timeout)
+        finally:
+            self._queue.release()
 
     def release(self, *_: object) -> None:
         if self._owner == get_ident():  # Ctrl-C may have cut short the wait for it.

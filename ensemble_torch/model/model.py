@@ -215,6 +215,8 @@ class Model(Stateful):
             due = (
                 schedule.sparse_refits(self.count, rows) if is_plain else self._few_refits(due[-1])
             )
+        if weight is None:  # The usual case, in which each call's overhead counts.
+            return self._take(batch, due)
         with self._settling(batch):
             self._take(batch, due)
 
