@@ -369,17 +369,18 @@ class Model(Stateful):
 
     @contextmanager
     def _settling(self, batch: tuple[Tensor, ...]) -> Iterator[None]:
-        """Refits after a `_batch` of heavy rows, for as long as that moves the members far.
+        """Wraps the learning of a `_batch`. After heavy rows, it refits until the mean rests.
 
         Laplace's approximation holds only near the mean at which it was taken. The schedule counts
         rows, so it would not take it again soon enough.
         """
+        x, arm, _, _, *weights = batch
         is_expanded = self.likelihood.family and self.solver.is_exact
-        if not (is_expanded and len(batch) == 5 and batch[4].numel() and batch[4].max() > 1):
+        if not (is_expanded and weights and (weights[0] > 1).any()):
             yield
             return
-        heaviest = batch[4].amax(0).argsort(descending=True)[: schedule.LARGE_BATCH]
-        x, arm = batch[0][:, heaviest], batch[1][:, heaviest]
+        heaviest = weights[0].amax(0).argsort(descending=True)[: schedule.LARGE_BATCH]
+        x, arm = x[:, heaviest], arm[:, heaviest]
 
         def parameter() -> Tensor:
             mean = played(self.solver.outputs(self.scaler.embed_played(x)), arm).mean(1)

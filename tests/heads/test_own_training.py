@@ -160,6 +160,23 @@ def test_a_parameter_that_the_optimisers_function_freezes_stays(kind):
     assert not moved[:, :15].any() and moved[:, 15:].any()
 
 
+@pytest.mark.parametrize("change", ["moves", "clears"])
+def test_an_optimiser_that_acts_before_its_closure_gets_fresh_gradients(change):
+    class Looking(optim.SGD):
+        def step(self, closure):
+            (weight,) = self.param_groups[0]["params"]
+            before = weight.grad.clone()
+            weight.data.add_(1) if change == "moves" else self.zero_grad()
+            closure()
+            gaps.append(float(weight.grad - before))
+
+    gaps, head = [], et.LinearHead(1, prior_cov=1.0)
+    agent = et.EnsembleSampling(head, 2, 1.0, seed=0, dtype="float64", optimizer=Looking)
+    agent.observe([2.0], None, 1.0)
+    # The loss (y − 2θ)² + (θ − θ₀)² has the second derivative 10.
+    assert gaps == pytest.approx([10 if change == "moves" else 0] * 2)
+
+
 def test_parameter_groups_go_by_the_modules_names():
     def make(parameters):
         own = dict(parameters)

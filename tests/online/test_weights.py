@@ -161,3 +161,13 @@ def test_heavy_rows_between_refits_reach_their_rates(prior, method, forgetting, 
         getattr(agent, method)(None, [arm], [reward], weight=[weight])
     rates = np.array([0.05, 0.01])
     assert (np.abs(agent.predict().mean(0).numpy() - rates) < 2 * (rates / 100_000) ** 0.5).all()
+
+
+def test_heavy_candidates_between_refits_reach_their_rates_too():
+    agent, items = et.EnsembleSampling(et.LinearHead(2), seed=0, likelihood="bernoulli"), np.eye(2)
+    for item, reward, weight in [(0, 1, 5_000), (0, 0, 95_000), (1, 1, 1_000), (1, 0, 99_000)]:
+        agent.fit(items[[item]], None, [reward], weight=[weight])
+    rates = np.array([0.05, 0.01])
+    assert (
+        np.abs(agent.predict(items).mean(0).numpy() - rates) < 2 * (rates / 100_000) ** 0.5
+    ).all()
