@@ -5,13 +5,12 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Mapping, MappingView
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from ensemble_torch import _checks
+from ensemble_torch import _checks, _paths
 
 # A kind's name, a mapping of "kind" and settings, or the finished object.
 Spec = Any
@@ -93,13 +92,14 @@ def _snapshot(value: Any) -> Any:
     return [_snapshot(item) for item in value] if is_list else value
 
 
-def _run_file(path: str) -> Any:
+def _run_file(given: str) -> Any:
     """The file as a module. It is run again if it has changed since this process last ran it."""
-    name, source = f"_user_file_{Path(path).resolve()}", Path(path).read_bytes()
+    path = _paths.local(given)
+    name, source = f"_user_file_{path.resolve()}", path.read_bytes()
     if getattr(sys.modules.get(name), "__source__", None) != source:
         # Dataclasses look their module up while it is still running.
         module = sys.modules[name] = types.ModuleType(name)
-        module.__file__ = path
+        module.__file__ = str(path)
         # Not through importlib, whose cached bytecode misses an edit within the same second.
         exec(compile(source, path, "exec"), vars(module))
         vars(module)["__source__"] = source

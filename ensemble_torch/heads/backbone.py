@@ -55,6 +55,8 @@ class BackboneHead(Wrapper):
         layouts = builds.layouts_of(features, example, context)
         self.trained, self.recent = _checks.flag("trained", trained), Recent()
         with seeded(0):
+            if not isinstance(backbone, nn.Module):
+                builds.require_independent(backbone)
             first, own, common = build_many(lambda: _as_module(backbone, layouts), [0, 1])
             self.module = UserModule(first, layouts, common - own.keys() if trained else common)
             trial = builds.trial_rows(layouts, False)

@@ -17,6 +17,9 @@ from ensemble_torch.heads.user_module import Factory, UserModule
 from ensemble_torch.nn import building
 from ensemble_torch.nn.global_random import other_states, torch_states
 from ensemble_torch.nn.prior import initial_law
+from ensemble_torch.nn.replica import Replica
+
+_OTHER_FORMS = ', or its name as "file.py:name"'
 
 
 def layouts_of(features: Any, example: Any, context: Any) -> list[Layout]:
@@ -41,13 +44,23 @@ def trial_rows(layouts: list[Layout], centred: bool) -> Tensor:
 
 def build(factory: Factory, layouts: list[Layout]) -> nn.Module:
     """Returns a new module in evaluation mode, which has been called once if it has lazy layers."""
-    if isinstance(factory, str) and ":" in factory:
-        factory = _kinds.find("factory", factory, {})
-    module = building.build(factory, ', or its name as "file.py:name"').eval()
+    module = building.build(_function(factory), _OTHER_FORMS)
     if is_lazy(module):
-        UserModule(nn.Identity(), layouts, set()).try_rows(trial_rows(layouts, False), module)
+        rows = trial_rows(layouts, False)
+        UserModule(nn.Identity(), layouts, set()).try_rows(rows, module.eval())
+    # Some layers may be the user's own, whose mode and buffers must stay as they are.
+    module = Replica(module, {name: b.clone() for name, b in module.named_buffers()}, {}).module
     building.settle(module)
     return module.eval()
+
+
+def require_independent(factory: Factory) -> None:
+    building.require_independent_builds(_function(factory), _OTHER_FORMS)
+
+
+def _function(factory: Factory) -> Any:
+    is_name = isinstance(factory, str) and ":" in factory
+    return _kinds.find("factory", factory, {}) if is_name else factory
 
 
 def is_lazy(module: nn.Module) -> bool:

@@ -55,7 +55,7 @@ class ModuleHead(Head):
         self.traits.is_users_network = self.traits.keeps_initialisation = True
         self.factory, self.standardize = factory, _checks.flag("standardize", standardize)
         with seeded(0):  # If the factory starts CUDA, only later builds can be seeded.
-            builds.build(factory, layouts)
+            builds.require_independent(factory)
             first, draws, common = self._build(range(1, 1 + FEWEST_BUILDS))
             trial, weights = builds.trial_rows(layouts, standardize), builds.trainable(first)
             self.module = UserModule(first, layouts, given=common - draws.keys())

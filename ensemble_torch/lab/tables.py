@@ -49,11 +49,11 @@ class TableEnvironment(Classification):
         numbers: Sequence[str] | None = ReadOptions.numbers,
         categories: Sequence[str] | None = ReadOptions.categories,
         missing: Sequence[str | float] | None = ReadOptions.missing,
+        drop_missing: Sequence[str] | None = ReadOptions.drop_missing,
     ) -> None:
         ignore = column_names(ignore)
-        options = ReadOptions(
-            separator, decimal, encoding, skip_rows, no_header, numbers, categories, missing
-        )
+        layout = separator, decimal, encoding, skip_rows, no_header
+        options = ReadOptions(*layout, numbers, categories, missing, drop_missing)
         frame = read_table(path, options, [label], ignore)
         label = find_column(label, frame.columns)
         classes = read_classes(frame, label)
@@ -114,11 +114,11 @@ class RewardTableEnvironment(RewardTable):
         numbers: Sequence[str] | None = ReadOptions.numbers,
         categories: Sequence[str] | None = ReadOptions.categories,
         missing: Sequence[str | float] | None = ReadOptions.missing,
+        drop_missing: Sequence[str] | None = ReadOptions.drop_missing,
     ) -> None:
         ignore, patterns = column_names(ignore), column_names(rewards)
-        options = ReadOptions(
-            separator, decimal, encoding, skip_rows, no_header, numbers, categories, missing
-        )
+        layout = separator, decimal, encoding, skip_rows, no_header
+        options = ReadOptions(*layout, numbers, categories, missing, drop_missing)
         frame = read_table(path, options, [p for p in patterns if "*" not in str(p)], ignore)
         arms = list(dict.fromkeys(name for p in patterns for name in _matching(p, frame.columns)))
         if len(arms) < 2:

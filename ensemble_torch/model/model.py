@@ -325,7 +325,9 @@ class Model(Stateful):
             rows = self.scaler.rows(*self.recent.rows)
             outputs = played(self.solver.outputs(rows.x), rows.arm)
             anchor = self.loss.anchor(self.solver.weights, self.solver.current_anchors())
-            figures["data_loss"] = self.likelihood.loss(outputs, rows).mean((1, 2))
+            losses = self.likelihood.loss(outputs, rows._replace(weight=None)).mean(1)
+            weight = torch.ones_like(losses) if rows.weight is None else rows.weight
+            figures["data_loss"] = (weight * losses).sum(1) / weight.sum(1)
             figures["anchor_loss"] = anchor.mean(1) / self.count
         return figures | (finding.figures(self.settings, has_hidden_units) if self.count else {})
 

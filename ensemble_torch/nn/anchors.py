@@ -22,7 +22,9 @@ def holder(tensors: Tensors) -> nn.Module:
 
 def squared_distance(weight: Tensor, anchor: Tensor) -> Tensor:
     """Returns Σₘ |θₘ − θ₀ₘ|², the squared distance of a (members, ...) weight from its anchors."""
-    return nn.functional.mse_loss(_real(weight), _real(anchor), reduction="sum")
+    # The backward pass must not need the anchor, which DistributedDataParallel may write again.
+    gap = (_real(weight) - _real(anchor)).flatten()
+    return gap.dot(gap)
 
 
 @torch.no_grad()

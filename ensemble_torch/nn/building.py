@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -52,7 +53,24 @@ class Members(NamedTuple):
 
 
 def build(factory: Any, other_forms: str = "") -> nn.Module:
-    """Calls the factory, and checks that it gives a module. Call it under `seeded`."""
+    """Returns a new module from the factory, ready to be stacked. Call it under `seeded`."""
+    return without_folding(_call(factory, other_forms))
+
+
+def require_independent_builds(factory: Any, other_forms: str = "") -> None:
+    """Refuses a factory whose every call edits a module of the user's. Call it under `seeded`."""
+    first = _call(factory, other_forms)
+    before, _alive = _state(first), [*first.parameters(), *first.buffers()]  # Ids are reused.
+    _call(factory, other_forms)
+    if edited := dict(before.items() ^ _state(first).items()):
+        raise ValueError(
+            f"each call of the factory changes {min(edited)!r} in a module that was built outside "
+            "it. Build that module again, and have the factory work on a copy, as in "
+            "lambda: get_peft_model(copy.deepcopy(base), config)"
+        )
+
+
+def _call(factory: Any, other_forms: str) -> nn.Module:
     wanted = (
         "a factory is a function of no arguments that returns a new torch.nn.Module, such as "
         f"lambda: nn.Linear(4, 2){other_forms}"
@@ -63,7 +81,7 @@ def build(factory: Any, other_forms: str = "") -> nn.Module:
         raise ValueError(f"{wanted}; but {error}") from error
     if not isinstance(module, nn.Module):
         raise ValueError(f"{wanted}; not {factory!r}")
-    return without_folding(module)
+    return module
 
 
 def build_many(factory: Callable[[], nn.Module], seeds: Sequence[int]) -> Builds:
@@ -112,6 +130,7 @@ def build_members(
         return module
 
     with seeded(0):  # If the factory starts CUDA, only later builds can be seeded.
+        require_independent_builds(factory)
         _require_usable(build(factory))
     first, draws, common = build_many(noted, seeds[1:])
     weights = dict(first.named_parameters())
@@ -157,7 +176,7 @@ def _require_usable(module: nn.Module) -> None:
         if isinstance(layer, torch.jit.ScriptModule):
             raise ValueError(f"layer {name!r} is TorchScript; use the module before scripting")
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        if nn.parameter.is_lazy(tensor):
+        if is_lazy(tensor):
             raise ValueError(f"{name!r} has no shape yet; call the module once in the factory")
     if not any(weight.requires_grad for weight in module.parameters()):
         raise ValueError("the factory's module has no weights to train")
@@ -167,6 +186,17 @@ def _structure(module: nn.Module) -> list[Any]:
     tensors = (*module.named_parameters(), *module.named_buffers())
     layers = [(name, type(layer).__name__) for name, layer in module.named_modules()]
     return [*layers, *((name, tensor.shape, tensor.requires_grad) for name, tensor in tensors)]
+
+
+def _state(module: nn.Module) -> dict[str, tuple[Any, ...]]:
+    """Returns what changes if one of a module's tensors is replaced, frozen or drawn again."""
+
+    def sample(tensor: Tensor) -> str:  # As text, a NaN equals itself.
+        has_values = tensor.layout is torch.strided and not (tensor.is_meta or is_lazy(tensor))
+        return repr(tensor.flatten()[:: tensor.numel() // 16 + 1].tolist()) if has_values else ""
+
+    tensors = *module.named_parameters(), *module.named_buffers()
+    return {name: (id(own), own.requires_grad, sample(own)) for name, own in tensors}
 
 
 def _plain_data(module: nn.Module) -> Attributes:

@@ -33,6 +33,8 @@ class Step(NamedTuple):
     """The noise's deviation, or None if the loss was given an `nll`."""
     prior_stds: list[float]
     """Each trained weight's prior deviation."""
+    size: int
+    """The number of rows in the batch."""
 
 
 class Ensemble(Stack):
@@ -196,7 +198,7 @@ class Ensemble(Stack):
         if self.training:
             self._weigh_evidence(batch, moved, rows, known_noise)
         for listener in self.listeners:
-            found = None if nll else self.noise_std, self._prior_stds()
+            found = None if nll else self.noise_std, self._prior_stds(), len(ids)
             listener(Step(data_loss.detach(), anchor_loss.detach(), outputs, *found))
         return data_loss + anchor_loss
 

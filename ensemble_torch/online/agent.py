@@ -104,8 +104,8 @@ class OnlineAgent(state.Stateful):
         self._template = copy.deepcopy(agent)
         self._agent = agent._started_copy(self._task(count or 1), 1, streams)
         self.encoding, self.exploration_floor = encoding, exploration_floor
-        self.listeners: list[Callable[[Array, Array], None]] = []
-        """Called with the actions and rewards of each update, after it."""
+        self.listeners: list[Callable[[Array, Array, Array | None], None]] = []
+        """Called after each update with its actions, its rewards, and its weights or None."""
         self.input_parser = self._make_inputs(names)
         self.chooser = Chooser(self._agent, draws, is_seeded=seed is not None)
         self._health = Health(self._agent)
@@ -451,7 +451,7 @@ class OnlineAgent(state.Stateful):
         if arms:
             arms.note(log.actions)
         for listener in self.listeners if len(log.rewards) and not converge else ():
-            listener(log.actions, log.rewards)
+            listener(log.actions, log.rewards, log.weights)
 
     def _weighed(self, log: Log) -> Log:
         """Leaves out weights that are all 1, and refuses others that the agent would ignore."""
@@ -473,7 +473,7 @@ class OnlineAgent(state.Stateful):
     def _examine_and_teach(self, log: Log) -> None:
         # Members that have seen fewer rows than the batch holds are too stale to be judged on it.
         is_stale = len(log.rewards) > max(Health.interval, self.chooser.rewards)
-        evidence = self.chooser, self.input_parser.arms, *log[:3]
+        evidence = self.chooser, self.input_parser.arms, *log[:4]
         if not is_stale:
             self._health.examine(*evidence)
         self._teach(log, False)

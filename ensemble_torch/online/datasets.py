@@ -9,6 +9,8 @@ from torch.utils import data
 from ensemble_torch.nn.global_random import seeded
 
 _BATCH = 256
+_KEPT_OPTIONS = ["collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context"]
+_KEPT_OPTIONS += ["timeout", "prefetch_factor"]
 
 
 def batches(source: Any, has_context: bool) -> list[tuple[Any, Any, Any, Any]]:
@@ -27,9 +29,7 @@ def batches(source: Any, has_context: bool) -> list[tuple[Any, Any, Any, Any]]:
 
 def _each_row_once(loader: data.DataLoader[Any]) -> Iterator[Any]:
     """A row that came twice would count as two observations, and `drop_last` would lose some."""
-    options = {
-        name: getattr(loader, name) for name in ("collate_fn", "num_workers", "worker_init_fn")
-    }
+    options = {name: getattr(loader, name) for name in _KEPT_OPTIONS}
     batched = loader.batch_sampler is not None
     if not isinstance(loader.dataset, data.IterableDataset):
         rows = _rows(loader.batch_sampler if batched else loader.sampler)

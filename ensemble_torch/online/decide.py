@@ -24,7 +24,9 @@ def decide(
     """Takes a random member's best allowed action, and finds that action's exact probability.
 
     Args:
-        scores: (members, actions), or (batch, members, actions) for a draw in each row.
+        scores: (members, actions), or (batch, members, actions) for a draw in each row. A batch
+            needs two members and two actions or more, since an ensemble's (members, items, 1) or
+            (members, 1, arms) output would otherwise pass for one.
         mask: (actions,) or (batch, actions), true for the allowed actions. An action to which
             all the members give −∞ is not allowed either.
         top_k: asks for that many actions, best first.
@@ -39,6 +41,13 @@ def decide(
     if samples.ndim not in (2, 3) or 0 in samples.shape[-2:]:
         raise ValueError(
             f"scores must be (members, actions) or (batch, members, actions), not {samples.shape}"
+        )
+    if samples.ndim == 3 and 1 in samples.shape[1:]:
+        raise ValueError(
+            f"scores of the shape {samples.shape} look like an ensemble's own output for one "
+            f"decision, so pass scores.squeeze({2 if samples.shape[2] == 1 else 1}), which is "
+            "(members, actions). For a real batch with one member or one action, call decide "
+            "for each row"
         )
     k = 1 if top_k is None else _checks.whole("top_k", top_k)
     seen = _observation(samples, mask, x, k)

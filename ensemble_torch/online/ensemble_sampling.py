@@ -22,6 +22,8 @@ from ensemble_torch.online.observation import Observation
 if TYPE_CHECKING:
     from ensemble_torch.tables.encoding import TableEncoding
 
+_SAVED_ROWS = 100
+
 
 class EnsembleSampling(OnlineAgent):
     """Plays the best action of a random member, and trains each on its own perturbed rewards.
@@ -55,7 +57,8 @@ class EnsembleSampling(OnlineAgent):
             shape.
     """
 
-    _saved = {"latest_perturbations": "_perturbations"}
+    _saved = {"latest_perturbations": "_saved_perturbations"}
+    transient = ("_perturbations",)
     _builds_its_agent = True
     _agent: ES
 
@@ -187,9 +190,21 @@ class EnsembleSampling(OnlineAgent):
     @property
     @reading
     def perturbations(self) -> Tensor:
-        """(rows, members): those of the latest `update` or `observe`, in reward units."""
+        """(rows, members): those of the latest `update` or `observe`, in reward units.
+
+        A saved agent keeps those of the last 100 rows, so a large batch does not swell its file.
+        """
         arms, noise = map(self.chooser.tensor, self._perturbations)
         return noise * self._model.noise_level(arms[None]).T
+
+    @property
+    def _saved_perturbations(self) -> tuple[Array, Array]:
+        arms, noise = self._perturbations
+        return arms[-_SAVED_ROWS:], noise[-_SAVED_ROWS:]
+
+    @_saved_perturbations.setter
+    def _saved_perturbations(self, saved: tuple[Array, Array]) -> None:
+        self._perturbations = saved
 
     @property
     def _model(self) -> Model:

@@ -4,6 +4,7 @@ import math
 import statistics
 import sys
 import warnings
+from typing import Any
 
 import numpy as np
 
@@ -80,28 +81,32 @@ class Health(Stateful):
             squares += stands_for * gap * (reward - mean)
         self.moments = count, mean, squares
 
-    def examine(self, chooser: Chooser, arms: Arms | None, *rows: Array) -> None:
-        """Checks an online agent on those of the played rows, actions and rewards that are due."""
+    def examine(self, chooser: Chooser, arms: Arms | None, *rows: Any) -> None:
+        """Checks an online agent on the played rows, actions, rewards and weights that are due."""
         first, agent = -(chooser.rewards + 1) % self.interval, chooser.agent
         if first >= len(rows[0]) or not isinstance(agent, ModelAgent):
             return
         if not (model := agent.model).likelihood.knows_mean:
             return
         stride = max(self.interval, len(rows[0]) // self.window)  # One verdict for a batch.
-        played, actions, rewards = (part[first::stride] for part in rows)
+        played, actions, rewards = (part[first::stride] for part in rows[:3])
+        weights = [1.0] * len(rewards) if rows[3] is None else rows[3][first::stride].tolist()
         outputs = model.solver.outputs(model.embed_played(chooser.handed(played)))
         predictions = as_array(model.to_reward(outputs))[0]
         noise = float(model.noise_std)
-        for row, action, reward in zip(predictions.swapaxes(0, 1), actions, rewards, strict=True):
+        checked = zip(predictions.swapaxes(0, 1), actions, rewards, weights, strict=True)
+        for row, action, reward, weight in checked:
             members = row[:, action if arms else 0].tolist()
             own = model.likelihood.noise_at(sum(members) / len(members), noise)
-            warn(self.check(members, float(reward), own))
+            warn(self.check(members, float(reward), own, weight))
             if arms and model.likelihood.squared_error:
                 warn(self._check_untried(row, arms, noise))
             if self.is_between_windows:
                 warn(self.check_weights(bool(model.solver.stepping.has_strayed())))
 
-    def check(self, members: list[float], reward: float, noise_std: float) -> str | None:
+    def check(
+        self, members: list[float], reward: float, noise_std: float, weight: float = 1.0
+    ) -> str | None:
         """Takes the members' predictions, and the noise that the model allows for.
 
         It returns a message the first time that it finds each kind of trouble.
@@ -113,7 +118,8 @@ class Health(Stateful):
         spread = math.dist(members, [mean] * len(members)) / math.sqrt(len(members))
         self.checks.append((abs(reward - mean), spread, noise_std))
         is_inside = abs(reward - mean) <= _Z_90 * math.hypot(spread, noise_std)
-        self.covered = _FADING * self.covered[0] + is_inside, _FADING * self.covered[1] + 1
+        inside, checked = (_FADING * total for total in self.covered)
+        self.covered = inside + weight * is_inside, checked + weight
         return self._judge(max(map(abs, members))) if len(self.checks) >= self.window else None
 
     def conclude(self) -> None:

@@ -7,7 +7,7 @@ import os
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,52 +16,47 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-PathLike = str | os.PathLike[str]
+from ensemble_torch import _paths
+from ensemble_torch._paths import PathLike
+
 Place = PathLike | BinaryIO
-_DRAFTS = f".{32 * '[0-9a-f]'}.partial"
+DRAFTS = f".{_paths.HEX_ID}.partial"
+"""The pattern of a file's name while it is being written."""
+_ABANDONED_SECONDS = 3600
 
 
 def write_atomically(path: PathLike, content: bytes) -> None:
     """A kill or a full disk at any moment leaves the previous file as it was."""
-    target = Path(path).resolve()
+    target = _paths.local(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "There is no such folder", str(target.parent))
-    _remove_abandoned_drafts(target.parent)
     draft = target.with_name(f".{uuid.uuid4().hex}.partial")
-    with ExitStack() as stack:
-        stack.callback(draft.unlink, missing_ok=True)
+    try:
         with draft.open("wb") as file:
-            with suppress(OSError, ImportError):
-                stack.enter_context(_locked(draft))
+            _remove_abandoned_drafts(draft)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
             draft.chmod(target.stat().st_mode)
         draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
     _sync_folder(target.parent)
 
 
-def _remove_abandoned_drafts(folder: Path) -> None:
-    """Removes the drafts whose writers are gone. An empty one may be about to get its lock."""
-    for draft in folder.glob(_DRAFTS):
-        with suppress(OSError, ImportError):
-            if draft.stat().st_size:
-                with _locked(draft):
-                    draft.unlink()
+def _remove_abandoned_drafts(new: Path) -> None:
+    """Removes the drafts beside a new one that nobody has written to for an hour.
 
-
-@contextmanager
-def _locked(draft: Path) -> Iterator[None]:
-    """Holds a lock that ends with the process, or raises OSError if another has it.
-
-    Windows and some network drives have no such locks, so their drafts stay.
+    A lock could not tell whether their writers live, since network drives do not all share locks
+    between hosts. The time is the new draft's, as a file server's clock may differ from ours.
     """
-    import fcntl
-
-    with draft.open("r+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
+    with suppress(OSError):
+        oldest = new.stat().st_mtime - _ABANDONED_SECONDS
+        for draft in map(new.with_name, _paths.poll(new.parent, DRAFTS)):
+            with suppress(OSError):  # It has just been finished, or is another user's.
+                if draft.stat().st_mtime < oldest:
+                    draft.unlink()
 
 
 def _sync_folder(folder: Path) -> None:
@@ -118,9 +113,9 @@ def read(path: Place, what: str, version: int) -> tuple[Any, dict[str, Tensor], 
 def _on_disk(place: Place, what: str) -> Iterator[str]:
     """The name of a file, since safetensors reads the metadata from nothing else."""
     if isinstance(place, str | os.PathLike):
-        if Path(place).is_dir():
+        if (path := _paths.local(place)).is_dir():
             raise ValueError(f"{place} is a folder, but a saved {what} is one file")
-        yield os.fspath(place)
+        yield str(path)
         return
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "copy").write_bytes(place.read())

@@ -1,6 +1,7 @@
 """Reads a column of classes or actions as arms."""
 
 import math
+import shlex
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -9,7 +10,14 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ensemble_torch.tables import limits
-from ensemble_torch.tables.columns import Column, listing, lookalikes, plain_name, to_number
+from ensemble_torch.tables.columns import (
+    MISSING,
+    Column,
+    listing,
+    lookalikes,
+    plain_name,
+    to_number,
+)
 from ensemble_torch.tables.guessing import FEW, is_mostly_distinct, is_numeric
 from ensemble_torch.tables.schema import Schema
 
@@ -38,7 +46,7 @@ class Classes:
 def read_classes(frame: pd.DataFrame, name: str) -> Classes:
     """Refuses a column that has gaps, is constant, or holds measurements or identifiers."""
     column = Column.of(frame, name)
-    _check_complete(column, frame[name])
+    _check_complete(column, frame, name)
     if Schema.of(frame).kinds.get(column.name) != "categories":
         _check_discrete(column)
     spellings = defaultdict(list)
@@ -58,18 +66,28 @@ def read_classes(frame: pd.DataFrame, name: str) -> Classes:
     )
 
 
-def _check_complete(column: Column, values: pd.Series) -> None:
-    as_written = Column(column.name, values, values.index, missing=frozenset())
-    as_written.refuse(
-        as_written.each(not text for text in as_written.texts),
-        "cannot name a class or action; fill it in, or remove the row if it holds totals or units",
+def _check_complete(column: Column, frame: pd.DataFrame, name: str) -> None:
+    if not (absent := column.each(not text for text in column.texts)).any():
+        return
+    advice = (
+        f"cannot name a class or action, and {absent.sum():,} of {len(frame):,} rows have none. To "
+        f"go on without those rows, pass --drop-missing {shlex.quote(column.name)} (in Python or "
+        f"an experiment file, drop_missing=[{column.name!r}])"
     )
-    column.refuse(
-        column.each(not text for text in column.texts),
-        "is read as missing, so it cannot name a class or action. To keep it, list only what does "
-        "mean missing with --missing, or pass --missing '' if nothing does (in Python or an "
-        "experiment file, missing=[])",
-    )
+    if marks := _missing_marks(frame[[name]]):
+        # The list holds for the whole table, so it must keep the marks that other columns use.
+        others = sorted(_missing_marks(frame.drop(columns=name)))
+        flags = " ".join(f"--missing {shlex.quote(mark)}" for mark in others or [""])
+        keep = f"pass {flags} (missing={others})" if marks.isdisjoint(others) else "rename it"
+        advice += f". If {min(marks)!r} is a real name and does not mean missing, {keep} instead"
+    column.refuse(absent, advice)
+
+
+def _missing_marks(frame: pd.DataFrame) -> set[str]:
+    """The texts in these columns, such as "NA", that are read as missing."""
+    missing = Schema.of(frame).missing
+    texts = {str(value).strip() for name in frame for value in frame[name].dropna().unique()}
+    return texts & (MISSING if missing is None else missing)
 
 
 def _check_discrete(column: Column) -> None:

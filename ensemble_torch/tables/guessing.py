@@ -65,6 +65,13 @@ def why_useless(column: Column) -> str | None:
     return None
 
 
+def is_time(column: Column) -> bool:
+    """Whether the column holds dates, times of day, or Unix times under a name that is no id's."""
+    is_unix = all(to_number(text) > _UNIX_TIME for text in column.texts if text)
+    is_written = _mostly(column, _DATE) or _mostly(column, _TIME_OF_DAY)
+    return is_written or (is_unix and not _ID_NAME.search(column.name))
+
+
 def is_json(column: Column) -> bool:
     return _mostly(column, _JSON)
 

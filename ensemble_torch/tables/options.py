@@ -20,6 +20,7 @@ class ReadOptions:
     numbers: Sequence[str] | None = None
     categories: Sequence[str] | None = None
     missing: Sequence[str | float] | None = None
+    drop_missing: Sequence[str] | None = None
 
 
 def add_read_flags(parser: ArgumentParser) -> None:
@@ -43,6 +44,12 @@ def add_read_flags(parser: ArgumentParser) -> None:
         action="append",
         metavar="VALUE",
         help="a value that means missing, in place of ?, NA, null and the like; '' for none",
+    )
+    add(
+        "--drop-missing",
+        action="append",
+        metavar="COLUMN",
+        help="leave out the rows in which this column, such as the label, is missing",
     )
 
 

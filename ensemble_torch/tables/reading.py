@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from ensemble_torch import _checks
+from ensemble_torch import _checks, _paths
 from ensemble_torch.tables import causes, cells, files, limits
 from ensemble_torch.tables.columns import (
+    Column,
     check_unique,
     column_names,
     declared_kinds,
@@ -31,9 +32,7 @@ def read_table(
     The result carries a `Schema`, which `Column.of` and `TableEncoding` follow.
     """
     _check_options(options)
-    if not isinstance(path, str | Path):
-        raise ValueError(f"path must be the name of a file, not a {type(path).__name__}")
-    path = Path(path).expanduser()
+    path = _paths.local(path)
     if not path.is_file():
         raise ValueError(f"there is no file {str(path)!r}")
     readers = {".parquet": _read_parquet, ".xlsx": _read_workbook}
@@ -67,7 +66,22 @@ def select_columns(
         missing |= missing_texts([cells.with_decimal_point(text) for text in missing]) or set()
     named = {*kept, *dropped, *kinds}
     left_out = {name: "the file's index" for name in index if name not in named}
-    return Schema(kinds, missing, left_out).attach(frame.drop(columns=[*dropped, *left_out]))
+    frame = Schema(kinds, missing, left_out).attach(frame)
+    for name in find_columns(column_names(options.drop_missing or ()), frame.columns):
+        frame = _without_missing(frame, name)
+    return frame.drop(columns=[*dropped, *left_out])
+
+
+def _without_missing(frame: pd.DataFrame, name: str) -> pd.DataFrame:
+    """The rows that have a value in this column, with a warning that counts the others."""
+    column, schema = Column.of(frame, name), Schema.of(frame)
+    if not (has_value := column.each(map(bool, column.texts))).any():
+        raise ValueError(f"column {column.name!r} is missing in every row")
+    if has_value.all():
+        return frame
+    count = f"{(~has_value).sum():,} of {len(frame):,} rows"
+    warning = f"{count} are left out, because {column.name!r} is missing in them"
+    return replace(schema, warnings=(*schema.warnings, warning)).attach(frame[has_value])
 
 
 def _check_options(options: ReadOptions) -> None:
@@ -129,4 +143,5 @@ def _check_numbers(frame: pd.DataFrame, options: ReadOptions, warnings: list[str
         frame = cells.with_decimal_points(frame)
     else:
         warnings = [*warnings, *cells.about_thousands(frame)]
-    return replace(Schema.of(frame), warnings=tuple(warnings)).attach(frame)
+    schema = Schema.of(frame)
+    return replace(schema, warnings=(*warnings, *schema.warnings)).attach(frame)

@@ -62,8 +62,11 @@ def test_the_service_survives_kills_and_its_log_finds_the_truth(service, tmp_pat
         result = evaluate(tmp_path / service.LOG, policy=rule, head="linear")
         for estimate in (result.ips, result.self_normalized, result.doubly_robust):
             assert errors(estimate, truth) < 4
-        # Its weights fall short, which would widen the interval until it covered the truth.
-        with mock.patch.object(estimators, "blind_share", lambda *_: 0.0):
+        # Two guards would notice, and each would widen the interval until it covered the truth.
+        with (
+            mock.patch.object(estimators, "blind_share", lambda *_: 0.0),
+            mock.patch.object(estimators, "unbounded", lambda estimate, _: estimate),
+        ):
             assert errors(evaluate(planted, policy=rule, head="linear").ips, truth) > 4
 
 

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -462,3 +463,11 @@ def test_a_reward_that_the_likelihood_cannot_take_is_refused_and_leaves_no_trace
     for each in (agent, clean):
         each.observe([1, 2, 3], 0, 1.0)
     assert torch.equal(agent.weights, clean.weights)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_fit_starts_a_loaders_workers_as_the_loader_would(monkeypatch):
+    monkeypatch.setattr(torch.multiprocessing, "Process", None)  # The default way.
+    rows = data.TensorDataset(torch.ones(20, 2), torch.arange(20) % 3, torch.ones(20))
+    loader = data.DataLoader(rows, 5, num_workers=1, multiprocessing_context="fork")
+    assert et.EnsembleSampling(et.LinearHead(2, 3)).fit(loader).diagnostics()["rewards"] == 20

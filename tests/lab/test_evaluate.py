@@ -186,7 +186,7 @@ def test_the_user_can_say_what_the_columns_hold(tmp_path, from_file):
     )[:30]
     log.to_csv(tmp_path / "log.csv", index=False)
     source = tmp_path / "log.csv" if from_file else log
-    with pytest.raises(ValueError, match="'NA' is read as missing"):
+    with pytest.raises(ValueError, match="'NA' cannot name a class or action"):
         quick(source)
     options = {"numbers": ["user_id"], "categories": ["zip"], "missing": [-999]}
     result = quick(source, policy=lambda row: "mail" if row.zip == "01234" else "call", **options)

@@ -130,7 +130,14 @@ def test_an_agent_with_no_result_is_named(tmp_path, no_figures):
         write_report(tmp_path, baseline="bad")
 
 
-def test_a_report_keeps_no_figure_of_an_earlier_one(tmp_path):
-    (tmp_path / "coverage.png").touch()
-    plots.panels(tmp_path, "coverage", {"linear": {"es": {}}}, ["es"])
-    assert not list(tmp_path.iterdir())
+def test_a_report_keeps_no_figure_of_an_earlier_one(tmp_path, monkeypatch):
+    run_experiment(small(steps=3), tmp_path)
+    for drawn in ["regret", "coverage"], ["regret"]:
+
+        def sketch(folder, key, *others, drawn=drawn):
+            if key in drawn:
+                (folder / f"{key}.png").write_text(key)
+
+        monkeypatch.setattr(plots, "panels", sketch)
+        write_report(tmp_path)
+        assert {file.stem for file in tmp_path.glob("report/*.png")} == set(drawn)

@@ -15,6 +15,7 @@ from ensemble_torch.lab.tensorboard.board import Board
 from ensemble_torch.lab.tensorboard.charts import chart
 
 REWARD = chart("reward")[0]
+WEIGHED = "reward", "share/1", "predictive_coverage", "data_loss"
 
 
 def make(head=et.LinearHead):
@@ -145,3 +146,49 @@ def test_each_arms_share_and_the_members_spread_are_charted(tmp_path):
     spread = agent.predict().var(0, correction=0).mean().sqrt().item()
     assert shown(tmp_path, chart("spread")[0]) == [(20, pytest.approx(spread))]
     assert shown(tmp_path, chart("predictive_coverage")[0]) == [(20, 1.0)]
+
+
+@pytest.mark.parametrize("head", [et.LinearHead, et.MLPHead])
+def test_a_row_of_weight_w_is_charted_as_w_rows(tmp_path, head):
+    agent = et.EnsembleSampling(head(1, 2), noise_std=0.3, seed=0)
+    rows = np.zeros((5, 1)), [0, 0, 1, 1, 1], [1, 0, 1, 0, 0]
+    with et.watch(agent, tmp_path):
+        for _ in range(200):
+            agent.observe(*rows, weight=[5, 95, 90, 405, 405])
+    last = {name: shown(tmp_path, chart(name)[0])[-1][1] for name in WEIGHED}
+    assert last["reward"] == pytest.approx(0.095) and last["share/1"] == pytest.approx(0.9)
+    # Only the clicks lie outside the interval. Counted by rows, they would be two in five.
+    assert last["predictive_coverage"] == pytest.approx(0.905, abs=0.03)
+    assert 1 < last["data_loss"] < 3
+    counts = written(tmp_path)[chart("actions")[0]][0][1].histo.bucket
+    assert list(counts) == [200, 1800]
+
+
+def test_the_shares_follow_the_live_arms_and_add_up_to_one(tmp_path):
+    agent = et.EnsembleSampling(et.LinearHead(0, 60), noise_std=1.0, seed=0)
+    agent.retire_arm(range(30))
+    with et.watch(agent, tmp_path):
+        agent.observe(None, [29] + [30] * 2 + [48] * 3 + [59] * 4, np.zeros(10))
+    shares = {tag: points[0][1].simple_value for tag, points in written(tmp_path).items()}
+    shares = {tag.split("of ")[1]: share for tag, share in shares.items() if "share of" in tag}
+    played = {"arm 29": 0.1, "arm 30": 0.2, "arm 48": 0.3, "the other arms": 0.4}
+    assert shares == pytest.approx({f"arm {arm}": 0 for arm in range(29, 49)} | played)
+
+
+def test_an_agent_that_is_replaced_by_a_loaded_one_erases_nothing(tmp_path):
+    with et.watch(agent := make(), tmp_path / "logs"):
+        loop(agent, 20)
+    agent.save(tmp_path / "agent")
+    with et.watch(make(), tmp_path / "logs"):
+        agent = et.load(tmp_path / "agent")
+        with et.watch(agent, tmp_path / "logs"):
+            loop(agent, 10)
+    assert [step for step, _ in shown(tmp_path / "logs", REWARD)] == [10, 20, 30]
+
+
+def test_watching_a_folder_again_ends_the_earlier_watch(tmp_path):
+    et.watch(agent := make(), tmp_path)
+    loop(agent, 15)
+    with et.watch(agent, tmp_path):
+        loop(agent, 20)
+    assert [step for step, _ in written(tmp_path)[REWARD]] == [10, 15, 25, 35]

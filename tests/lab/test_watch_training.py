@@ -92,6 +92,60 @@ def test_a_reloaded_ensemble_goes_on_from_its_own_step_and_a_copy_is_not_watched
     assert points(tmp_path, "data_loss")[0].tolist() == [1, 2, 3, 4, 5, 6, 7]
 
 
+def evaluate(ensemble, size=20):
+    for ids in IDS.split(size):
+        loss = ensemble.eval().loss(ensemble(X[ids]), Y[ids], ids, 20)
+    return loss.item()
+
+
+def test_the_evaluation_loss_is_a_mean_of_rows(tmp_path):
+    whole = evaluate(ensemble := make())  # The anchor term is still 0.
+    with et.watch(ensemble, tmp_path):
+        evaluate(ensemble, size=19)
+    assert points(tmp_path, "evaluation_loss").tolist() == [[0], [pytest.approx(whole)]]
+
+
+def job(folder, steps, checkpoint=None):
+    """Builds, watches, checks that evaluation works, loads, trains and evaluates."""
+    with et.watch(ensemble := make(), folder):
+        evaluate(ensemble)
+        if checkpoint:
+            ensemble.load_state_dict(checkpoint)
+        train(ensemble, steps)
+        evaluate(ensemble)
+    return ensemble.state_dict()
+
+
+def test_a_checkpoint_that_is_loaded_after_watch_continues_the_charts(tmp_path):
+    first = job(tmp_path, 3)
+    job(tmp_path, 4, first)
+    assert points(tmp_path, "data_loss")[0].tolist() == [1, 2, 3, 4, 5, 6, 7]
+    assert points(tmp_path, "evaluation_loss")[0].tolist() == [0, 3, 7]
+    job(tmp_path, 0, first)  # Scoring an old checkpoint is no rollback.
+    assert points(tmp_path, "data_loss")[0, -1] == 7
+    assert points(tmp_path, "evaluation_loss")[0].tolist() == [0, 3, 7]
+    job(tmp_path, 2)
+    assert points(tmp_path, "data_loss")[0].tolist() == [1, 2]
+    assert points(tmp_path, "evaluation_loss")[0].tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("saved_at", [0, 2])
+def test_a_rollback_charts_each_step_once(tmp_path, saved_at):
+    with et.watch(ensemble := make(), tmp_path):
+        kept = train(ensemble, saved_at).tolist()
+        checkpoint = copy.deepcopy(ensemble.state_dict())
+        train(ensemble, 5)
+        evaluate(ensemble)
+        ensemble.load_state_dict(checkpoint)
+        ensemble.module.weight.data += 1
+        kept += train(ensemble, 3).tolist()
+        evaluate(ensemble)
+    steps, spreads = points(tmp_path, "spread")
+    assert steps.tolist() == list(range(1, saved_at + 4))
+    assert spreads == pytest.approx(np.array(kept)[:, 1])
+    assert points(tmp_path, "evaluation_loss")[0].tolist() == [saved_at + 3]
+
+
 def test_anything_else_is_refused(tmp_path):
     with pytest.raises(ValueError, match="watch takes"):
         et.watch(et.nn.ExactLinear(3), tmp_path)

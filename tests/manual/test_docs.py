@@ -9,8 +9,10 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 
 import ensemble_torch as et
+from ensemble_torch.agents.kinds import KINDS
 from ensemble_torch.lab import cli
 from ensemble_torch.lab.experiments import experiment, plan
 
@@ -126,3 +128,23 @@ def test_the_manual_has_the_agents_methods_and_the_commands():
         n for n in methods - {"transient", "restored"} if not re.search(f"[`.]{n}", manual)
     ] == []
     assert all(listed(command) for command in cli.COMMANDS)
+
+
+def test_the_manual_says_which_agents_refuse_an_optimizer():
+    refusing = set()
+    for kind, make in KINDS.items():
+        if isinstance(make, type) and issubclass(make, et.agents.ModelAgent):
+            try:
+                et.OnlineAgent(make(head="mlp", optimizer=torch.optim.Adam), 2, 3)
+            except ValueError as error:
+                refusing |= {kind} if "optimizer=" in str(error) else set()
+    (sentence,) = re.findall(r"(?m)^- (.*) no `optimizer`", prose(ROOT / "docs" / "baselines.md"))
+    assert refusing == set(re.findall(r'`"(.*?)"`', sentence))
+
+
+def test_calvera_has_an_extra_of_its_own():
+    """It brings a torchvision that fails beside a CPU build of torch."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    assert [n for n, own in project["optional-dependencies"].items() if "calvera" in own] == [
+        "calvera"
+    ]

@@ -167,3 +167,38 @@ def test_cudnn_differentiates_a_recurrent_layer_in_evaluation_mode():
     for module in (agent.member(0), ensemble):
         module(x := X.cuda().requires_grad_()).sum().backward()
         assert x.grad.any()
+
+
+def with_a_new_layer(base):
+    base[1] = nn.Sequential(nn.ReLU(), nn.Linear(8, 8))
+    return nn.Sequential(base)
+
+
+def redrawn(base):
+    base[2].weight.data.normal_()
+    return nn.Sequential(base, nn.Linear(1, 1))
+
+
+USERS = {
+    "ensemble": lambda factory: et.nn.Ensemble(factory, 3),
+    "module": lambda factory: et.EnsembleSampling(et.ModuleHead(factory, 4)),
+    "backbone": lambda factory: et.EnsembleSampling(et.BackboneHead(factory, 4, trained=True)),
+}
+
+
+@pytest.mark.parametrize("user", USERS.values(), ids=USERS)
+@pytest.mark.parametrize("edit", [with_a_new_layer, redrawn])
+def test_a_factory_that_edits_an_outside_module_is_refused(edit, user):
+    base = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+    user(lambda: edit(copy.deepcopy(base)))
+    with pytest.raises(ValueError, match="deepcopy"):
+        user(lambda: edit(base))
+
+
+@pytest.mark.parametrize("user", USERS.values(), ids=USERS)
+def test_an_outside_module_is_left_as_it_was(user):
+    base = nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 8)), nn.BatchNorm1d(8))
+    before = copy.deepcopy(base.state_dict())
+    user(lambda: nn.Sequential(base, nn.Linear(8, 1)))
+    torch.testing.assert_close(base.state_dict(), before, rtol=0, atol=0)
+    assert all(layer.training for layer in base.modules())

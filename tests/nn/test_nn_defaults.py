@@ -296,6 +296,18 @@ def test_with_both_given_the_loss_runs_inside_a_function_transform():
     assert_close(slope, -(Y + ensemble.perturbations(range(200))) / 25)
 
 
+def test_the_buffers_may_be_written_again_between_a_loss_and_its_backward_pass():
+    """On torch 2.11, DistributedDataParallel does that at each call."""
+    gradients = []
+    for rewrites in False, True:
+        (ensemble := line()).module.weight.data += 1
+        loss = ensemble.loss(ensemble(X), X[:, 0], range(200), 200)
+        for buffer in ensemble.buffers() if rewrites else ():
+            buffer.copy_(buffer.clone())
+        gradients.append(torch.autograd.grad(loss, ensemble.parameters()))
+    assert_close(*gradients, rtol=0, atol=0)
+
+
 def with_a_spare_weight():
     layer = nn.Linear(X.shape[1], 1)
     layer.spare = nn.Parameter(torch.randn(2))
@@ -307,7 +319,7 @@ def replica(rank, folder):
     store = distributed.FileStore(str(folder / "store"), 2)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
     ensemble = line()
-    wrapped = nn.parallel.DistributedDataParallel(ensemble)
+    wrapped = wrapper = nn.parallel.DistributedDataParallel(ensemble)
     optimizer, ids = torch.optim.Adam(wrapped.parameters(), 0.1), torch.arange(200).split(150)[rank]
     y = 5 * X[:, 0] + (1 + 3 * rank) * normal(200, seed=1)
     for _ in range(150):
@@ -320,6 +332,7 @@ def replica(rank, folder):
     for _ in range(2):
         spare.loss(wrapped(X[ids]), y[ids], ids, 200).backward()
     assert spare.module.spare.grad is not None  # It comes from the anchor term alone.
+    sum(ensemble.loss(wrapper(X[ids]), y[ids], ids, 200) for _ in range(2)).backward()
     if not rank:  # One process alone may evaluate.
         ensemble.eval().loss(ensemble(X), y, range(200), 200)
     distributed.destroy_process_group()

@@ -103,3 +103,11 @@ def test_evaluate_reads_its_log(tmp_path):
     agent.fit([[[1.0]]], [0], [1.0])
     found = evaluate(log, agent=agent, head="linear").doubly_robust
     assert abs(found.value - np.mean(best)) < found.high - found.low < 0.5
+
+
+@pytest.mark.parametrize(("rows", "outputs", "axis"), [(5, 1, 2), (1, 5, 1)])
+def test_an_ensembles_own_output_is_not_taken_for_a_batch(rows, outputs, axis):
+    scores = et.nn.Ensemble(lambda: torch.nn.Linear(3, outputs))(torch.ones(rows, 3))
+    with pytest.raises(ValueError, match=rf"pass scores.squeeze\({axis}\)"):
+        et.decide(scores)
+    assert et.decide(scores.squeeze(axis)).mask.shape == (5,)

@@ -1,6 +1,7 @@
 """Saved agents. Run as a program, this writes any fixture that does not exist yet."""
 
 import argparse
+import io
 import json
 import os
 import signal
@@ -327,7 +328,7 @@ def test_an_encoding_travels_with_the_agent(tmp_path):
     assert torch.equal(et.load(tmp_path / "agent").predict(row), agent.predict(row))
 
 
-def test_a_save_removes_the_drafts_of_dead_writers_and_no_others(tmp_path):
+def test_a_save_removes_old_drafts_and_nothing_else(tmp_path):
     writer = "import os, sys; from ensemble_torch.storage import files\n"
     writer += "os.fsync = lambda _: (print(flush=True), input())\n"
     writer += "files.write_atomically(sys.argv[1], bytes(100))"
@@ -338,8 +339,37 @@ def test_a_save_removes_the_drafts_of_dead_writers_and_no_others(tmp_path):
         trained("linear").save(tmp_path / "agent")
         assert len(list(tmp_path.glob(".*.partial"))) == 2
         process.kill()
+    for file in tmp_path.iterdir():
+        os.utime(file, (0, file.stat().st_mtime - 3601))
     trained("linear").save(tmp_path / "agent")
     assert sorted(path.name for path in tmp_path.iterdir()) == [".notes.partial", "agent"]
+
+
+def test_a_save_needs_no_lock_and_seldom_lists_a_large_folder(tmp_path, monkeypatch):
+    for number in range(1001):
+        (tmp_path / str(number)).touch()
+    agent, listed = trained("linear"), []
+    monkeypatch.setitem(sys.modules, "fcntl", object())  # Network drives' locks cannot be trusted.
+    for name, lister in {"listdir": os.listdir, "scandir": os.scandir}.items():
+        monkeypatch.setattr(os, name, lambda path, f=lister: listed.append(path) or f(path))
+    for _ in range(3):
+        agent.save(tmp_path / "agent")
+    assert listed == [tmp_path]
+
+
+@pytest.mark.parametrize("noise_std", [None, 1.0])
+@pytest.mark.parametrize("method", ["fit", "observe"])
+def test_a_linear_agents_file_does_not_grow_with_the_latest_batch(method, noise_std):
+    random, sizes = np.random.default_rng(0), []
+    for rows in 2000, 20_000:
+        agent = et.EnsembleSampling(et.LinearHead(2, 3), noise_std=noise_std, seed=0)
+        x, actions = random.normal(size=(rows, 2)), random.integers(3, size=rows)
+        getattr(agent, method)(x, actions, random.normal(size=rows))
+        agent.save(file := io.BytesIO())
+        sizes.append(file.tell())
+    assert sizes[1] < 1.1 * sizes[0]
+    file.seek(0)
+    assert torch.equal(et.load(file).perturbations, agent.perturbations[-100:])
 
 
 def served():

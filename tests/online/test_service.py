@@ -128,7 +128,7 @@ def test_a_second_thread_waits_for_the_first():
     agent, order = AGENTS["linear"](), []
     other = threading.Thread(target=lambda: order.append(agent.act(X[0])))
 
-    def listener(actions, rewards):
+    def listener(actions, rewards, weights):
         other.start()
         other.join(0.1)
         order.append("update")

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import sys
 
 import numpy as np
@@ -261,11 +262,26 @@ def test_a_few_times_of_day_and_sorted_prices_are_kept(read):
     assert not warnings_in(read(table, numbers=["price"]))
 
 
-def test_a_class_called_na_can_be_kept(read):
-    table = TABLE.assign(label=["EU", "NA"] * 20)
-    with pytest.raises(ValueError, match=r"row 3: 'NA' is read as missing.*--missing ''"):
+@pytest.mark.parametrize(("gap", "kept"), [(1, [""]), ("?", ["?"])])
+def test_a_class_called_na_can_be_kept(read, gap, kept):
+    table = changed("height", 0, gap).assign(label=["EU", "NA"] * 20)
+    with pytest.raises(ValueError, match=rf"row 3: 'NA'.*--missing {re.escape(repr(kept[0]))} \("):
         read(table)
-    assert read(table, missing=[""]).encoding.arms == ("EU", "NA")
+    assert read(table, missing=kept).encoding.arms == ("EU", "NA")
+
+
+@pytest.mark.parametrize("mark", ["?", ""])
+def test_rows_without_a_label_are_counted_and_can_be_left_out(read, mark):
+    table = changed("height", 0, mark)
+    table.loc[[3, 7, 8], "label"] = mark
+    with pytest.raises(ValueError, match=r"3 of 40 rows have none.*--drop-missing label") as caught:
+        read(table)
+    assert "--missing" not in str(caught.value), "the other columns need that mark"
+    environment = read(table, drop_missing=["Label"])
+    assert torch.equal(environment.x, read(table.drop([3, 7, 8])).x)
+    assert "3 of 40 rows are left out" in environment.describe()
+    with pytest.raises(ValueError, match="missing in every row"):
+        read(table.assign(label="?"), drop_missing="label")
 
 
 @pytest.mark.parametrize(
@@ -447,3 +463,5 @@ def test_flags_say_what_columns_hold(tmp_path, monkeypatch, capsys, command):
     DECLARED.to_csv("t.csv", index=False)
     assert main(f"{command} --numbers id --categories zip --missing -".split()) == 0
     assert "\n".join(UNDERSTOOD) in capsys.readouterr().out
+    assert main(f"{command} --missing - --drop-missing zip".split()) == 0
+    assert "left out, because 'zip' is missing" in capsys.readouterr().out

@@ -4,6 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
+from ensemble_torch import _paths
+
 HELP = "watch ensemble sampling learn, in under a minute and with no files"
 
 _EXPERIMENTS = {
@@ -14,16 +16,14 @@ _EXPERIMENTS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="where to write (default: runs/demo-<time>)"
-    )
+    parser.add_argument("--out", metavar="DIR", help="where to write (default: runs/demo-<time>)")
 
 
 def run(args: argparse.Namespace) -> int:
     from ensemble_torch.lab.commands import console
     from ensemble_torch.lab.experiments import experiment, folder
 
-    out = args.out or folder.default_path("demo")
+    out = _paths.local(args.out or folder.default_path("demo"))
     folder.require_unused(out)
     succeeded = True
     for name, lesson in _EXPERIMENTS.items():

@@ -2,7 +2,6 @@
 
 import argparse
 from dataclasses import asdict
-from pathlib import Path
 
 from ensemble_torch.tables.options import add_read_flags, read_options
 
@@ -11,12 +10,12 @@ HELP = "estimate what a policy would have earned on a log of decisions"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("log", type=Path, metavar="LOG", help="a table with one decision a row, or a .jsonl file")
+    add("log", metavar="LOG", help="a table with one decision a row, or a .jsonl file")
     add("--action", metavar="COLUMN", help="what was done (needed for a table)")
     add("--reward", metavar="COLUMN", help="what it earned (needed for a table)")
     add("--probability", metavar="COLUMN", help="the logger's chance of that action")
     add("--ignore", action="append", default=[], metavar="COLUMN", help="a column to leave out")
-    add("--agent", type=Path, metavar="FILE", help="a saved agent (default: fit one on other rows)")
+    add("--agent", metavar="FILE", help="a saved agent (default: fit one on other rows)")
     add("--policy", metavar="ACTION", help="score always taking this action, in place of an agent")
     add("--head", help="of the ensemble that is fitted: mlp (default) or linear")
     add("--seed", type=int, metavar="N", help="of the split into folds and the fitting")

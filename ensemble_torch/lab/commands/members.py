@@ -2,7 +2,6 @@
 
 import argparse
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,7 +15,7 @@ _LADDER = [1, 2, 3, 5, 10, 20, 30, 50, 100]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", nargs="?", type=Path, metavar="FILE", help="an experiment whose problem to use")
+    add("file", nargs="?", metavar="FILE", help="an experiment whose problem to use")
     add("--features", type=int, metavar="D", help="without a file, a linear problem's dimension")
     add("--actions", type=int, metavar="K", help="its number of actions")
     add("--noise-std", type=float, metavar="S", help="its noise level")

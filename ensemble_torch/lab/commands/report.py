@@ -1,16 +1,15 @@
 """`ensemble-torch report`: tables and figures for a paper, from finished run folders."""
 
 import argparse
-from pathlib import Path
 
 HELP = "write a table of paired differences and figures from run folders"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folders", nargs="+", type=Path, metavar="FOLDER", help="finished runs or sweeps")
+    add("folders", nargs="+", metavar="FOLDER", help="finished runs or sweeps")
     add("--baseline", metavar="AGENT", help="the agent to compare with (default: the first)")
-    add("--out", type=Path, metavar="DIR", help="where to write (default: FOLDER/report)")
+    add("--out", metavar="DIR", help="where to write (default: FOLDER/report)")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ensemble_torch import _paths
 from ensemble_torch.tables.options import ReadOptions, add_read_flags, read_options
 
 HELP = "run an experiment file, or compare agents on a table"
@@ -19,8 +20,8 @@ _OVERRIDES = ("steps", "runs", "seed", "device")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="an experiment (.toml), or a table")
-    add("--out", type=Path, metavar="DIR", help="the run folder (default: runs/<name>-<time>)")
+    add("file", metavar="FILE", help="an experiment (.toml), or a table")
+    add("--out", metavar="DIR", help="the run folder (default: runs/<name>-<time>)")
     add("--steps", type=int, metavar="N", help="steps in a run")
     add("--runs", type=int, metavar="N", help="independent runs to average over")
     add("--seed", type=int, metavar="N", help="the seed of everything random")
@@ -47,8 +48,9 @@ def run(args: argparse.Namespace) -> int:
     from ensemble_torch.lab.experiments import experiment, folder
 
     overrides = {key: getattr(args, key) for key in _OVERRIDES if getattr(args, key) is not None}
+    args.file = _paths.local(args.file)
     settings = experiment.load(_source(args), overrides)
-    out = args.out or folder.default_path(args.file.name.split(".")[0], args.resume)
+    out = _paths.local(args.out or folder.default_path(args.file.name.split(".")[0], args.resume))
     try:
         succeeded = console.run(settings, out, args.workers, args.scheduler, args.resume)
     except KeyboardInterrupt as interrupt:

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ensemble_torch import _checks
+from ensemble_torch import _checks, _paths
+from ensemble_torch._paths import PathLike
 from ensemble_torch.agents import Agent
 from ensemble_torch.environments import Environment
 from ensemble_torch.online.agent import OnlineAgent
-from ensemble_torch.storage.files import PathLike
 
 Spec = Any
 """A table of a "kind" and its settings or, from Python, the object itself."""
@@ -70,7 +70,7 @@ def load(
     if isinstance(source, Mapping):
         settings, base = source, Path()
     else:
-        settings, base = _read(Path(source)), Path(source).parent
+        settings, base = _read(path := _paths.local(source)), path.parent
     settings = {**settings, **(overrides or {})}
     for key in settings:
         _checks.choice("experiment key", key, [key.name for key in fields(Experiment)])
@@ -127,7 +127,7 @@ def _resolve(value: Any, base: Path, key: str = "") -> Any:
         text, setting = os.fspath(value), key.rsplit(".", 1)[-1]
         names_a_class = setting in _CODE_SETTINGS and ".py:" in text
         if setting == "path" or names_a_class:
-            return os.path.abspath(base / os.path.expanduser(text))
+            return os.path.abspath(base / _paths.local(text))
         return text
     if isinstance(value, datetime.date | datetime.time):
         raise ValueError(f"{key} must be a number, text, true, false or a list, not {value!r}")

@@ -98,8 +98,15 @@ def _match(out: Path, plan: Plan, record: dict[str, Any]) -> None:
     # Another release or a new agent might choose other sizes, and so draw other problems.
     plan.use_chunks(record["chunk_runs"])
     for name in redone:
-        for chunk in out.glob(f"**/{glob.escape(safe_name(name))}/chunk-*"):
-            chunk.unlink()
+        for agent in out.glob(f"**/{glob.escape(safe_name(name))}/"):
+            remove_chunks(agent)
+
+
+def remove_chunks(agent: Path) -> None:
+    """Removes the checkpoints and the unmerged results from an agent's folder."""
+    for file in agent.glob("chunk-*"):
+        if re.fullmatch(r"chunk-\d+\.(checkpoint|curves)", file.name):
+            file.unlink(missing_ok=True)
 
 
 def _only_failed(out: Path) -> set[str]:

@@ -8,12 +8,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ensemble_torch.lab.logs.balance import Suspect
 from ensemble_torch.lab.logs.estimators import Array, effective_sample_size, standard_error
 from ensemble_torch.lab.logs.log import Log
 from ensemble_torch.tables.columns import listing, plain_name
 
 _FEWEST_ROWS = 100
 _FEWEST_EVENTS = 50  # A rate estimated from this many clicks is known to ±28%.
+_VOID = "the intervals are the rewards' whole range"
 _PROBABILITY_NAME = re.compile(r"propensity|probability|pscore|(^|[\W_])prob($|[\W_])", re.I)
 
 
@@ -75,6 +77,33 @@ def about_blindness(rows: int) -> Iterator[str]:
             "log cannot say what that earns. The intervals allow for any reward in the log's "
             "range there; to narrow them, log with an exploration_floor"
         )
+
+
+def about_suspects(suspects: list[Suspect], is_stated: bool) -> Iterator[str]:
+    """`is_stated` says whether the log has probabilities of its own."""
+    fixed, others = ([s.name for s in suspects if s.is_fixed is kind] for kind in (True, False))
+    if fixed:
+        yield (
+            f"{_columns(fixed)} has one value for each action, so it is taken to describe the "
+            "action, and is left out of the context. A policy that reads it cannot be scored"
+        )
+    if is_stated and others:
+        yield (
+            f"{_columns(others)} says more about the action than the probabilities allow, so it is "
+            f"left out of the context, and {_VOID}. If it describes the action or was not known "
+            "before it, confirm that with --ignore; otherwise the probabilities are wrong"
+        )
+    if not is_stated and suspects:
+        yield (
+            f"the actions were not assigned at random: they depend on {_columns(fixed + others)}. "
+            f"So the estimates may be far off, and {_VOID}. If it describes the action or was not "
+            "known before it, leave it out with --ignore; if the logger looked at it, name the "
+            "logger's probabilities with --probability"
+        )
+
+
+def _columns(names: list[Any]) -> str:
+    return f"{'each of the columns' if names[1:] else 'column'} {listing(names, 10)}"
 
 
 def about_totals(log: Log) -> Iterator[str]:

@@ -76,6 +76,12 @@ def with_blind_share(estimate: Estimate, share: float, assumed: float, rewards: 
     return Estimate(estimate.value, low, high)
 
 
+def unbounded(estimate: Estimate, rewards: Array) -> Estimate:
+    """Gives the estimate the rewards' whole range, for when its assumptions have failed."""
+    ends = estimate.low, estimate.high, float(rewards.min()), float(rewards.max())
+    return Estimate(estimate.value, min(ends), max(ends))
+
+
 def _with_interval(terms: Array, weights: Array, rewards: Array) -> Estimate:
     """The mean of `terms`, in a normal interval that leaves room for rewards too rare to be seen.
 

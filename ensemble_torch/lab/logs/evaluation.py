@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_torch import _checks
-from ensemble_torch.lab.logs import cautions, estimators
+from ensemble_torch.lab.logs import balance, cautions, estimators
 from ensemble_torch.lab.logs.crossfit import HEADS, cross_fit
 from ensemble_torch.lab.logs.estimators import Array, Estimate
 from ensemble_torch.lab.logs.log import Log
@@ -26,7 +26,7 @@ _WARNING = "warning: "
 _NO_PROBABILITIES = (
     "assumption: with no probability column, the logger is assumed to have chosen at random "
     "without looking at the context, each action with its share of the rows (uniformly, if the "
-    "shares are equal). If it did look, the estimates are biased"
+    "shares are equal). Each column is tested against that, but what the log lacks cannot be"
 )
 _NO_CANDIDATES = (
     "assumption: the logger had arms, so that x is the context. If it chose among candidates, the "
@@ -97,8 +97,9 @@ def evaluate(
         head: "mlp" or "linear", for the fitted ensemble, which is also the reward model.
         seed: of the split into folds and the fitting.
         saved_as: how to read a table. `numbers` and `categories` list the columns to read in that
-            way, and `missing` the values that mean missing. A file also takes `separator`,
-            `decimal`, `encoding`, `skip_rows` and `no_header`. JSON Lines take only `encoding`.
+            way, `missing` the values that mean missing, and `drop_missing` the columns in which a
+            missing value drops the row. A file also takes `separator`, `decimal`, `encoding`,
+            `skip_rows` and `no_header`. JSON Lines take only `encoding`.
     """
     _checks.choice("head", head, HEADS)
     _checks.whole("seed", seed, 0)
@@ -107,7 +108,12 @@ def evaluate(
     agent = _opened(agent, policy)
     columns = {} if agent is None else agent.input_parser.columns
     data = read_log(log, action, reward, probability, ignore, ReadOptions(**saved_as), columns)
-    x, preamble, warnings = _read_context(data)
+    is_stated, suspects = probability is not None or not data.is_table, balance.suspects(data)
+    # Where only our own assumption has failed, the reward model can still allow for the column.
+    x, preamble, warnings = _read_context(
+        data, [s.name for s in suspects if is_stated or s.is_fixed]
+    )
+    warnings += cautions.about_suspects(suspects, is_stated)
     head = head if x.shape[1] or data.candidates is not None else "linear"
 
     # Before the slow fit, so that a policy that does not suit the log is refused at once.
@@ -130,7 +136,7 @@ def evaluate(
     warnings += [*cautions.about_thinness(data, weights), *cautions.about_overlap(chances, weights)]
     blind = estimators.blind_chances(chances[taken], data.probabilities)
     warnings += [*cautions.about_blindness(round(blind.sum())), *cautions.about_totals(data)]
-    if probability is None and isinstance(data.context, pd.DataFrame):
+    if not is_stated and isinstance(data.context, pd.DataFrame):
         preamble.append(_NO_PROBABILITIES)
         warnings += cautions.about_unused_probabilities(data.context)
     of_logged, of_policy = expected[taken], (chances * expected).sum(1)
@@ -142,10 +148,16 @@ def evaluate(
     if blind.any():
         modelled = (of_policy - chances[taken] * of_logged)[blind > 0].sum() / blind.sum()
     share = estimators.blind_share(blind, weights)
+    ips, snips, robust = (
+        estimators.with_blind_share(estimate, share, assumed, rewards)
+        if all(is_stated and suspect.is_fixed for suspect in suspects)
+        else estimators.unbounded(estimate, rewards)
+        for estimate, assumed in ((ips, 0.0), (snips, snips.value), (robust, modelled))
+    )
     return Evaluation(
-        estimators.with_blind_share(ips, share, 0.0, rewards),
-        estimators.with_blind_share(snips, share, snips.value, rewards),
-        estimators.with_blind_share(robust, share, modelled, rewards),
+        ips,
+        snips,
+        robust,
         estimators.inverse_propensity(np.ones(rows), rewards),
         estimators.effective_sample_size(weights),
         rows,
@@ -169,14 +181,14 @@ def _opened(agent: OnlineAgent | str | Path | None, policy: Rule | None) -> Onli
     return agent
 
 
-def _read_context(log: Log) -> tuple[Array, list[str], list[str]]:
+def _read_context(log: Log, left_out: list[Any]) -> tuple[Array, list[str], list[str]]:
     """The (rows, features) context, lines that say how the log was understood, and warnings."""
     if isinstance(log.context, pd.DataFrame):
-        encoding = TableEncoding.fit(log.context, quiet=True)
+        encoding = TableEncoding.fit(log.context, left_out, quiet=True)
         x, notes = limits.encode(encoding, log.context), encoding.describe().splitlines()
     else:
-        x = log.context
-        may_be_candidates = log.candidates is None and not log.has_names and x.shape[1] > 0
+        x = np.delete(log.context, left_out, axis=1)
+        may_be_candidates = log.candidates is None and not log.has_names and log.context.size > 0
         notes = [_NO_CANDIDATES] * may_be_candidates + [_OFFSETS] * (log.offsets is not None)
     if log.candidates is None:
         actions = log.actions.describe("actions")

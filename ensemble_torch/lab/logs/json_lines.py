@@ -32,7 +32,6 @@ def has_ending(path: Path) -> bool:
 
 def read(path: Path, key: str, encoding: str) -> Iterator[Entry]:
     """An entry for each single decision and each row of a batch. `key` is that of the reward."""
-    path = path.expanduser()
     if not path.is_file():
         raise ValueError(f"there is no file {str(path)!r}")
     # Counting is much quicker than parsing, so a file that is too long is refused at once.

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from ensemble_torch import _paths
 from ensemble_torch.lab.logs import json_lines
 from ensemble_torch.lab.logs.log import Log, check_probabilities, check_rewards, check_size
 from ensemble_torch.lab.logs.stacking import stack
@@ -25,9 +26,9 @@ def read_log(
     columns: dict[str, list[str]],
 ) -> Log:
     """`columns` has the labels by which the agent that is to be scored orders its features."""
-    if isinstance(source, str | Path) and json_lines.has_ending(Path(source)):
+    if isinstance(source, str | Path) and json_lines.has_ending(path := _paths.local(source)):
         _refuse_table_settings(action, probability, ignore, options)
-        return stack(json_lines.read(Path(source), reward or "reward", options.encoding), columns)
+        return stack(json_lines.read(path, reward or "reward", options.encoding), columns)
     if action is None or reward is None:
         raise ValueError(
             "name the table's columns with --action and --reward; if the log is JSON Lines of "

@@ -84,11 +84,9 @@ def sweep(
 def panels(folder: Path, key: str, problems: dict[str, Tables], names: list[str]) -> None:
     """<key>.pdf and <key>.png, with a panel for each problem that has this figure."""
     problems = {title: p for title, p in problems.items() if any(key in t for t in p.values())}
-    files = [folder / f"{key}.{ending}" for ending in ("pdf", "png")]
     if not problems:
-        for stale in files:  # An earlier report's figure would pass for this one's.
-            stale.unlink(missing_ok=True)
         return
+    files = [folder / f"{key}.{ending}" for ending in ("pdf", "png")]
     shown = [name for name in names if any(key in p.get(name, ()) for p in problems.values())]
     columns = 2 if len(problems) == 4 else min(3, len(problems))
     rows, width = math.ceil(len(problems) / columns), 3.5 if columns == 1 else 7.0

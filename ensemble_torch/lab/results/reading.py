@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ensemble_torch import _paths
+from ensemble_torch._paths import PathLike
 from ensemble_torch.lab.experiments import folder
 from ensemble_torch.lab.experiments.describing import as_text
-from ensemble_torch.storage.files import PathLike
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,7 +54,7 @@ def load_results(out: PathLike) -> Results:
     import pandas as pd
 
     runs, curves = [], []
-    for path, values in cells(Path(out)):
+    for path, values in cells(_paths.local(out)):
         cell = {"cell": path.name, **as_columns(values)} if values else {}
         for name, outcome in read_cell(path).items():
             own = outcome.runs or {"run": np.empty(0, int), "regret": np.empty(0)}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ensemble_torch import __version__
 from ensemble_torch.lab.experiments import building
 from ensemble_torch.lab.experiments.experiment import Experiment
-from ensemble_torch.lab.experiments.folder import FORMAT_VERSION, safe_name
+from ensemble_torch.lab.experiments.folder import FORMAT_VERSION, remove_chunks, safe_name
 from ensemble_torch.lab.results.curves import Curves
 from ensemble_torch.lab.running.recorder import Recorder
 from ensemble_torch.lab.tensorboard.board import Board, wipe
@@ -101,9 +101,9 @@ class Job:
 
     def clean_up(self) -> None:
         """Removes the files of all the agent's chunks, once their results are written."""
-        for pattern in ("chunk-*", "error.txt", ".*.partial"):
-            for leftover in self.folder.glob(pattern):
-                leftover.unlink(missing_ok=True)
+        remove_chunks(self.folder)
+        for leftover in self.folder / "error.txt", *self.folder.glob(files.DRAFTS):
+            leftover.unlink(missing_ok=True)
 
     def _recorder(self) -> Recorder:
         experiment, streams = self.experiment, building.streams(self.experiment, self.chunk)

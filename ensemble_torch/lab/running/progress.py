@@ -14,6 +14,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ensemble_torch._paths import HEX_ID
 from ensemble_torch.lab.running.job import Job, Report
 
 _MARKER = "wanted"
@@ -50,7 +51,7 @@ class Progress:
     """The bar over all jobs, counted in steps of single runs."""
 
     def __init__(self, out: Path, jobs: list[Job]) -> None:
-        for stale in list(out.glob(".progress-*")):
+        for stale in list(out.glob(f".progress-{HEX_ID}")):
             _remove(stale)
         self.folder = out.absolute() / f".progress-{uuid.uuid4().hex}"
         self.folder.mkdir()

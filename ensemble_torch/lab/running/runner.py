@@ -5,6 +5,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from ensemble_torch import _paths
+from ensemble_torch._paths import PathLike
 from ensemble_torch.lab.experiments import building, folder
 from ensemble_torch.lab.experiments.experiment import load
 from ensemble_torch.lab.experiments.plan import Plan, make_plan
@@ -14,7 +16,6 @@ from ensemble_torch.lab.running.job import Job
 from ensemble_torch.lab.running.progress import Progress
 from ensemble_torch.lab.running.schedule import Schedule
 from ensemble_torch.online.health import warn
-from ensemble_torch.storage.files import PathLike
 
 
 def run_experiment(
@@ -33,7 +34,7 @@ def run_experiment(
     fails, RuntimeError is raised after the rest has been written.
     """
     plan = make_plan(load(experiment, overrides), workers, bool(scheduler))
-    with Run(plan, Path(out), scheduler, resume) as run:
+    with Run(plan, _paths.local(out), scheduler, resume) as run:
         summary = run.play()
     for message in writing.warnings(summary):
         warn(message)

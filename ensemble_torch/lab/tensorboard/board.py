@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import textwrap
 import time
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
@@ -22,7 +24,9 @@ from ensemble_torch.lab.experiments.experiment import flatten
 from ensemble_torch.lab.results.curves import Curves
 from ensemble_torch.lab.tensorboard import charts
 
-_EVENT_FILES = "events.out.tfevents.*"
+_PREFIX = "events.out.tfevents."
+OWN_FILES = _PREFIX + 6 * "[0-9]"
+"""The pattern of our event files. Other writers put the time and the host in their names."""
 
 
 class Board:
@@ -34,18 +38,17 @@ class Board:
     """
 
     def __init__(self, folder: Path, problem: str = "", first_step: int | None = 1) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        endings = [path.suffix[1:] for path in folder.glob(_EVENT_FILES)]
-        number = 1 + max((int(end) for end in endings if end.isdecimal()), default=-1)
-        path = folder / _EVENT_FILES.replace("*", f"{number:06}")
-        path.touch(exist_ok=False)
         # In any other mode, a write after `wipe` would leave a gap of zeros before it.
-        self._records = RecordWriter(path.open("ab", buffering=0))
+        self._records = RecordWriter(_next_file(folder).open("ab", buffering=0))
         self._problem, self._first_step = problem, first_step or 1
         self._described: set[str] = set()
-        self._write(0, file_version="brain.Event:2")
-        if first_step is not None:
-            self._write(first_step, session_log=SessionLog(status=SessionLog.START))
+        try:
+            self._write(0, file_version="brain.Event:2")
+            if first_step is not None:
+                self._write(first_step, session_log=SessionLog(status=SessionLog.START))
+        except OSError:
+            self.close()
+            raise
 
     def close(self) -> None:
         self._records.close()
@@ -123,9 +126,32 @@ def _describe(value: Any, plugin: str, description: str) -> None:
 
 
 def wipe(folder: Path) -> None:
-    """Empties the event files, so that no reader finds a step twice.
+    """Empties our event files, so that no reader finds a step twice.
 
     They are not deleted, because a running TensorBoard would stop at the missing file.
     """
-    for path in folder.glob(_EVENT_FILES):
+    for path in folder.glob(OWN_FILES):
         os.truncate(path, 0)
+
+
+def move(folder: Path, target: Path) -> None:
+    """Moves the contents of our event files into another folder."""
+    for path in sorted(folder.glob(OWN_FILES)):
+        if path.stat().st_size:
+            shutil.copyfile(path, _next_file(target))
+            os.truncate(path, 0)
+
+
+def last_step(folder: Path, name: str) -> int:
+    """Returns the step of a chart's last point, or −1 if it has none."""
+    reader, tag = EventAccumulator(str(folder)).Reload(), charts.chart(name)[0]
+    points = reader.Scalars(tag) if tag in reader.Tags()["scalars"] else []
+    return max((point.step for point in points), default=-1)
+
+
+def _next_file(folder: Path) -> Path:
+    """Makes an empty event file, which TensorBoard reads after all our others."""
+    folder.mkdir(parents=True, exist_ok=True)
+    number = 1 + max((int(path.suffix[1:]) for path in folder.glob(OWN_FILES)), default=-1)
+    (path := folder / f"{_PREFIX}{number:06}").touch(exist_ok=False)
+    return path

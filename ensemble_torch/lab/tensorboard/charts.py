@@ -105,6 +105,11 @@ _CHARTS = {
         "How often each action was taken since the previous point. A healthy agent tries many at "
         "first, and then narrows down to those that are best in some run or context.",
     ),
+    "other_arms": (
+        "4 actions/share of the other arms",
+        "The share of the plays that went to arms with no chart of their own. Any level is "
+        "healthy, and the histogram of actions says which arms they were.",
+    ),
     "speed": (
         "5 speed/steps per second",
         "The steps of all the runs that one process plays. A healthy run keeps its speed.",
@@ -121,7 +126,7 @@ _CHARTS = {
     ),
     "nn/evaluation_loss": (
         "1 loss/evaluation loss",
-        "The mean data term of the calls in evaluation mode, such as those on held-out rows. In a "
+        "The mean data term over the rows of one evaluation, such as held-out rows. In a "
         "healthy run it falls and levels off.",
     ),
     "nn/spread": (

@@ -1,13 +1,11 @@
 """Sends a user's own loop to TensorBoard."""
 
-from pathlib import Path
-
-from ensemble_torch import nn
+from ensemble_torch import _paths, nn
+from ensemble_torch._paths import PathLike
 from ensemble_torch.lab.tensorboard.watch_agent import AgentWatcher
 from ensemble_torch.lab.tensorboard.watch_training import TrainingWatcher
 from ensemble_torch.lab.tensorboard.watcher import Watcher
 from ensemble_torch.online.agent import OnlineAgent
-from ensemble_torch.storage.files import PathLike
 
 
 def watch(agent: OnlineAgent | nn.Ensemble, logdir: PathLike) -> Watcher:
@@ -18,9 +16,9 @@ def watch(agent: OnlineAgent | nn.Ensemble, logdir: PathLike) -> Watcher:
     mode, so after a reload the charts go on from where the model was saved.
     """
     if isinstance(agent, OnlineAgent):
-        return AgentWatcher(agent, Path(logdir))
+        return AgentWatcher(agent, _paths.local(logdir))
     if isinstance(agent, nn.Ensemble):
-        return TrainingWatcher(agent, Path(logdir))
+        return TrainingWatcher(agent, _paths.local(logdir))
     raise ValueError(
         f"watch takes an EnsembleSampling, OnlineAgent or nn.Ensemble and a folder, not {agent!r}"
     )
