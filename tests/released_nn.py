@@ -36,13 +36,28 @@ MODULES = {
 }
 
 
+def deep():
+    return nn.Sequential(nn.Linear(3, 6), nn.ReLU(), nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 2))
+
+
+TWO_TARGETS = {
+    "two-targets": lambda seed: et.nn.Ensemble(deep, 3, seed=seed),
+    "two-targets-given-prior": lambda seed: et.nn.Ensemble(deep, 3, prior_std=0.4, seed=seed),
+}
+"""Their fixtures are in the folders whose names end in -more."""
+
+
+def targets(outputs):
+    return Y if outputs.shape[2] == 1 else torch.stack([Y, 5 + 3 * X[:, 0]], 1)
+
+
 def learn(module):
     if isinstance(module, et.nn.ExactLinear):
         return module.update(X, Y)
     optimizer = torch.optim.SGD(module.train().parameters(), 0.003)
     for _ in range(5):
         optimizer.zero_grad()
-        module.loss(module(X), Y, IDS, rows=8).backward()
+        module.loss(outputs := module(X), targets(outputs), IDS, rows=8).backward()
         optimizer.step()
 
 
@@ -50,8 +65,9 @@ def behaviour(module):
     """What it computes now, and after it has learned more."""
     found = {"outputs": module.eval()(X)}
     if isinstance(module, et.nn.Ensemble):
-        found["perturbations"] = module.perturbations(IDS)
-        found["loss"] = module.loss(module(X), Y, IDS, rows=8)
+        y = targets(found["outputs"])
+        found["perturbations"] = module.perturbations(IDS, *y.shape[1:])
+        found["loss"] = module.loss(module(X), y, IDS, rows=8)
     learn(module)
     found["later outputs"] = module.eval()(X)
     return {name: tensor.detach().contiguous() for name, tensor in found.items()}
@@ -59,7 +75,7 @@ def behaviour(module):
 
 if __name__ == "__main__":
     (folder := Path(sys.argv[1])).mkdir(parents=True)
-    for name, build in MODULES.items():
+    for name, build in (TWO_TARGETS if folder.name.endswith("-more") else MODULES).items():
         learn(module := build(1))
         safetensors.torch.save_file(module.state_dict(), folder / f"{name}.safetensors")
         safetensors.torch.save_file(behaviour(module), folder / f"{name}-behaviour.safetensors")
