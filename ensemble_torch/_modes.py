@@ -9,13 +9,24 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import is_autocast_enabled, is_grad_enabled, is_inference_mode_enabled
-from torch._C import _len_torch_function_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+)
 
 
 def are_ordinary() -> bool:
     """A quick test, so that a single step need not pay for `ordinary`."""
     is_special = is_inference_mode_enabled() or is_autocasting() or _len_torch_function_stack()
     return is_grad_enabled() and not is_special
+
+
+def is_traced() -> bool:
+    """Whether a mode or a transform follows torch's operations, and would miss NumPy's."""
+    has_mode = _len_torch_function_stack() or _len_torch_dispatch_stack()
+    return bool(has_mode or _are_functorch_transforms_active() or _is_tracing())
 
 
 def is_autocasting() -> bool:

@@ -9,13 +9,13 @@ from torch import Tensor
 from ensemble_torch import _checks, _kinds
 from ensemble_torch.agents.base import Agent
 from ensemble_torch.data import Task
+from ensemble_torch.exploration import Exploration, explored, sample_mean
 from ensemble_torch.heads import Head
 from ensemble_torch.heads.kinds import build_head
 from ensemble_torch.model.draws import Draws
 from ensemble_torch.model.model import Model
 from ensemble_torch.model.solvers.kinds import build_solver
 from ensemble_torch.model.tuning.constants import Constants
-from ensemble_torch.model.tuning.exploration import Exploration, explored, sample_mean
 from ensemble_torch.storage.state import replaced
 from ensemble_torch.streams import Streams
 

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ensemble_torch.exploration import Experience, Played, find_exploration
 from ensemble_torch.model.loss import Loss
 from ensemble_torch.model.settings import History, Settings, Solution
 from ensemble_torch.model.solvers.base import Evidence
@@ -12,7 +13,6 @@ from ensemble_torch.model.solvers.exact import ExactSolver
 from ensemble_torch.model.tuning import priors, record, scales
 from ensemble_torch.model.tuning.condensed import Condensed
 from ensemble_torch.model.tuning.constants import Constants
-from ensemble_torch.model.tuning.exploration import Experience, Rewards, find_exploration
 
 
 def find_settings(evidence: Evidence | None, old: Settings) -> Settings:
@@ -96,7 +96,9 @@ def with_exploration(settings: Settings, loss: Loss) -> Settings:
     """Adds what the other settings imply: the temperatures, and the clipping of queries."""
     assert settings.history and settings.scales
     history = settings.history
-    known = history.experience, history.record, history.summary, _reward_noise(settings)
+    arms = Played(history.record.plays, history.record.low, history.record.high)
+    rewards = record.rewards_of(history.record, history.summary)
+    known = history.experience, arms, rewards, _reward_noise(settings)
     # A few rows may understate a column's scale many times over. A rate would then be
     # extrapolated to its bound, so it is followed for only one deviation for each row.
     is_rate, rows = loss.likelihood.bounds[0] > -math.inf, history.record.plays.sum(1, True)
@@ -241,7 +243,7 @@ def _with_experience(
     if (variance := evidence.variance) is not None:  # The count of parameters is then only rough.
         noise = _reward_noise(settings).gather(1, evidence.rows.arm[:, -variance.shape[1] :])
         leverage = leverage.fmax((variance / noise).quantile(0.5, 1, True))
-    span = Rewards.of(history.record, history.summary).span
+    span = record.rewards_of(history.record, history.summary).span
     experience = Experience(
         ((parameters * plays).sum(1, keepdim=True) / total).clamp(min=1),
         leverage,

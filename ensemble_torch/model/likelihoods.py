@@ -16,6 +16,7 @@ from ensemble_torch import _kinds
 from ensemble_torch._arrays import like
 from ensemble_torch.data import Rows
 from ensemble_torch.model.settings import Settings
+from ensemble_torch.nn.draws import with_moments
 from ensemble_torch.storage.state import Stateful
 
 _FLAT = 1e-12  # A curvature that is lost in rounding.
@@ -239,7 +240,7 @@ class Weighted(Likelihood):
         if rows.weight is None and self.spread == 1:
             return exponential
         kept = exponential.new_ones(()) if rows.weight is None else rows.weight.unsqueeze(1)
-        return _with_moments(exponential, kept, self.spread**2)
+        return with_moments(exponential, kept, self.spread**2)
 
 
 @torch.enable_grad()
@@ -263,14 +264,3 @@ def is_curved(family: Family) -> bool:
         return bool((derivatives(lambda p: family.nll(p, torch.ones_like(p)), at, 3)[1] > 0).all())
     except (RuntimeError, ValueError):  # It has no third derivative, or refuses these values.
         return False
-
-
-def _with_moments(exponential: Tensor, mean: Tensor, ratio: float) -> Tensor:
-    """Turns Exp(1) draws into draws of at least 0, with this mean and a variance of ratio · mean.
-
-    A draw is above −log p with chance p, and its excess is then Exp(1) again, which gives any
-    variance from mean² up. A shift gives the smaller ones.
-    """
-    thinned = (exponential + torch.log(2 * mean / (ratio + mean))).clamp(min=0) * (ratio + mean) / 2
-    shifted = mean + math.sqrt(ratio) * mean.sqrt() * (exponential - 1)
-    return torch.where(mean <= ratio, thinned, shifted)

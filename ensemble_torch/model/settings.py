@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ensemble_torch.model.tuning.exploration import Experience, Exploration
+from ensemble_torch.exploration import Experience, Exploration
 from ensemble_torch.model.tuning.posterior import Posterior
 from ensemble_torch.model.tuning.priors import Prior
 from ensemble_torch.model.tuning.record import Record

@@ -36,7 +36,7 @@ def alone(
 
     Returns its output, and the copy of the module that computed it.
     """
-    own = tree_map(lambda x: _copied(x.stacked[member] if isinstance(x, Each) else x), inputs)
+    own = tree_map(lambda x: copied(x.stacked[member] if isinstance(x, Each) else x), inputs)
     replica = Replica(module, tensors, attributes)
     try:
         with differentiable_recurrence(replica.module):
@@ -142,12 +142,12 @@ def _tensors(output: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(output) if leaf is not None]
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
     """Copies an argument, so that one member may change it without the next one seeing that."""
     if isinstance(value, Tensor):
         return value.clone()
     if is_record(value) or isinstance(value, UserDict):
         twin = copy(value)
-        vars(twin).update(tree_map(_copied, vars(value)))
+        vars(twin).update(tree_map(copied, vars(value)))
         return twin
     return copy(value) if hasattr(type(value), "__copy__") else value

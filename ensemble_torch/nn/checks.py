@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ensemble_torch.nn import host
+
 
 def plain(setting: Any) -> Any:
     """Converts a tensor of one number, such as `targets.std()`, to a Python number."""
@@ -17,7 +19,7 @@ def precision(tensor: Tensor) -> torch.dtype:
 
     Half precision would round a perturbation or overflow a sum.
     """
-    return torch.promote_types(tensor.dtype, torch.float32).to_real()
+    return torch.float64 if tensor.dtype in (torch.float64, torch.complex128) else torch.float32
 
 
 def tensor(name: str, value: Any) -> Tensor:
@@ -28,7 +30,7 @@ def tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         if value.is_complex():
             raise ValueError(f"{name} must be real numbers, not {value.dtype}")
-        return value.to_dense()
+        return value if value.layout is torch.strided else value.to_dense()
     if np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries; leave those rows out")
     try:
@@ -44,7 +46,7 @@ def real(name: str, value: Any, device: torch.device, dtype: torch.dtype) -> Ten
     It also refuses entries so large that a sum of their squares could overflow.
     """
     given = tensor(name, value)
-    result, limit = given.to(device, dtype), torch.finfo(dtype).max ** 0.4
+    result, limit = given.to(device, dtype), _limit(dtype)
     if not (within := result.abs() <= limit).all():
         where = (~within).nonzero()[0].tolist()
         raise ValueError(
@@ -54,8 +56,20 @@ def real(name: str, value: Any, device: torch.device, dtype: torch.dtype) -> Ten
     return result
 
 
+def real_if_free(name: str, value: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Converts a value as `real` does, but checks its entries only if that needs no waiting."""
+    if host.is_readable(result := tensor(name, value).to(dtype)):
+        largest = np.abs(result.detach().numpy()).max(initial=0)  # Quicker than finding a place.
+        result = result if largest <= _limit(dtype) else real(name, value, result.device, dtype)
+    return result.to(device)
+
+
+def _limit(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).max ** 0.4
+
+
 def integers(name: str, value: Any) -> Tensor:
-    """Converts a value to int64 on the host.
+    """Converts a value to int64.
 
     Floats are refused, since their rounding may already have merged large keys.
     """
@@ -63,7 +77,7 @@ def integers(name: str, value: Any) -> Tensor:
     is_integer = not (given.is_floating_point() or given.dtype is torch.bool)
     if given.numel() and not is_integer:
         raise ValueError(f"{name} must be integers, not {given.dtype}")
-    return given.to("cpu", torch.int64)
+    return given.long()
 
 
 def shaped(name: str, value: Tensor, shape: tuple[int, ...], meaning: str) -> Tensor:

@@ -1,43 +1,63 @@
 """Members of any module, with their anchors and their perturbed-target loss."""
 
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ensemble_torch import _checks, _modes
-from ensemble_torch.nn import anchors, checks, draws, evidence, version_1
+from ensemble_torch.nn import (
+    checks,
+    draws,
+    evidence,
+    folding,
+    host,
+    migrations,
+    readout,
+    tempering,
+    terms,
+    units,
+)
+from ensemble_torch.nn.anchors import WIDENING_STEPS, Anchored, AnchorTerm, Trained
 from ensemble_torch.nn.buffers import Constant, Setting
 from ensemble_torch.nn.building import build_members
-from ensemble_torch.nn.joining import own_part
-from ensemble_torch.nn.replica import Tensors
-from ensemble_torch.nn.stack import Stack
+from ensemble_torch.nn.evidence import Estimates, Rates
+from ensemble_torch.nn.terms import NLL, Fit
+from ensemble_torch.nn.units import Plan, Targets
 
-NLL = Callable[[Any, Any], Tensor]
-"""Maps one member's output and the targets to each row's negative log likelihood, (batch,)."""
+_RECENT_CALLS = 16  # The first loss may join the outputs of this many calls.
 
 
 class Step(NamedTuple):
-    """What `Ensemble.listeners` are told about one call of `Ensemble.loss`."""
+    """What `Ensemble.listeners` are told about one call of `Ensemble.loss`.
+
+    Its tensors are on the ensemble's device, so reading one waits for that.
+    """
 
     data_loss: Tensor
     anchor_loss: Tensor
     outputs: Any
-    noise_std: float | None
+    noise_std: Tensor | None
     """The noise's deviation, or None if the loss was given an `nll`."""
-    prior_stds: list[float]
-    """Each trained weight's prior deviation."""
+    prior_std: Tensor
+    """The geometric mean of the trained weights' prior deviations."""
     size: int
     """The number of rows in the batch."""
+    steps: Tensor
+    """The number of calls in training mode so far."""
+    loads: int
+    """The number of state dicts that the ensemble has loaded, after which `steps` may jump."""
 
 
-class Ensemble(Stack):
+class Ensemble(Anchored):
     """Holds `members` modules from `factory`, each anchored to its own draw from the prior.
 
     Call it as you would call the module, and minimise `loss` with any optimiser. What it finds from
@@ -47,18 +67,13 @@ class Ensemble(Stack):
     Args:
         factory: builds one new module. All the members share the weights that it freezes.
         members: how many there are.
-        noise_std: the deviation of the targets' noise. None measures it.
+        noise_std: the deviation of the targets' noise. None measures it, for each target.
         prior_std: the deviation of every weight's prior. None starts from the module's
-        initialisation, and finds the width from the evidence.
+            initialisation, and finds the width from the evidence and the units from the targets.
         seed: fixes the members, their anchors and their perturbations.
+        perturbation_scale: multiplies the deviation of the perturbations, or of an `nll`'s row
+            weights. 0 turns them off.
     """
-
-    _spreads: Tensor
-    """(weights,): each trained weight's initial prior deviation."""
-    _growths: Tensor
-    """(weights,): each one's `Prior.growth`, or 0 if its anchors never change."""
-    _scales: Tensor
-    """(weights,): the factor by which each one's anchors have changed so far."""
 
     @_modes.ordinary()
     def __init__(
@@ -68,40 +83,46 @@ class Ensemble(Stack):
         noise_std: float | None = None,
         prior_std: float | None = None,
         seed: int = 0,
+        *,
+        perturbation_scale: float = 1.0,
     ) -> None:
         members, seed = _checks.whole("members", members), _checks.whole("seed", seed, 0)
         noise_std, prior_std = _optional("noise_std", noise_std), _optional("prior_std", prior_std)
-        module, attributes, priors = build_members(factory, members, prior_std, seed)
-        super().__init__(module, priors, attributes, {})
-        self._anchors = anchors.holder({name: prior.anchors for name, prior in priors.items()})
-        device = next(iter(priors.values())).start.device
-        spreads = torch.tensor([prior.std for prior in priors.values()], device=device)
-        self.register_buffer("_spreads", spreads)
-        # One member has no spread to widen, and no way to tell how wide it should be.
-        growths = [prior.growth * (prior.is_centred and members > 1) for prior in priors.values()]
-        self.register_buffer("_growths", torch.tensor(growths, device=device))
-        self.register_buffer("_scales", torch.ones_like(spreads))
+        scale = _checks.number("perturbation_scale", checks.plain(perturbation_scale), 0)
+        super().__init__(built := build_members(factory, members, prior_std, seed), prior_std)
+        start = next(iter(built.priors.values())).start
+        device, dtype = start.device, checks.precision(start)
         self._keys = Constant(draws.member_keys(seed, members)).to(device)
         self._noise_std = Setting(noise_std).to(device)
-        self._prior_std = Setting(prior_std).to(device)
-        self._evidence = evidence.Evidence().to(device)
-        self._size = sum(prior.start[0].numel() for prior in priors.values())
-        """The number of trained parameters in one member."""
+        self._perturbation_scale = Setting(scale).to(device)
+        self._evidence = evidence.Evidence(dtype).to(device)
+        layers = readout.linear_layers(self.module, built.priors)
+        self._units = units.Units(layers, dtype).to(device)
+        self._candidates = [] if prior_std else readout.candidates(self.module, built.priors)
         self.listeners: list[Callable[[Step], None]] = []
         """Functions that are called with a `Step` after each call of `loss`."""
         self._replicas: Any = None
         """The process group, if DistributedDataParallel made the latest training call."""
-        self.register_load_state_dict_post_hook(partial(_tie_again, _ties(self.module)))
+        self._recent: deque[readout.Call] = deque(maxlen=_RECENT_CALLS)
+        self._plan, self._loads = Plan(), 0
+        if self._is_exact():  # There is nothing to find out.
+            self._units.follow(Plan(is_made=True), None)
+        self._calls = 0
+        """The training calls since the latest load. A captured step adds to `steps` alone."""
+        self.register_load_state_dict_post_hook(partial(_after_loading, _ties(self.module)))
 
     @property
     def noise_std(self) -> float:
-        """The deviation of the targets' noise, as it was given or as measured so far."""
-        return self._noise_std.number or self._evidence.estimates.noise_std
+        """The deviation of the targets' noise, as it was given or as measured so far.
+
+        With several targets, it is the root mean square of theirs.
+        """
+        return self._noise_std.number or float(_root_mean_square(self._measured_stds()))
 
     @property
-    def prior_std(self) -> float | None:
-        """The deviation of every weight's prior, if one was given."""
-        return self._prior_std.number
+    def perturbation_scale(self) -> float:
+        """The factor on the deviation of the perturbations and of the row weights."""
+        return self._perturbation_scale.number or 0.0
 
     @property
     def given(self) -> dict[str, float | None]:
@@ -112,11 +133,6 @@ class Ensemble(Stack):
     def steps(self) -> int:
         """The number of calls of `loss` in training mode."""
         return int(self._evidence.steps)
-
-    @property
-    def anchors(self) -> Tensors:
-        """Each trained weight's (members, ...) anchors, by its name in the factory's module."""
-        return dict(self._anchors.named_buffers())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calls every member with these arguments.
@@ -130,16 +146,38 @@ class Ensemble(Stack):
             cannot be stacked, such as a distribution, comes as a list with an entry for each
             member.
         """
+        if not torch.compiler.is_compiling():
+            self._follow_plan()
         wrapper = DistributedDataParallel._get_active_ddp_module()
-        if self.training and torch.is_grad_enabled():
-            self._replicas = _process_group(wrapper)
         outputs = super().forward(*args, **kwargs)
         if wrapper is not None and wrapper.find_unused_parameters and torch.is_grad_enabled():
             # It would take a weight that no output uses for one with no gradient, but the anchor
             # term gives one to all.
             zero = sum(w.flatten()[:0].sum().real for w in self._weights().values())
-            return tree_map_only(Tensor, lambda t: t + zero if t.requires_grad else t, outputs)
+            outputs = tree_map_only(Tensor, lambda t: t + zero if t.requires_grad else t, outputs)
+        if self.training and torch.is_grad_enabled() and not torch.compiler.is_exporting():
+            vars(self)["_replicas"] = _process_group(wrapper)
+            if not self._plan.is_made:
+                self._recent.append(readout.Call.of((args, kwargs), outputs))
         return outputs
+
+    def member(self, index: int) -> nn.Module:
+        """Returns one member as an ordinary module, which follows the ensemble's training.
+
+        Args:
+            index: from 0 to `members` − 1.
+
+        Returns:
+            An instance of the factory's own class, with all its weights in the targets' units. Its
+            gradients do not reach the ensemble's parameters. Its frozen weights are copies, so
+            merging an adapter into them leaves the other members as they are.
+        """
+        plan, member = self._follow_plan(), super().member(index)
+        readouts = [] if plan.readout is None else [plan.readout]
+        for name in readouts if plan.is_made else self._candidates:
+            layers = member.get_submodule(name), self.module.get_submodule(name)
+            folding.fold(*layers, self._units.table)
+        return member
 
     def perturbations(self, ids: Any, outputs: int | None = None) -> Tensor:
         """Returns the noise that each member adds to the targets of these rows.
@@ -150,183 +188,267 @@ class Ensemble(Stack):
 
         Returns:
             (members, batch), or (members, batch, outputs) if `outputs` is given. They are in the
-            targets' units, at the present `noise_std`.
+            targets' units, at the present noise of each target.
         """
         width = 1 if outputs is None else _checks.whole("outputs", outputs)
-        weight = next(iter(self._weights().values()))
-        noise = draws.normal(self._keys.value, _row_ids(ids), width)
-        noise = _placed(self.noise_std * noise, weight)
+        weight, stds = next(iter(self._weights().values())), self._measured_stds()
+        is_own = not (self._noise_std.number or width % len(stds))
+        std = stds.repeat(width // len(stds)) if is_own else self.noise_std
+        noise = draws.normal(*self._keyed(_row_ids(ids), torch.device("cpu")), width)
+        noise = _placed(self.perturbation_scale * std * noise, weight)
         return noise.squeeze(2) if outputs is None else noise
 
-    @torch._disable_dynamo  # The estimates are Python numbers, which would recompile it every step.
+    def tempered(self, scores: Any) -> Tensor:
+        """Scales the members' deviations from their mean, so as to explore as the agent does.
+
+        The deviations shrink for actions that are as well known as those played, and grow for an
+        action that has been neglected. With both `noise_std` and `prior_std`, they stay the same.
+
+        Args:
+            scores: (..., members, actions), in the units of the outputs that `loss` gets.
+
+        Returns:
+            Scores of the same shape for `decide`, with no gradient. Until two targets have
+            differed, all the actions tie.
+        """
+        scores = checks.tensor("scores", scores)
+        if scores.ndim < 2 or scores.shape[-2] != self.members:
+            raise ValueError(
+                f"scores must be (..., members, actions) with {self.members} members, but have the "
+                f"shape {tuple(scores.shape)}. For one decision, squeeze the axis that has 1"
+            )
+        if self._is_exact():
+            return scores.detach()
+        found, plan = self._evidence.estimates, self._follow_plan()
+        own = Targets(*self._units.table[:, plan.columns].cpu().double())
+        if own.least[0] <= own.most[0]:
+            rule = tempering.for_rewards(found, own, self.noise_std**2)
+        else:  # The loss has had an nll, or no rows.
+            rule = tempering.for_parameters(found) if found.rows else None
+        return tempering.tempered(scores, rule)
+
+    @torch._disable_dynamo
     def loss(
-        self, outputs: Any, targets: Any, ids: Any, rows: int, nll: NLL | None = None
+        self, outputs: Any, targets: Any, ids: Any, rows: int | Tensor, nll: NLL | None = None
     ) -> Tensor:
         """Estimates the members' summed loss for each row, Σₘ Lₘ / rows, from a minibatch.
 
-        Lₘ(θ) = Σₛ (yₛ + wₛₘ − f_θ(xₛ))² / σ² + (θ − θ₀ₘ)ᵀ Σ₀⁻¹ (θ − θ₀ₘ). While σ is measured, the
-        result is multiplied by σ², so that it is in the targets' squared units. In training mode,
-        the call also updates the estimates of the noise and the prior, unless they were given.
+        Lₘ(θ) = Σₛ (yₛ + wₛₘ − f_θ(xₛ))² / σ² + (θ − θ₀ₘ)ᵀ Σ₀⁻¹ (θ − θ₀ₘ). Unless both σ and the
+        prior were given, it is scaled to the size of one network's mean squared error or mean nll,
+        so that the same learning rate suits it. In training mode, the call also updates the
+        estimates of whatever was not given. After the first step, it never waits for a GPU.
 
         Args:
             outputs: (members, batch, ...): what the ensemble returned for the batch.
             targets: (batch, ...), in the shape of one member's outputs.
             ids: (batch,): each row's own integer key, which fixes its perturbations.
-            rows: the size of the whole data set.
+            rows: the size of the whole data set, as a number or a tensor.
             nll: maps one member's output and the targets to each row's negative log likelihood. A
                 row's term is then 2 · nll, times a fixed Exp(1) weight for each member.
 
         Returns:
             A scalar tensor to call `backward` on.
         """
-        ids, rows = _row_ids(ids), _checks.whole("rows", checks.plain(rows))
-        if not len(ids):
+        if not (size := len(ids := _row_ids(ids))):
             raise ValueError("ids must name at least one row")
-        known_noise, noise_std = self._noise_std.number, self.noise_std
+        running, trained = self._evidence.running, self._trained()
+        rows, as_array = _row_count(rows, running), host.is_readable(running)
         if nll is None:
-            data_term, batch = self._squared_errors(outputs, targets, ids, noise_std)
+            targets = terms.checked_targets(outputs, targets, self.members, size)
         else:
-            data_term, batch = self._weighted_nlls(outputs, targets, ids, nll)
-        variance = noise_std**2 if nll is None else 1.0
-        # Dividing by a σ that falls would raise the learning rate without limit.
-        unit = 1.0 if known_noise else variance
+            nlls = terms.nlls(outputs, targets, nll, self.members, size)
+        found, rates = Estimates.of(host.values(running, as_array)), None
+        if self.training and not self._is_exact():
+            if not self._units.plan.is_made:
+                self._make_plan(trained, outputs, None if nll else targets, ids)
+            rates = evidence.rates(size * self._replica_count(), found.seen, rows)
+            self._adapt_prior(trained, found, as_array)
+        with np.errstate(all="ignore"):  # A step that overflows is left out of the estimates.
+            if nll is None:
+                fit = self._squared_errors(outputs, targets, ids, rates, as_array)
+            else:
+                fit = self._weighted_nlls(outputs, nlls, ids, rows, as_array)
+            anchor = self._anchor_term(trained, fit, found.prior_width, rows, as_array)
+            total = anchor.added_to(fit.term, self._divisor(fit, anchor, self.training))
+            if rates:
+                self._learn(found._replace(rows=rows), fit, anchor.distance.moved, rates, size)
         if self.training:
-            self._rescale_anchors()
-        anchor_term, moved = self._anchor_term()
-        data_loss = data_term * (unit / variance / len(ids))
-        anchor_loss = anchor_term * (unit / rows)
-        if self.training:
-            self._weigh_evidence(batch, moved, rows, known_noise)
-        for listener in self.listeners:
-            found = None if nll else self.noise_std, self._prior_stds(), len(ids)
-            listener(Step(data_loss.detach(), anchor_loss.detach(), outputs, *found))
-        return data_loss + anchor_loss
+            vars(self)["_calls"] += 1
+            with suppress(RuntimeError):  # Inside `torch.func.grad`, a buffer is read-only.
+                self._evidence.steps.add_(1)
+        if self.listeners and not _is_capturing():
+            self._tell_listeners(fit, anchor, outputs, size)
+        return total
 
     def extra_repr(self) -> str:
         return ", ".join([super().extra_repr(), *(f"{n}={v}" for n, v in self.given.items())])
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leaves out the listeners and the process group when the ensemble is copied.
+        """Leaves out the listeners, the process group and the latest calls in a copy.
 
         A copy must not write into the original's charts, or wait for its replicas.
         """
-        return super().__getstate__() | {"listeners": [], "_replicas": None}
+        state: dict[str, Any] = super().__getstate__() | {"listeners": [], "_replicas": None}
+        return state | {"_recent": deque(maxlen=_RECENT_CALLS)}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        given = {"_noise_std": self._noise_std, "_prior_std": self._prior_std}
-        if version_1.upgrade(state, prefix, _evidence=evidence.Evidence(), **given):
-            state[f"{prefix}_growths"] = self._growths.sign()  # Its anchors had none ahead of them.
-            state[f"{prefix}_scales"] = torch.ones_like(self._scales)
+        migrations.of_ensemble(state, prefix, self)
         super()._load_from_state_dict(state, prefix, *others)
 
-    def _squared_errors(
-        self, outputs: Any, targets: Any, ids: Tensor, noise_std: float
-    ) -> tuple[Tensor, evidence.Batch]:
-        """Returns Σ (y + w − f)² over the members and the rows, and the batch's statistics."""
-        if not isinstance(outputs, Tensor) or not outputs.is_floating_point():
-            raise ValueError("without nll, outputs must be one tensor of floating-point numbers")
-        if outputs.shape[:2] != (self.members, len(ids)):
-            raise ValueError(
-                f"outputs must begin with the axes (members, number of ids) = "
-                f"{(self.members, len(ids))}, but have the shape {tuple(outputs.shape)}"
+    def _follow_plan(self) -> Plan:
+        """Returns the plan in the buffers, after making its readout work in standardised units."""
+        if (plan := self._units.plan) != self._plan:
+            for name, own in (self._plan.readout, None), (plan.readout, self._units):
+                if name is not None:
+                    units.standardise(self.module.get_submodule(name), own)
+            self._plan = plan
+        return plan
+
+    def _measured_stds(self) -> Tensor:
+        """Returns each target's measured noise, in float64 on the host."""
+        return self._units.noise_stds(self._units.table.cpu().double())
+
+    def _is_exact(self) -> bool:
+        return bool(self._noise_std.number and self.prior_std)
+
+    def _make_plan(
+        self, trained: Trained, outputs: Any, targets: Tensor | None, ids: Tensor
+    ) -> None:
+        """Looks at the first training step. Under an nll, there are no `targets`."""
+        recent, self._recent = self._recent, deque(maxlen=_RECENT_CALLS)
+        if trained.weights[0].is_meta:
+            return
+        # A weight that the user has loaded or set since is in the units that they chose.
+        each = zip(self._stacked, *trained, strict=True)
+        edited = {name.rpartition(".")[0] for name, *pair in each if not torch.equal(*pair)}
+        plan = Plan(is_made=True, widens=not (edited or self.steps or self.prior_std))
+        if targets is not None:
+            layers = [name for name in self._candidates if not (name in edited or self.prior_std)]
+            trial = (
+                self.module,
+                self._tensors_of(0),
+                layers,
+                recent,
+                outputs,
+                len(ids.unique()) == 1,
             )
-        targets = checks.real("targets", targets, outputs.device, checks.precision(outputs))
-        targets = checks.shaped("targets", targets, outputs.shape[1:], "of one member's outputs")
-        noise = draws.normal(self._keys.value, ids, targets.numel() // len(ids))
-        noise = _placed(noise.mul_(noise_std), targets).view(outputs.shape)
-        outputs, perturbed = outputs.to(targets.dtype), targets + noise
-        batch = evidence.gaussian_batch(outputs.detach(), targets.detach(), noise, noise_std)
-        return nn.functional.mse_loss(outputs, perturbed, reduction="sum"), batch
+            if found := layers and readout.find(*trial):
+                plan = plan._replace(readout=found[0], columns=found[1])
+            elif targets.ndim > 1 and targets.shape[-1] <= self._units.table.shape[1]:
+                plan = plan._replace(columns=slice(0, targets.shape[-1]))
+        self._units.follow(plan, None if targets is None else targets.detach())
+        self._follow_plan()
+
+    def _adapt_prior(self, trained: Trained, found: Estimates, as_array: bool) -> None:
+        if not self.prior_std:
+            self._move_anchors(found.anchor_width, found.anchor_rate)
+        if self._units.plan.widens and self._calls < WIDENING_STEPS:
+            steps = host.values(self._evidence.steps, as_array)
+            self._widen_members(trained, found.prior_width, steps)
+
+    def _squared_errors(
+        self, outputs: Tensor, targets: Tensor, ids: Tensor, rates: Rates | None, as_array: bool
+    ) -> Fit:
+        (keys, ids), given = self._keyed(ids, outputs.device), self._noise_std.number
+        outputs, y, size, noise_std, own = self._units.compare(
+            outputs, targets, ids, rates, as_array
+        )
+        unit = _placed(draws.normal(keys, ids, y.shape[1] * y.shape[2]), outputs).view(
+            outputs.shape
+        )
+        noise_std = host.divided(given, size) if given else noise_std
+        fit, errors = terms.squared_errors(outputs, y, unit, noise_std, self.perturbation_scale)
+        if rates:
+            own = own._replace(squared_error=host.mix(own.squared_error, errors, rates.recent))
+        return fit._replace(targets=own)
 
     def _weighted_nlls(
-        self, outputs: Any, targets: Any, ids: Tensor, nll: NLL
-    ) -> tuple[Tensor, evidence.Batch]:
-        """Returns Σ 2 · weight · nll over the members and the rows, and the batch's statistics.
+        self, outputs: Any, nlls: Tensor, ids: Tensor, rows: Any, as_array: bool
+    ) -> Fit:
+        weights, scale = draws.exponential(*self._keyed(ids, nlls.device)), self.perturbation_scale
+        if scale != 1:
+            weights = draws.with_moments(weights, weights.new_ones(()), scale**2)
+        weights, most = _placed(weights, self._evidence.running), 1 + self._size / rows
+        return terms.weighted_nlls(nlls, weights, outputs, scale, most, as_array)
 
-        Twice a Gaussian's nll is (y − f)² / σ², and the weights average 1.
-        """
-        if not callable(nll):
-            raise ValueError(f"nll must be a function of an output and the targets, not {nll!r}")
-        shapes = [tuple(out.shape) for out in tree_leaves(outputs) if isinstance(out, Tensor)]
-        has_rows = not shapes or any(len(ids) in shape[1:] for shape in shapes)
-        if not has_rows or any(shape[:1] != (self.members,) for shape in shapes):
-            raise ValueError(
-                f"outputs must begin with an axis of {self.members} members, and have a row for "
-                f"each of the {len(ids)} ids, but have the shape {', '.join(map(str, shapes))}"
-            )
-        for target in _numbers_in(targets):
-            if target.ndim and len(ids) not in target.shape:  # Sequences may put time first.
-                raise ValueError(
-                    f"targets must have a row for each of the {len(ids)} ids, "
-                    f"but have the shape {tuple(target.shape)}"
-                )
-            if target.is_floating_point():
-                checks.real("targets", target, target.device, checks.precision(target))
-        each = (own_part(outputs, member) for member in range(self.members))
-        values = [checks.tensor("nll's result", nll(output, targets)) for output in each]
-        nlls = torch.stack([checks.shaped("nll's result", v, ids.shape, "of ids") for v in values])
-        weights = _placed(draws.exponential(self._keys.value, ids), nlls)
-        batch = evidence.weighted_batch(nlls.detach().to(weights), weights)
-        return 2 * (weights * nlls).sum(), batch
-
-    def _prior_stds(self) -> list[float]:
-        """Returns each trained weight's prior deviation at present."""
-        prior_std, width = self.prior_std, self._evidence.estimates.prior_width
-        return [prior_std or width * spread for spread in self._spreads.tolist()]
-
-    def _rescale_anchors(self) -> None:
-        """Rescales the anchors to their estimated width, whenever they are over 1% from it."""
-        found = self._evidence.estimates
-        each = zip(self._growths.tolist(), self._scales.tolist(), strict=True)
-        for index, (growth, scale) in enumerate(each):
-            wanted = found.anchor_width * growth**found.grown
-            if growth and found.grown and abs(wanted / scale - 1) > 0.01:
-                # Through `data`, since an earlier loss may still await its backward pass.
-                self._anchors.get_buffer(self._stacked[index]).data.mul_(wanted / scale)
-                self._scales[index] = wanted
-
-    def _anchor_term(self) -> tuple[Tensor, float]:
-        """Returns Σₘ (θₘ − θ₀ₘ)ᵀ Σ₀⁻¹ (θₘ − θ₀ₘ), and the `moved` of `evidence.updated`.
-
-        Σ₀ has one variance for each weight tensor. `moved` is a member's mean squared distance from
-        its anchor, in units of the initial prior, or 0 if the prior was given.
-        """
-        centres = self.anchors
-        pairs: list[tuple[Tensor, Tensor]] = []
-        for name, weight in self.module.named_parameters():
-            if name in centres:
-                pairs.append((weight, centres[name]))
-            elif weight.requires_grad:
-                raise ValueError(
-                    f"{name!r} was frozen in the factory, so the members share it and it has no "
-                    "anchor; to train it later, leave it trainable there and freeze it afterwards"
-                )
-        squares = torch.stack([anchors.squared_distance(*pair) for pair in pairs])
-        if prior_std := self.prior_std:
-            return squares.sum() / prior_std / prior_std, 0.0
-        spreads, width = self._spreads.tolist(), self._evidence.estimates.prior_width
-        totals = squares.tolist()
-        each = totals, anchors.squared_lags(pairs, totals), self._growths.tolist(), spreads
-        moved = sum(
-            (total - lag * bool(growth)) / spread**2
-            for total, lag, growth, spread in zip(*each, strict=True)
+    def _anchor_term(
+        self, trained: Trained, fit: Fit, width: Any, rows: Any, as_array: bool
+    ) -> AnchorTerm:
+        """Returns the anchors' part of Σₘ Lₘ / rows, on the scale of the fit's term."""
+        strength, factor = (fit.unit / width) ** 2, 1 / (self.members * fit.width)
+        strength = float(strength) if as_array else strength
+        scaling = (
+            (strength / rows, factor) if isinstance(rows, Tensor) else (strength, factor / rows)
         )
-        precisions = squares.new_tensor([(width * spread) ** -2 for spread in spreads])
-        return squares.dot(precisions), moved / self.members
+        return AnchorTerm(self._distance(trained, as_array), *scaling)
 
-    def _weigh_evidence(
-        self, batch: evidence.Batch, moved: float, rows: int, known_noise: float | None
-    ) -> None:
-        """Counts the step, and updates the estimates of whatever the user did not give."""
-        self._evidence.count_step()
-        prior_std = self.prior_std
-        if prior_std and (known_noise or not batch.outputs):
-            return
-        if self._replicas is not None and torch.is_grad_enabled():
-            batch = evidence.pooled(batch, self._replicas, self._spreads.device)
-        old = self._evidence.estimates
-        new = evidence.updated(old, batch, moved, rows, self._size, known_noise)
-        self._evidence.keep(new.without_prior() if prior_std else new)
+    def _divisor(self, fit: Fit, anchor: AnchorTerm, is_limited: bool) -> Any:
+        """Returns what to divide the two terms by, so that their sum is the documented loss."""
+        if self._is_exact():
+            return fit.unit**2 / (self.members * fit.width)
+        if not is_limited:
+            return 1 / self.members
+        # With few rows, the anchor term would curve more than a plain loss, and SGD would diverge.
+        curvature = anchor.strength * (anchor.factor / min(anchor.distance.stds) ** 2)
+        return host.larger(curvature, 1 / self.members)
+
+    def _learn(self, old: Estimates, fit: Fit, moved: Any, rates: Rates, size: int) -> None:
+        """Updates the estimates of whatever the user did not give."""
+        new = old._replace(shares=host.mix(old.shares, fit.shares, rates.recent), seen=rates.seen)
+        if moved is not None:
+            has_ratio = fit.targets is not None and self.perturbation_scale == 1
+            new = evidence.with_prior(new, moved, rates.slow, self._size, has_ratio)
+        buffers, parts = [self._evidence.running], [*new]
+        if (own := fit.targets) is not None:
+            noise_std = evidence.noise_std(own.squared_error, new.shares[0], fit.width)
+            buffers.append(self._units.table[:, self._units.plan.columns])
+            parts += own._replace(noise_std=noise_std)
+        pooled = partial(_pooled, self._replicas, size) if self._replica_count() > 1 else None
+        host.store_if_finite(buffers, parts, pooled)
+
+    def _replica_count(self) -> int:
+        is_pooled = self._replicas is not None and torch.is_grad_enabled()
+        return distributed.get_world_size(self._replicas) if is_pooled else 1
+
+    def _keyed(self, ids: Tensor, device: torch.device) -> tuple[Any, Any]:
+        """Returns the members' keys and the ids, in the form in which to draw for this device."""
+        device = torch.device("cpu") if device.type == "mps" else device  # It has no float64.
+        if device.type == "cpu" and not _modes.is_traced():
+            return self._keys.value, ids.numpy(force=True)
+        return self._keys.on(device), ids.to(device, non_blocking=ids.is_cpu)
+
+    def _tell_listeners(self, fit: Fit, anchor: AnchorTerm, outputs: Any, size: int) -> None:
+        divisor, data = self._divisor(fit, anchor, is_limited=False), fit.term.detach()
+        losses = data / divisor, anchor.value(plus=torch.zeros_like(data)) / divisor
+        noise_std = _root_mean_square(self._units.noise_stds(self._units.table))
+        noise_std = noise_std.fill_(given) if (given := self._noise_std.number) else noise_std
+        prior_std = self._typical_std(Estimates.of(self._evidence.running))
+        found = None if fit.targets is None else noise_std, prior_std
+        step = Step(*losses, outputs, *found, size, self._evidence.steps.clone(), self._loads)
+        for listener in self.listeners:
+            listener(step)
+
+
+def _pooled(group: Any, size: int, own: Tensor) -> Tensor:
+    """Averages the replicas' estimates, each by the number of rows in its batch."""
+    sums = size * torch.constant_pad_nd(own, (1, 0), 1.0)
+    distributed.all_reduce(sums, group=group)
+    return sums[1:] / sums[0]
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _root_mean_square(values: Tensor) -> Tensor:
+    return values.square().mean().sqrt()
+
+
+def _row_count(rows: Any, running: Tensor) -> Any:
+    """Returns `rows` as a number, unless it is a tensor that cannot be read for free."""
+    if not isinstance(rows, Tensor) or (host.is_readable(running) or rows.device != running.device):
+        return _checks.whole("rows", checks.plain(rows))
+    return checks.shaped("rows", checks.tensor("rows", rows), (), "of one number").to(running.dtype)
 
 
 def _process_group(wrapper: DistributedDataParallel | None) -> Any:
@@ -342,8 +464,10 @@ def _ties(module: nn.Module) -> list[tuple[str, str]]:
     return [(name, firsts[own]) for name, own in named if firsts.setdefault(own, name) != name]
 
 
-def _tie_again(ties: list[tuple[str, str]], ensemble: Ensemble, _: Any) -> None:
-    """Mends the ties that loading with `assign=True` breaks."""
+def _after_loading(ties: list[tuple[str, str]], ensemble: Ensemble, _: Any) -> None:
+    """Takes up the loaded plan, and mends the ties that loading with `assign=True` breaks."""
+    ensemble._follow_plan()
+    ensemble._units.used, ensemble._calls, ensemble._loads = None, 0, ensemble._loads + 1
     for name, first in ties:
         path, _, own = name.rpartition(".")
         setattr(ensemble.module.get_submodule(path), own, attrgetter(first)(ensemble.module))
@@ -354,15 +478,9 @@ def _optional(name: str, setting: Any) -> float | None:
 
 
 def _row_ids(ids: Any) -> Tensor:
-    """Returns the ids as a (batch,) int64 tensor on the host."""
+    """Returns the ids as a (batch,) int64 tensor."""
     keys = checks.integers("ids", ids)
     return checks.shaped("ids", keys, keys.shape[:1] or (1,), "(batch,)")
-
-
-def _numbers_in(targets: Any) -> list[Tensor]:
-    """Returns the tensors, arrays and floats in an nll's targets, however nested, as tensors."""
-    numbers = (t for t in tree_leaves(targets) if isinstance(t, Tensor | np.ndarray | float))
-    return [t if isinstance(t, Tensor) else checks.tensor("targets", t) for t in numbers]
 
 
 def _placed(draws: Tensor, like: Tensor) -> Tensor:

@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ensemble_torch import _checks, _memory, _modes
-from ensemble_torch.nn import checks, draws, recursion, version_1
+from ensemble_torch.nn import checks, draws, migrations, recursion
 from ensemble_torch.nn.buffers import Constant, Setting
 from ensemble_torch.streams import Streams
 
@@ -123,7 +124,7 @@ class ExactLinear(nn.Module):
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        version_1.upgrade(state, prefix, _noise_std=self._noise_std)
+        migrations.from_version_1(state, prefix, _noise_std=self._noise_std)
         super()._load_from_state_dict(state, prefix, *others)
 
     def _with_width(self, phi: Tensor) -> Tensor:
@@ -140,7 +141,7 @@ class ExactLinear(nn.Module):
             return (
                 torch.arange(self.outputs, device=self._state.device).expand(*batch, -1).squeeze(-1)
             )
-        index = checks.integers("output", output)
+        index = checks.integers("output", output).cpu()
         index = (
             checks.shaped("output", index, batch, "(batch,)") if index.ndim else index.expand(batch)
         )
@@ -150,7 +151,7 @@ class ExactLinear(nn.Module):
     def _unit_noise(self, perturbations: Any, targets: Tensor, rows: int) -> Tensor:
         """Returns the (members, targets) perturbations, given or drawn, in units of the noise."""
         if perturbations is None:
-            ids = int(self._rows) + torch.arange(rows, device="cpu")
+            ids = int(self._rows) + np.arange(rows)
             unit = draws.normal(self._keys.value, ids, targets.numel() // rows)
             return unit.flatten(1).to(targets.dtype).to(targets.device)
         given = checks.real("perturbations", perturbations, targets.device, targets.dtype).detach()

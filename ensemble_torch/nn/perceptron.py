@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ensemble_torch.nn.calls import Each
+from ensemble_torch.nn.units import StandardisedLinear
 
 _ENTRYWISE = {
     *(nn.Identity, nn.Dropout, nn.Sigmoid, nn.Tanh, nn.Softplus),
@@ -20,7 +21,8 @@ def suits(layer: nn.Module) -> bool:
     """
     if "forward" in vars(layer):
         return False
-    if type(layer) is nn.Linear:  # A frozen weight has no axis of members.
+    if type(layer) is nn.Linear or type(layer) is StandardisedLinear:
+        # A frozen weight has no axis of members.
         return layer.weight.ndim == 3 and (layer.bias is None or layer.bias.ndim == 2)
     return type(layer) is nn.Sequential or type(layer) in _ENTRYWISE
 
@@ -43,5 +45,7 @@ def outputs(layer: nn.Module, x: Tensor) -> Tensor:
     if not isinstance(layer, nn.Linear):
         return layer.forward(x.clone() if getattr(layer, "inplace", False) else x)
     if layer.bias is None:
-        return torch.bmm(x, layer.weight.mT)
-    return torch.baddbmm(layer.bias.unsqueeze(1), x, layer.weight.mT)
+        x = torch.bmm(x, layer.weight.mT)
+    else:
+        x = torch.baddbmm(layer.bias.unsqueeze(1), x, layer.weight.mT)
+    return layer.in_units(x) if isinstance(layer, StandardisedLinear) else x

@@ -13,9 +13,9 @@ from ensemble_torch.nn.replica import Tensors
 # Torch's default initialisation has a variance of 1 / (3 fan-in), so a ReLU network's outputs
 # shrink at every layer, and its members agree before they have seen a row. He's has 2 / fan-in.
 HE_GAIN = 6**0.5
-# A deep residual network would start with huge outputs at He's scale, and never recover. So the
-# layers together start with the gain of two, and their anchors grow to He's scale in training.
-START_GAIN = HE_GAIN**2
+# A deep residual network would have huge outputs at He's scale, and never recover. So the members
+# themselves are widened only by the gain of two layers in all, and the anchors by the rest.
+MEMBERS_GAIN = HE_GAIN**2
 _SCALED_BY_FAN_IN = nn.Linear, nn.modules.conv._ConvNd
 
 
@@ -30,6 +30,7 @@ class Prior(NamedTuple):
     """The deviation that the initialisation implies."""
     is_centred: bool
     """Whether the anchors are random draws around zero, which a change of width multiplies."""
+    is_pretrained: bool
     growth: float = 1.0
     """The factor by which the anchors have yet to grow to have that deviation."""
 
@@ -40,9 +41,8 @@ def find_priors(
     """Returns the prior of each of the module's trained weights. Call it under `seeded`."""
     if prior_std is None:
         narrow = _initialised_by_default(module, builds)
-        layers = len(set(map(_layer_of, narrow)))
         return {
-            name: _widened(own, members, layers) if name in narrow else _as_built(own, members)
+            name: _widened(own, members) if name in narrow else _as_built(own, members)
             for name, own in builds.items()
         }
     pretrained = {_layer_of(name) for name, own in builds.items() if _is_pretrained(own)}
@@ -52,6 +52,12 @@ def find_priors(
         else _redrawn(own, members, prior_std)
         for name, own in builds.items()
     }
+
+
+def members_gain(growths: dict[str, float]) -> float:
+    """Returns the factor by which the members' own weights are widened, of those that grow."""
+    layers = {_layer_of(name) for name, growth in growths.items() if growth > 1}
+    return min(max(1.0, *growths.values()), MEMBERS_GAIN ** (1 / max(1, len(layers))))
 
 
 def initial_law(builds: Tensor) -> tuple[Tensor, float]:
@@ -68,17 +74,17 @@ def initial_law(builds: Tensor) -> tuple[Tensor, float]:
 def _as_built(builds: Tensor, members: int) -> Prior:
     """Returns a prior in which each member starts at its own build, and is anchored there."""
     start = builds[:members].clone()
-    return Prior(start, start.clone(), initial_law(builds)[1], _is_centred(builds))
+    std = initial_law(builds)[1]
+    return Prior(start, start.clone(), std, _is_centred(builds), _is_pretrained(builds))
 
 
-def _widened(builds: Tensor, members: int, layers: int) -> Prior:
-    """Returns the prior of a weight with torch's default initialisation, widened to He's scale.
+def _widened(builds: Tensor, members: int) -> Prior:
+    """Returns the prior of a weight with torch's default initialisation, which is He's.
 
-    `layers` counts such layers in the module. With more than two, the members start narrower.
+    The members start at the default, since a wider start would need a lower learning rate.
     """
-    gain = min(HE_GAIN, START_GAIN ** (1 / layers))
-    prior = _as_built(gain * builds, members)
-    return prior._replace(std=prior.std * HE_GAIN / gain, growth=HE_GAIN / gain)
+    prior = _as_built(builds, members)
+    return prior._replace(std=prior.std * HE_GAIN, growth=HE_GAIN)
 
 
 def _redrawn(builds: Tensor, members: int, prior_std: float) -> Prior:

@@ -62,16 +62,7 @@ class Stack(nn.Module):
         return outputs
 
     def member(self, index: int) -> nn.Module:
-        """Returns one member as an ordinary module, which shares the ensemble's memory.
-
-        Args:
-            index: from 0 to `members` − 1.
-
-        Returns:
-            An instance of the factory's own class. It follows the ensemble's training, but its
-            gradients do not reach the ensemble's parameters. Its frozen weights are copies, so
-            merging an adapter into them leaves the other members as they are.
-        """
+        """Returns one member, with copies of the frozen weights and views of its other tensors."""
         if (index := _checks.whole("member", checks.plain(index), 0)) >= self.members:
             raise ValueError(f"member must be from 0 to {self.members - 1}, not {index}")
         own = {name: buffer[index] for name, buffer in dense_buffers(self.module).items()}
@@ -99,6 +90,12 @@ class Stack(nn.Module):
             return fn(tensor.flatten()).view(tensor.shape) if tensor.ndim > 3 else fn(tensor)
 
         return super()._apply(convert, recurse)
+
+    def _tensors_of(self, index: int) -> tuple[Tensors, Attributes]:
+        """Returns copies of a member's own tensors and attributes, for a trial."""
+        stacked = self._weights() | dense_buffers(self.module)
+        own = {name: tensor[index].clone() for name, tensor in stacked.items()}
+        return own, self._attributes_of(index)
 
     def _weights(self) -> Tensors:
         weights = dict(self.module.named_parameters())

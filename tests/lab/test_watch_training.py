@@ -49,7 +49,7 @@ def test_the_charts_show_each_call_and_change_nothing(tmp_path, settings):
     assert data + points(tmp_path, "anchor_loss")[1] == pytest.approx(losses, rel=1e-5)
     assert points(tmp_path, "spread")[1] == pytest.approx(spreads)
     assert points(tmp_path, "noise_std")[1] == pytest.approx(noises)
-    prior_std = np.prod(watched._prior_stds()) ** 0.5
+    prior_std = np.prod(watched._initial_stds()) ** 0.5 * watched._evidence.estimates.prior_width
     assert points(tmp_path, "prior_std")[1, -1] == pytest.approx(prior_std)
     assert hparams(tmp_path)["ensemble.noise_std"] == settings.get("noise_std", "found")
     assert not watched.listeners

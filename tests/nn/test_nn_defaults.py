@@ -11,7 +11,7 @@ from torch.optim import swa_utils
 from torch.testing import assert_close
 
 import ensemble_torch as et
-from ensemble_torch.nn import evidence, prior
+from ensemble_torch.nn import evidence, host, prior, readout
 from ensemble_torch.nn.global_random import seeded
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -48,7 +48,12 @@ def plain(factory):
 def find_nothing(monkeypatch):
     """The planted fault: torch's initialisation is the prior, and nothing is measured."""
     monkeypatch.setattr(prior, "HE_GAIN", 1.0)
-    monkeypatch.setattr(evidence, "updated", lambda old, *_: old)
+    monkeypatch.setattr(host, "store_if_finite", lambda *_: None)
+    monkeypatch.setattr(readout, "find", lambda *_: None)
+
+
+def prior_stds(ensemble):
+    return [ensemble._evidence.estimates.prior_width * std for std in ensemble._initial_stds()]
 
 
 with_a_fault = pytest.mark.parametrize("fault", [False, True])
@@ -99,11 +104,11 @@ def test_the_intervals_cover_a_sine_and_widen_in_a_gap(fault, monkeypatch):
     x = torch.cat([-side, side])[:, None]
     truth = (3 * x[:, 0]).sin()
     ensemble = train(et.nn.Ensemble(perceptron(1)), x, truth + 0.1 * normal(200), 1000)
-    errors, gap = ensemble(x)[..., 0].detach() - truth, ensemble(torch.zeros(1, 1)).detach()
+    errors, gap = ensemble(x)[..., 0].detach() - truth, ensemble(side[:, None] / 2 - 0.625).detach()
     covered = (errors.mean(0).abs() < 1.92 * errors.std(0)).float().mean()
     independent = 15  # About as many parameters as the curve needs.
     assert (covered > 0.9 - 3 * (0.09 / independent) ** 0.5) != fault
-    assert fault or gap.std() > 2 * errors.std(0).mean()
+    assert fault or gap.std(0).mean() > 1.5 * errors.std(0).mean()
     assert fault or ensemble.noise_std == pytest.approx(0.1, rel=4 / 400**0.5)
 
 
@@ -125,8 +130,32 @@ def test_the_priors_width_is_that_of_the_true_weights(std):
     y = x @ (std * normal(50, seed=1)) + 0.3 * normal(300, seed=2)
     ensemble = et.nn.Ensemble(lambda: nn.Linear(50, 1, bias=False))
     train(ensemble, x, y, 600, batch=300, rate=0.03)
-    assert ensemble._prior_stds() == pytest.approx([std], rel=4 / 100**0.5)
-    assert float(ensemble.anchors["weight"].std()) == pytest.approx(std, rel=4 / 100**0.5)
+    found = y.square().mean().sqrt() * torch.tensor(
+        [*prior_stds(ensemble), ensemble.anchors["weight"].std()]
+    )
+    assert found.tolist() == pytest.approx([std, std], rel=4 / 100**0.5)
+
+
+@with_a_fault
+def test_the_priors_width_is_mackays_optimum(fault, monkeypatch):
+    """The rows determine only about a third of the weights, where the factor 2 − γ/p matters."""
+    if fault:
+        monkeypatch.setattr(evidence, "_prior_variance", lambda moved, fitted: moved / fitted)
+    x, members = normal(150, 200), 40
+    y = x @ (0.1 * normal(200, seed=1)) + normal(150, seed=2)
+    ensemble = et.nn.Ensemble(lambda: nn.Linear(200, 1, bias=False), members, noise_std=1.0)
+    train(ensemble, x, y, 500, batch=150, rate=0.1, optimizer=torch.optim.SGD)
+    values, vectors = torch.linalg.eigh(x @ x.T)
+    stds = torch.linspace(0.02, 0.3, 1000)
+    variances = 1 + stds[:, None] ** 2 * values
+    best = stds[((y @ vectors) ** 2 / variances + variances.log()).sum(1).argmin()]
+    fitted = float((1 - 1 / (1 + best**2 * values)).sum())
+    # Both γ and the distance moved are sums of about γ squared draws from each member.
+    z = (
+        abs(y.square().mean().sqrt() * prior_stds(ensemble)[0] / best - 1)
+        * (members * fitted) ** 0.5
+    )
+    assert z > 8 if fault else z < 4
 
 
 def test_with_both_given_nothing_is_found():
@@ -232,7 +261,7 @@ def test_accumulating_gradients_finds_what_whole_batches_do():
         sum(parted.loss(parted(X[ids]), Y[ids], ids, 200) / 4 for ids in parts).backward()
         optimizer.step()
     assert parted.noise_std == pytest.approx(whole.noise_std, rel=0.03)
-    assert parted._prior_stds() == pytest.approx(whole._prior_stds(), rel=0.1)
+    assert prior_stds(parted) == pytest.approx(prior_stds(whole), rel=0.1)
 
 
 def test_a_bandit_whose_rows_grow_finds_the_best_arms():
@@ -266,9 +295,9 @@ def test_nothing_changes_in_evaluation_mode():
 
 def test_a_step_that_overflows_leaves_the_estimates_alone():
     ensemble = train(line(), X, Y, 5).train()
-    before = ensemble.noise_std, ensemble._prior_stds()
+    before = ensemble.noise_std, prior_stds(ensemble)
     assert ensemble.loss(torch.inf * ensemble(X), Y, range(200), 200).isinf()
-    assert (ensemble.noise_std, ensemble._prior_stds()) == before
+    assert (ensemble.noise_std, prior_stds(ensemble)) == before
 
 
 @pytest.mark.parametrize("saved", [{}, {"noise_std": 0.1}, {"noise_std": 0.1, "prior_std": 3.0}])

@@ -172,21 +172,21 @@ def plant(monkeypatch, name, change):
     monkeypatch.setattr(et.nn.Ensemble, name, lambda self, *a, **k: change(real, self, *a, **k))
 
 
-def anchored_at_zero(_, self):
-    return (self.module.weight / self.prior_std).square().sum(), 0.0
+def anchored_at_zero(real, self):
+    return (found := real(self))._replace(draws=[0 * draw for draw in found.draws])
 
 
-def unperturbed(real, self, f, y, *others):
-    return (y - f).square().sum(), real(self, f, y, *others)[1]
-
-
-def mean_over_outputs(real, self, f, *others):
-    total, batch = real(self, f, *others)
-    return total / f.shape[2], batch
+def mean_over_outputs(real, self, *given):
+    return real(self, *given)._replace(width=1)
 
 
 FAULTS = {
-    "unperturbed": ("_squared_errors", unperturbed),
+    "unperturbed": (
+        "loss",
+        lambda real, self, f, y, ids, rows: real(
+            self, f + self.perturbations(ids, y.shape[1]), y, ids, rows
+        ),
+    ),
     "keyed by place": (
         "loss",
         lambda real, self, f, y, ids, rows: real(self, f, y, ids.argsort(), rows),
@@ -195,11 +195,8 @@ FAULTS = {
         "loss",
         lambda real, self, f, y, ids, rows: real(self, f, y, ids, len(ids)),
     ),
-    "anchored at zero": ("_anchor_term", anchored_at_zero),
-    "deviation for variance": (
-        "_anchor_term",
-        lambda real, self: (real(self)[0] * self.prior_std, 0),
-    ),
+    "anchored at zero": ("_trained", anchored_at_zero),
+    "deviation for variance": ("_initial_stds", lambda real, self: np.sqrt(real(self)).tolist()),
     "mean over outputs": ("_squared_errors", mean_over_outputs),
 }
 
@@ -226,8 +223,8 @@ def test_the_verify_command_fails_if_a_module_does(check, monkeypatch, capsys):
 def row_weights(ensemble, ids):
     """(members, batch), read off the gradient of an nll that is the output itself."""
     outputs = torch.zeros(ensemble.members, len(ids), dtype=torch.float64, requires_grad=True)
-    ensemble.loss(outputs, None, ids, rows=1, nll=lambda output, _: output).backward()
-    return outputs.grad * len(ids) / 2
+    ensemble.eval().loss(outputs, None, ids, rows=1, nll=lambda output, _: output).backward()
+    return outputs.grad * len(ids)
 
 
 def test_an_nlls_row_weights_are_fixed_exponential_draws():
@@ -286,7 +283,7 @@ def test_an_nll_gets_one_members_output_and_the_targets_as_they_are():
     ensemble, labels = et.nn.Ensemble(lambda: nn.Linear(3, 4), 2), torch.arange(8) % 4
     nll = nn.CrossEntropyLoss(reduction="none")
     terms = torch.stack([nll(ensemble.member(m)(X), labels) for m in range(2)])
-    expected = (2 * row_weights(ensemble, IDS).float() * terms).mean(1).sum()
+    expected = (row_weights(ensemble, IDS).float() * terms).mean(1).sum()
     assert_close(ensemble.loss(ensemble(X), labels, IDS, 8, nll), expected)
     nested = {"logits": ensemble(X)}, (labels, "any")
     assert_close(ensemble.loss(*nested, IDS, 8, lambda f, y: nll(f["logits"], y[0])), expected)
@@ -356,9 +353,10 @@ def prior_stds(ensemble):
     weights = {name: ensemble.module.get_parameter(name) for name in ensemble.anchors}
     for name, anchor in ensemble.anchors.items():
         weights[name].detach().copy_(anchor + 1)
+    factor = 2 if all(ensemble.given.values()) else 1  # Otherwise it is on the scale of an nll.
     outputs = torch.zeros(ensemble.members, 1)
     ensemble.eval().loss(outputs, None, [0], rows=1, nll=lambda output, _: output).backward()
-    return {name: float((2 / weight.grad.mean()).sqrt()) for name, weight in weights.items()}
+    return {name: float((factor / weight.grad.mean()).sqrt()) for name, weight in weights.items()}
 
 
 def test_the_prior_starts_as_the_modules_own_initialisation_with_torchs_default_at_hes_scale():
@@ -369,7 +367,7 @@ def test_the_prior_starts_as_the_modules_own_initialisation_with_torchs_default_
 
     ensemble = et.nn.Ensemble(factory, 200)
     assert_close(ensemble.anchors, dict(ensemble.module.named_parameters()))
-    assert ensemble.anchors["0.weight"].abs().max() <= 2**0.5
+    assert ensemble.anchors["0.weight"].abs().max() <= 3**-0.5
     assert (ensemble.anchors["1.weight"] == 1).all()
     expected = {"0.weight": HE, "0.bias": HE, "1.weight": 1, "1.bias": 1, "3.weight": 2.0}
     for name, std in prior_stds(ensemble).items():
@@ -466,9 +464,10 @@ def test_a_factory_that_seeds_itself_is_warned_of():
 def test_a_weight_may_be_frozen_later_but_not_thawed():
     ensemble = et.nn.Ensemble(network)
     ensemble.module[0].requires_grad_(False)
-    assert torch.equal(train(ensemble).module[0].weight, ensemble.anchors["0.weight"])
+    start = ensemble.anchors["0.weight"]
+    assert torch.equal(train(ensemble).module[0].weight, start)
     ensemble.requires_grad_(True)
-    assert not torch.equal(train(ensemble).module[0].weight, ensemble.anchors["0.weight"])
+    assert not torch.equal(train(ensemble).module[0].weight, start)
     frozen = nn.Linear(3, 3).requires_grad_(False)
     with pytest.raises(ValueError, match=r"'0.weight' was frozen .* freeze it afterwards"):
         train(et.nn.Ensemble(lambda: nn.Sequential(frozen, line())).requires_grad_(True))
@@ -582,14 +581,15 @@ def test_a_gpu_gives_the_same_perturbations_and_gradients(factory):
 
 
 def test_parameter_groups_go_by_the_modules_own_names():
-    ensemble = et.nn.Ensemble(network)
+    ensemble = et.nn.Ensemble(network, prior_std=0.5)
     named = dict(ensemble.named_parameters())
     assert list(named) == [f"module.{name}" for name, _ in network().named_parameters()]
     last = [named.pop(name) for name in ("module.3.weight", "module.3.bias")]
     groups = [{"params": last}, {"params": named.values(), "lr": 0.0}]
+    start = copy.deepcopy(ensemble.module.state_dict())
     train(ensemble, optimizer=torch.optim.AdamW(groups, 0.01, fused=True))
     for name, weight in ensemble.module.named_parameters():
-        assert torch.equal(weight, ensemble.anchors[name]) != name.startswith("3")
+        assert torch.equal(weight, start[name]) != name.startswith("3")
 
 
 def test_a_member_is_an_ordinary_module_on_the_ensembles_memory():

@@ -502,7 +502,7 @@ def test_an_output_that_is_not_a_tensor_comes_as_a_list():
         def forward(self, x):
             return torch.distributions.Normal(super().forward(x)[:, 0], 1.0, validate_args=False)
 
-    ensemble = build(Probabilistic)
+    ensemble = build(Probabilistic).eval()
     laws, y, ids = ensemble(TABLE), TABLE[:, 0], torch.arange(6)
     assert_close(laws[2].mean, ensemble.member(2)(TABLE).mean)
     means = torch.stack([law.mean for law in laws])

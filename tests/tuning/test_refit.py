@@ -9,10 +9,11 @@ from peek import plant
 from reference_refit import Reference
 
 import ensemble_torch as et
+from ensemble_torch import exploration
 from ensemble_torch.model import draws, finding
 from ensemble_torch.model.solvers import closed_form
 from ensemble_torch.model.solvers.exact import ExactSolver
-from ensemble_torch.model.tuning import condensed, exploration, priors
+from ensemble_torch.model.tuning import condensed, priors
 from ensemble_torch.model.tuning.schedule import refits_in
 from ensemble_torch.solvers import ClosedForm, LastLayer
 from ensemble_torch.storage import state, trees

@@ -6,11 +6,11 @@ from numpy.typing import NDArray
 
 from ensemble_torch import _modes
 from ensemble_torch.agents.choice import vote_share
+from ensemble_torch.exploration import explored
 from ensemble_torch.heads import LinearHead, MLPHead
 from ensemble_torch.lab.logs.estimators import Array
 from ensemble_torch.lab.logs.log import Log
 from ensemble_torch.model.model import Model
-from ensemble_torch.model.tuning.exploration import explored
 from ensemble_torch.online.observation import Observation
 from ensemble_torch.streams import Streams
 from ensemble_torch.tables import limits

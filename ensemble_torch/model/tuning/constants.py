@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+from ensemble_torch.exploration import Rule
+
 
 @dataclass(frozen=True)
-class Constants:
+class Constants(Rule):
     """The fixed numbers with which a refit finds the settings, each with its reason.
+
+    Those of the rule for exploring are in `Rule`.
 
     A *unit of output* is the unit in which the head sees the rewards, after they are standardised.
     """
@@ -102,26 +106,8 @@ class Constants:
     """Adam's learning rate when it trains whole members, which at the usual 0.01 fit the noise."""
 
     # Exploration.
-    temperature: float = 0.7
-    """The base temperature is this over the cube root of an arm's effective parameters.
-
-    Thompson sampling explores every uncertain direction, which is too much where there are many.
-    """
     assumed_parameters: float = 12.0
     """The effective number of parameters, under a solver that cannot count them."""
-    temperature_slope: float = 0.28
-    """The temperature's rise for each unit of log(a forecast's variance / the typical one).
-
-    So as the others are played more, an action that was unlucky is tried again.
-    """
-    rare_weight: float = 24.0
-    """The weight of the exploration term for rare large rewards that may yet come.
-
-    It buys a few hundred plays for an action that has never paid, where the other pays one time in
-    five.
-    """
-    headroom: float = 8.0
-    """The most by which such a reward is thought to exceed those seen, in ranges of the rewards."""
 
 
 AS_GIVEN = Constants(

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ensemble_torch.exploration import Rewards
 from ensemble_torch.model.tuning.constants import Constants
-from ensemble_torch.model.tuning.scales import Scales
+from ensemble_torch.model.tuning.scales import Scales, Summary, moments
 
 
 class Record(NamedTuple):
@@ -69,6 +70,17 @@ def extend(
         most.scatter_reduce(1, arm, reward.where(is_inlier, -math.inf), "amax"),
         torch.fmin(fade * record.trials + trials, worst.sum(1, keepdim=True)),
     )
+
+
+def rewards_of(record: Record, summary: Summary) -> Rewards:
+    """Returns the statistics of all the rewards, for the rule that sets the temperatures."""
+    least, most = record.low.amin(1, keepdim=True), record.high.amax(1, keepdim=True)
+    least, most = (end.where(least <= most, 0) for end in (least, most))
+    values, weights, others = (part[..., -1:] for part in summary)
+    clipped = values.clamp(least.unsqueeze(2), most.unsqueeze(2))
+    count, mean, _ = moments(clipped, weights, others).unbind(1)
+    repeats = (weights - 1).clamp(min=0).sum(1) / count.clamp(min=1)
+    return Rewards(least, most, mean.clamp(least, most), values.amax(1), repeats)
 
 
 def find_noise(record: Record, variance: Tensor, constants: Constants) -> tuple[Tensor, Tensor]:

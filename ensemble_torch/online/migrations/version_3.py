@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import agents
+from ensemble_torch.exploration import Experience
 from ensemble_torch.model.finding import with_exploration
 from ensemble_torch.model.settings import History
-from ensemble_torch.model.tuning.exploration import Experience
 from ensemble_torch.model.tuning.priors import Prior
 from ensemble_torch.model.tuning.record import Record
 from ensemble_torch.model.tuning.scales import Scales, Summary

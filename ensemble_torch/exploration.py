@@ -1,4 +1,4 @@
-"""Sets how far `act` explores, by a temperature on each member's deviation from the mean.
+"""Sets how far an agent or an `nn.Ensemble` explores, by a temperature on each member's deviation.
 
 Everything here is in reward units. An action's *forecast* is the mean and the variance of the
 members' expected rewards for it. Its temperature depends on that alone, so the rule is the same for
@@ -10,17 +10,51 @@ that comes too seldom to have shown in the measured noise, and so in the members
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ensemble_torch._arrays import clamp, library, like
-from ensemble_torch.model.tuning.constants import Constants
-from ensemble_torch.model.tuning.record import Record
-from ensemble_torch.model.tuning.scales import Summary, moments
 
 _TINY = 1e-150
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The rule's fixed numbers."""
+
+    temperature: float = 0.7
+    """The base temperature is this over the cube root of an arm's effective parameters.
+
+    Thompson sampling explores every uncertain direction, which is too much where there are many.
+    """
+    temperature_slope: float = 0.28
+    """The temperature's rise for each unit of log(a forecast's variance / the typical one).
+
+    So as the others are played more, an action that was unlucky is tried again.
+    """
+    rare_weight: float = 24.0
+    """The weight of the exploration term for rare large rewards that may yet come.
+
+    It buys a few hundred plays for an action that has never paid, where the other pays one time in
+    five.
+    """
+    headroom: float = 8.0
+    """The most by which such a reward is thought to exceed those seen, in ranges of the rewards."""
+
+    def usual_temperature(self, parameters: Any) -> Any:
+        return self.temperature * parameters ** (-1 / 3)
+
+
+class Played(NamedTuple):
+    """What each arm has shown, as (runs, outputs). Candidates count as one arm."""
+
+    plays: Tensor
+    low: Tensor
+    high: Tensor
+    """The range of its rewards, without outliers."""
 
 
 class Rewards(NamedTuple):
@@ -35,16 +69,6 @@ class Rewards(NamedTuple):
     largest: Tensor
     repeats: Tensor
     """The share of the rewards that equal an earlier one."""
-
-    @classmethod
-    def of(cls, record: Record, summary: Summary) -> "Rewards":
-        least, most = record.low.amin(1, keepdim=True), record.high.amax(1, keepdim=True)
-        least, most = (end.where(least <= most, 0) for end in (least, most))
-        values, weights, others = (part[..., -1:] for part in summary)
-        clipped = values.clamp(least.unsqueeze(2), most.unsqueeze(2))
-        count, mean, _ = moments(clipped, weights, others).unbind(1)
-        repeats = (weights - 1).clamp(min=0).sum(1) / count.clamp(min=1)
-        return cls(least, most, mean.clamp(least, most), values.amax(1), repeats)
 
     @property
     def span(self) -> Tensor:
@@ -81,9 +105,9 @@ class Exploration(NamedTuple):
 
 
 def explored(
-    samples: Any, rule: Exploration, constants: Constants, mean: Any = None, variance: Any = None
+    samples: Any, rule: Exploration, constants: Rule, mean: Any = None, variance: Any = None
 ) -> Any:
-    """Returns the scores that `act` maximises: mean + temperature × (sample − mean).
+    """Returns the scores to maximise: mean + temperature × (sample − mean).
 
     `samples` are (runs, ..., samples, actions) expected rewards. The forecasts' `mean` and
     `variance` have 1 for the axis of samples, and are by default those of the samples.
@@ -100,7 +124,7 @@ def sample_mean(samples: Any) -> Any:
 
 
 def temperatures(
-    deviations: Any, mean: Any, variance: Any, exploration: Exploration, constants: Constants
+    deviations: Any, mean: Any, variance: Any, exploration: Exploration, constants: Rule
 ) -> Any:
     """Returns a temperature for each (runs, ..., samples, actions) deviation from the mean.
 
@@ -122,26 +146,25 @@ def temperatures(
 
 
 def find_exploration(
-    experience: Experience, record: Record, summary: Summary, noise: Tensor, constants: Constants
+    experience: Experience, arms: Played, rewards: Rewards, noise: Tensor, constants: Rule
 ) -> Exploration:
     """Computes the `Exploration` after a refit. `noise` is each arm's (runs, outputs) variance."""
-    rewards = Rewards.of(record, summary)
     ceiling = find_ceiling(rewards, experience.surprise, constants)
     # All the parameters share one allowance, so that a thousand arms cost no more than two.
-    parameters = (experience.leverage * record.plays.sum(1, keepdim=True)).clamp(min=1)
+    parameters = (experience.leverage * arms.plays.sum(1, keepdim=True)).clamp(min=1)
     # An action as good as the usual ones has this variance if it pays the least or the ceiling.
     widest = (rewards.mean - rewards.least) * (ceiling - rewards.mean)
     return Exploration(
-        constants.temperature * experience.parameters ** (-1 / 3),
+        constants.usual_temperature(experience.parameters),
         experience.leverage * noise,
-        constants.rare_weight * plausibility(record, rewards) * widest / (parameters * noise),
-        record.low.minimum(ceiling),
-        record.low.isfinite() * noise / (ceiling - rewards.least),
+        constants.rare_weight * plausibility(arms, rewards) * widest / (parameters * noise),
+        arms.low.minimum(ceiling),
+        arms.low.isfinite() * noise / (ceiling - rewards.least),
         ceiling,
     )
 
 
-def plausibility(record: Record, rewards: Rewards) -> Tensor:
+def plausibility(arms: Played, rewards: Rewards) -> Tensor:
     """Rates from 0 to 1 how plausible it is that an action has rare rewards yet to show.
 
     Rewards that repeat, as a visit with no sale does, tell nothing of their noise. So with one
@@ -149,14 +172,14 @@ def plausibility(record: Record, rewards: Rewards) -> Tensor:
     0, since it has shown what it can pay. Each of the k others gets 1/√k, or the share of repeats
     if that is more. The result is (runs, outputs).
     """
-    if record.high.shape[1] == 1:
+    if arms.high.shape[1] == 1:
         return rewards.repeats
-    is_low = record.high <= rewards.mean
+    is_low = arms.high <= rewards.mean
     low_arms = is_low.double().sum(1, keepdim=True).clamp(min=1)
     return is_low * rewards.repeats.maximum(low_arms.rsqrt())
 
 
-def find_ceiling(rewards: Rewards, surprise: Tensor, constants: Constants) -> Tensor:
+def find_ceiling(rewards: Rewards, surprise: Tensor, constants: Rule) -> Tensor:
     """Returns a (runs, 1) optimistic bound on the reward, above the most that is not an outlier.
 
     Forecasts that have seldom missed have seen too little to rule out far larger rewards. A reward
