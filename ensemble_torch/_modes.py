@@ -29,8 +29,18 @@ def is_traced() -> bool:
     return bool(has_mode or _are_functorch_transforms_active() or _is_tracing())
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, so that nothing may be read from the device."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def is_autocasting() -> bool:
     return is_autocast_enabled("cpu") or is_autocast_enabled("cuda")
+
+
+def autocast_types() -> tuple[torch.dtype | None, ...]:
+    kinds = "cpu", "cuda", "mps"
+    return tuple(torch.get_autocast_dtype(k) if is_autocast_enabled(k) else None for k in kinds)
 
 
 @contextmanager

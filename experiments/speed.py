@@ -1,6 +1,7 @@
 """Times ensemble_torch beside its baselines, in one run, and prints the ratios.
 
     python experiments/speed.py [WORK ...]
+    python experiments/speed.py --device cuda
 
 Times are CPU time on one thread, but the sweep and the wait are in wall time. Each is the best of
 several turns, taken alternately, so that a busy moment does not favour one side; the wait is their
@@ -21,10 +22,12 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import speed_baselines as baselines
+import speed_models as models
 import torch
 
 import ensemble_torch as et
@@ -252,6 +255,20 @@ def nn_ensemble() -> Iterator[Row]:
     yield "The same, 512 wide", baseline, *race(ours, baselines.list_of_modules(*wide, hidden=512))
 
 
+def nn_models(device: torch.device) -> Iterator[Row]:
+    """In wall time. On CUDA, both sides are also captured as graphs."""
+    forms = {"": lambda step: step} | (
+        {", as a graph": models.as_graph} if device.type == "cuda" else {}
+    )
+    for name, model in models.MODELS.items():
+        for form, prepared in forms.items() if importlib.util.find_spec(model.needs) else ():
+            steps = [prepared(models.training_step(model, device, ours)) for ours in (True, False)]
+            works = [
+                models.repeated(step, device, 20 if device.type == "cuda" else 1) for step in steps
+            ]
+            yield name + form, f"a loop over modules{form}", *race(*works, clock=time.perf_counter)
+
+
 def long_run() -> Iterator[Row]:
     agent, steps, updates = et.EnsembleSampling(et.MLPHead(9, 7), seed=0), [], []
     for x, mean in zip(*largest_of_seven(100_000), strict=True):
@@ -375,7 +392,10 @@ def main() -> None:
     works = {work.__name__: work for work in every}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("work", nargs="*", help=f"any of: {', '.join(works)}; all by default")
-    chosen = parser.parse_args().work or list(works)
+    parser.add_argument("--device", type=torch.device, help="time eight kinds of et.nn model on it")
+    flags = parser.parse_args()
+    works = {"nn_models": partial(nn_models, flags.device)} if flags.device else works
+    chosen = flags.work or list(works)
     if not set(chosen) <= set(works):
         parser.error(f"choose from: {', '.join(works)}")
     print("| Work | Baseline | Ours, µs a step | Baseline, µs | Ratio |\n|---|---|---|---|---|")

@@ -15,8 +15,8 @@ from ensemble_torch.heads.recent import Recent
 from ensemble_torch.heads.user_module import Factory, UserModule
 from ensemble_torch.heads.wrapper import Wrapper, build_inner
 from ensemble_torch.nn.building import build_many
-from ensemble_torch.nn.calls import dense_buffers
 from ensemble_torch.nn.global_random import seeded
+from ensemble_torch.nn.replica import dense_buffers
 from ensemble_torch.streams import Stream
 
 _PREFIX = "backbone."

@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_map
 
 from ensemble_torch.heads.base import Weights
 from ensemble_torch.heads.layout import Layout
-from ensemble_torch.nn.calls import Each, Inputs, dense_buffers
+from ensemble_torch.nn.calls import Each, Inputs
 from ensemble_torch.nn.global_random import seeded
 from ensemble_torch.nn.modes import differentiable_recurrence
-from ensemble_torch.nn.replica import Replica
+from ensemble_torch.nn.replica import Replica, dense_buffers
 from ensemble_torch.nn.stack import Stack
 from ensemble_torch.storage.state import Stateful, replaced
 from ensemble_torch.streams import Stream
@@ -45,12 +45,12 @@ class UserModule(Stateful):
                 layer.sparse = False  # The anchors' term makes every gradient dense.
         self._edits_weights = any(getattr(each, "max_norm", None) for each in module.modules())
         self._digest = _digest({name: self.tensors[name] for name in sorted(given)})
-        self._can_stack: dict[str | None, dict[Any, bool]] = {}
+        self._ways: dict[str | None, dict[Any, Any]] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "UserModule":
-        random, known = copy.deepcopy((self.random, self._can_stack), memo)
+        random, known = copy.deepcopy((self.random, self._ways), memo)
         module = _twin(self.module, lambda tensor: memo.get(id(tensor), tensor))
-        return replaced(self, module=module, random=random, _can_stack=known)
+        return replaced(self, module=module, random=random, _ways=known)
 
     @property
     def tensors(self) -> Weights:
@@ -128,7 +128,7 @@ class UserModule(Stateful):
         module = self.module if module is None else module
         like = next((w for w in module.parameters() if w.is_floating_point()), rows.float())
         args, kwargs = self._arguments(module, rows.to(like.device), like.dtype)
-        with differentiable_recurrence(module):
+        with differentiable_recurrence(module.modules()):
             output = module(*args, **kwargs)
         if not isinstance(output, Tensor) or output.shape[:1] != rows.shape[:1]:
             raise ValueError(
@@ -157,7 +157,7 @@ class UserModule(Stateful):
             _train(module, has_statistics=rows > 1)
         if tap is not None:
             module, stacked = _Tapped(module, tap), [f"module.{name}" for name in stacked]
-        stack = Stack(module, stacked, [{}] * (runs * members), self._can_stack.setdefault(tap, {}))
+        stack = Stack(module, stacked, [{}] * (runs * members), self._ways.setdefault(tap, {}))
         x = x[0] if runs == 1 else x.repeat_interleave(members, 0)
         inputs = self._arguments(self.module, x, first.dtype)
         args, kwargs = inputs if runs == 1 else tree_map(Each, inputs)

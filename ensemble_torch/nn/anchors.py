@@ -59,6 +59,8 @@ class Anchored(Stack):
         module, attributes, priors = built
         super().__init__(module, priors, attributes, {})
         self._anchors = _holder({name: own.anchors for name, own in priors.items()})
+        paths = (name.rpartition(".") for name in priors)
+        self._places = [(self._anchors.get_submodule(path), name) for path, _, name in paths]
         device = next(iter(priors.values())).start.device
         spreads = torch.tensor([own.std for own in priors.values()], device=device)
         self.register_buffer("_spreads", spreads)
@@ -80,20 +82,22 @@ class Anchored(Stack):
     @property
     def anchors(self) -> Tensors:
         """Each trained weight's (members, ...) anchors, by its name in the factory's module."""
-        draws = [self._anchors.get_buffer(name) for name in self._stacked]
-        return dict(zip(self._stacked, self._scaled(draws), strict=True))
+        return dict(zip(self._stacked, self._scaled(self._draws()), strict=True))
+
+    def _draws(self) -> list[Any]:
+        return [holder._buffers[name] for holder, name in self._places]
 
     def _trained(self) -> Trained:
-        draws, weights = dict(self._anchors.named_buffers()), {}
+        weights: dict[str, Any] = dict.fromkeys(self._stacked)
         for name, weight in self.module.named_parameters():
-            if name in draws:
+            if name in weights:
                 weights[name] = weight
             elif weight.requires_grad:
                 raise ValueError(
                     f"{name!r} was frozen in the factory, so the members share it and it has no "
                     "anchor; to train it later, leave it trainable there and freeze it afterwards"
                 )
-        return Trained(*([part[name] for name in self._stacked] for part in (weights, draws)))
+        return Trained(list(weights.values()), self._draws())
 
     def _initial_stds(self) -> list[float]:
         """Returns each trained weight's prior deviation at a width of 1."""
@@ -141,8 +145,8 @@ class Anchored(Stack):
             anchors = [_real(anchor) for anchor in self._scaled(trained.draws)]
             gaps = list(torch._foreach_sub(weights, anchors))
             norms = torch._foreach_norm([*gaps, *weights, *anchors] if finds else gaps)
-            norms = torch._foreach_div(norms, [std * count**0.5 for std in stds] * (1 + 2 * finds))
-        squares = host.values(torch.stack(norms), as_array).reshape(-1, len(stds)) ** 2
+        divisors = [std * count**0.5 for std in stds] * (3 if finds else 1)
+        squares = host.ratios(norms, divisors, as_array).reshape(-1, len(stds)) ** 2
         moved = _moved(squares, self._known_growths(self._growths)) if finds else None
         return Distance(gaps, weights, stds, count, squares[0].sum(), moved)
 

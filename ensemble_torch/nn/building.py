@@ -12,7 +12,6 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ensemble_torch.nn.calls import dense_buffers
 from ensemble_torch.nn.global_random import seeded
 from ensemble_torch.nn.modes import without_folding
 from ensemble_torch.nn.prior import Prior, find_priors
@@ -20,6 +19,7 @@ from ensemble_torch.nn.replica import (
     Attributes,
     Replica,
     Tensors,
+    dense_buffers,
     holds_data,
     hooks,
     is_record,

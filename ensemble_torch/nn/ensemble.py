@@ -29,6 +29,7 @@ from ensemble_torch.nn import (
 from ensemble_torch.nn.anchors import WIDENING_STEPS, Anchored, AnchorTerm, Trained
 from ensemble_torch.nn.buffers import Constant, Setting
 from ensemble_torch.nn.building import build_members
+from ensemble_torch.nn.calls import Inputs
 from ensemble_torch.nn.evidence import Estimates, Rates
 from ensemble_torch.nn.terms import NLL, Fit
 from ensemble_torch.nn.units import Plan, Targets
@@ -276,7 +277,7 @@ class Ensemble(Anchored):
             vars(self)["_calls"] += 1
             with suppress(RuntimeError):  # Inside `torch.func.grad`, a buffer is read-only.
                 self._evidence.steps.add_(1)
-        if self.listeners and not _is_capturing():
+        if self.listeners and not _modes.is_capturing():
             self._tell_listeners(fit, anchor, outputs, size)
         return total
 
@@ -301,12 +302,18 @@ class Ensemble(Anchored):
             for name, own in (self._plan.readout, None), (plan.readout, self._units):
                 if name is not None:
                     units.standardise(self.module.get_submodule(name), own)
+            if plan.readout != self._plan.readout:
+                self._ways.clear()  # The module now makes other calls.
             self._plan = plan
         return plan
 
     def _measured_stds(self) -> Tensor:
         """Returns each target's measured noise, in float64 on the host."""
         return self._units.noise_stds(self._units.table.cpu().double())
+
+    @torch._disable_dynamo  # It would compile the code that copies a module again for each layer.
+    def _call_members(self, inputs: Inputs) -> Any:
+        return super()._call_members(inputs)
 
     def _is_exact(self) -> bool:
         return bool(self._noise_std.number and self.prior_std)
@@ -434,10 +441,6 @@ def _pooled(group: Any, size: int, own: Tensor) -> Tensor:
     sums = size * torch.constant_pad_nd(own, (1, 0), 1.0)
     distributed.all_reduce(sums, group=group)
     return sums[1:] / sums[0]
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _root_mean_square(values: Tensor) -> Tensor:

@@ -34,6 +34,13 @@ def stack(parts: Any) -> Any:
     return torch.stack(tuple(parts)) if isinstance(parts[0], Tensor) else np.array(parts)
 
 
+def ratios(numbers: Any, divisors: list[float], as_array: bool) -> Any:
+    """Divides tensors of one number each, and returns the results as one vector."""
+    if as_array:
+        return np.array([number.item() for number in numbers]) / divisors
+    return torch.stack(torch._foreach_div(numbers, divisors))
+
+
 def mean(rows: Any) -> Any:
     """Averages over the first axis, several times quicker than NumPy's own `mean`."""
     return rows.mean(0) if isinstance(rows, Tensor) else np.add.reduce(rows) / len(rows)

@@ -1,6 +1,6 @@
 """Keeps a change between training and evaluation mode from harming stacked members."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -31,12 +31,12 @@ def without_folding(module: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def differentiable_recurrence(module: nn.Module) -> Iterator[None]:
+def differentiable_recurrence(layers: Iterable[nn.Module]) -> Iterator[None]:
     """Runs recurrent layers that are in evaluation mode in training mode without dropout.
 
     The outputs are the same, but cuDNN refuses a backward pass in evaluation mode.
     """
-    layers = module.modules() if torch.is_grad_enabled() and torch.cuda.is_initialized() else ()
+    layers = layers if torch.is_grad_enabled() and torch.cuda.is_initialized() else ()
     idle = {layer: layer.dropout for layer in layers if _is_idle_recurrence(layer)}
     try:
         for layer in idle:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ensemble_torch.nn.calls import Each
+from ensemble_torch.nn.replica import hooks
 from ensemble_torch.nn.units import StandardisedLinear
 
 _ENTRYWISE = {
@@ -15,16 +16,16 @@ _ENTRYWISE = {
 
 
 def suits(layer: nn.Module) -> bool:
-    """Returns whether the fast path can run this layer.
+    """Returns whether the fast path can run this layer, with any layers inside it.
 
     Only torch's own classes qualify, since a subclass may compute anything.
     """
-    if "forward" in vars(layer):
+    if "forward" in vars(layer) or hooks(layer):
         return False
     if type(layer) is nn.Linear or type(layer) is StandardisedLinear:
         # A frozen weight has no axis of members.
-        return layer.weight.ndim == 3 and (layer.bias is None or layer.bias.ndim == 2)
-    return type(layer) is nn.Sequential or type(layer) in _ENTRYWISE
+        return layer.weight.ndim == 3 and ((bias := layer.bias) is None or bias.ndim == 2)
+    return all(map(suits, layer)) if type(layer) is nn.Sequential else type(layer) in _ENTRYWISE
 
 
 def rows(args: tuple[Any, ...], members: int) -> Tensor | None:
@@ -44,8 +45,6 @@ def outputs(layer: nn.Module, x: Tensor) -> Tensor:
         return x
     if not isinstance(layer, nn.Linear):
         return layer.forward(x.clone() if getattr(layer, "inplace", False) else x)
-    if layer.bias is None:
-        x = torch.bmm(x, layer.weight.mT)
-    else:
-        x = torch.baddbmm(layer.bias.unsqueeze(1), x, layer.weight.mT)
+    weight, bias = layer.weight.mT, layer.bias
+    x = torch.bmm(x, weight) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight)
     return layer.in_units(x) if isinstance(layer, StandardisedLinear) else x

@@ -13,12 +13,13 @@ from copy import copy
 from dataclasses import is_dataclass
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ensemble_torch import _modes
 from ensemble_torch.nn.joining import PerMember
 
 Tensors = dict[str, Tensor]
@@ -33,6 +34,26 @@ _DATA = {*_PLAIN, Tensor, np.ndarray, torch.Size, torch.dtype, torch.device}
 _DEEPEST = 4  # Steps from an attribute to a layer. With no bound, a logger could lead anywhere.
 # Torch's own records. A recurrent layer rewrites its last two whenever its weights are new.
 _NOT_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
+_PARTS = {"_parameters", "_buffers", "_modules"}
+
+
+class Survey:
+    """What a module holds at present. The copies for all the members of one call share it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.layers = module, dict(module.named_modules())
+        self.tensors = [
+            (f"{path}.{name}" if path else name, own)
+            for path, layer in self.layers.items()
+            for name, own in (*layer._parameters.items(), *layer._buffers.items())
+            if own is not None
+        ]
+        """Each parameter and buffer, under each of its names."""
+        self.has_hooks = any(map(hooks, self.layers.values()))
+        self.kinds = [_kinds_of_attributes(layer) for layer in self.layers.values()]
+
+    def dense_buffers(self) -> Tensors:
+        return _dense_buffers(self.layers.items())
 
 
 class Replica:
@@ -42,35 +63,58 @@ class Replica:
     as a logger, that is not plain data and does not refer to the module's layers.
     """
 
-    def __init__(self, original: nn.Module, tensors: Tensors, attributes: Attributes) -> None:
-        self.layers = dict(original.named_modules())
-        self.twins: dict[int, Any] = {}
+    def __init__(
+        self, original: nn.Module | Survey, tensors: Tensors, attributes: Attributes
+    ) -> None:
+        self.survey = survey = original if isinstance(original, Survey) else Survey(original)
+        self.layers, self.given = survey.layers, attributes
+        self.twins: dict[int, Any]
+        self.twins = twins = {id(own): object.__new__(type(own)) for own in self.layers.values()}
         """The copy's counterpart of each object in the original, by the latter's id."""
-        for path, layer in self.layers.items():
-            self.twins[id(layer)] = object.__new__(type(layer))
-            for name, own in (*layer._parameters.items(), *layer._buffers.items()):
-                if own is not None:
-                    self.twins.setdefault(id(own), tensors.get(f"{path}.{name}".lstrip("."), own))
-        self.parts = set(self.twins)
-        for layer in self.layers.values():  # The user will read what a hook has recorded.
-            self.twins |= {id(record): record for record in _records_of_hooks(layer)}
+        for name, own in survey.tensors:
+            twins.setdefault(id(own), tensors.get(name, own))
+        self.parts = set(twins)
+        for layer in self.layers.values() if survey.has_hooks else ():
+            # The user will read what a hook has recorded.
+            twins |= {id(record): record for record in _records_of_hooks(layer)}
+        given: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         for (path, name), value in attributes.items():
+            given[path][name] = value
             if type(old := vars(self.layers[path]).get(name)) in _MUTABLE:
-                self.twins[id(old)] = value  # A hook may hold the same container.
-        for path, layer in self.layers.items():
-            own_values = {name: value for (at, name), value in attributes.items() if at == path}
-            rest = {n: self._twin(v) for n, v in vars(layer).items() if n not in own_values}
-            vars(self.twins[id(layer)]).update(rest | own_values)
-        self.module: nn.Module = self.twins[id(original)]
+                twins[id(old)] = value  # A hook may hold the same container.
+        for (path, layer), kinds in zip(self.layers.items(), survey.kinds, strict=True):
+            self._fill(layer, kinds, given.get(path, {}))
+        self.module: nn.Module = twins[id(survey.module)]
+
+    def twins_of_layers(self) -> list[nn.Module]:
+        return [self.twins[id(layer)] for layer in self.layers.values()]
+
+    def dense_buffers(self) -> Tensors:
+        """Returns the copy's buffers, as `dense_buffers(self.module)` would, but more quickly."""
+        return _dense_buffers(zip(self.layers, self.twins_of_layers(), strict=True))
 
     def changes(self) -> list[tuple[str, str]]:
-        """Returns the (layer, name) of each attribute that has changed since the copy was made."""
-        return [
-            (path, name)
-            for path, layer in self.layers.items()
-            for name, value in own_attributes(self.twins[id(layer)]).items()
-            if name not in vars(layer) or not self._is_twin(vars(layer)[name], value)
-        ]
+        """Returns the (layer, name) of each attribute that has changed, of those not given."""
+        changed = []
+        for (path, layer), kinds in zip(self.layers.items(), self.survey.kinds, strict=True):
+            old, new = vars(layer), vars(self.twins[id(layer)])
+            for name in new.keys() - _NOT_ATTRIBUTES:
+                is_shared = name in old and new[name] is old[name] and name not in kinds.others
+                if not (is_shared or (name in old and self._is_twin(old[name], new[name]))):
+                    changed.append((path, name))
+        return sorted(set(changed) - self.given.keys())
+
+    def _fill(self, layer: nn.Module, kinds: "_Kinds", given: dict[str, Any]) -> None:
+        """Gives a layer's twin its attributes."""
+        old, new, twins = vars(layer), vars(self.twins[id(layer)]), self.twins
+        new.update(old)
+        for name in kinds.empty:
+            new[name] = type(old[name])()
+        for name in kinds.parts:
+            new[name] = {key: twins.get(id(part)) for key, part in old[name].items()}
+        for name in kinds.others:
+            new[name] = None if name in given else self._twin(old[name])
+        new.update(given)
 
     def attributes(self, keys: Iterable[tuple[str, str]]) -> Attributes:
         """Returns the copy's values of these attributes."""
@@ -164,7 +208,48 @@ class Replica:
             return len(old) == len(new) and (kind is set or all(map(self._is_twin, old, new)))
         if kind is np.ndarray:
             return np.array_equal(old, new)
+        if kind is Tensor and (old.is_meta or _modes.is_capturing()):  # Its values cannot be read.
+            return not new._version
         return kind is not Tensor or torch.equal(old, new)
+
+
+def dense_buffers(module: nn.Module) -> Tensors:
+    """Returns the buffers that members do not share. A sparse one, such as a graph, is shared."""
+    return _dense_buffers(module.named_modules())
+
+
+def _dense_buffers(layers: Iterable[tuple[str, nn.Module]]) -> Tensors:
+    names: dict[Tensor, str] = {}
+    for path, layer in layers:
+        for name, buffer in layer._buffers.items():
+            if buffer is not None and buffer.layout is torch.strided:
+                names.setdefault(buffer, f"{path}.{name}" if path else name)
+    return {name: buffer for buffer, name in names.items()}
+
+
+class _Kinds(NamedTuple):
+    """The names of a layer's attributes that a copy cannot share, by how they are copied."""
+
+    empty: list[str]
+    """Torch's own records that hold nothing, such as most layers' hooks."""
+    parts: list[str]
+    """Its dicts of the layer's parameters, buffers and children."""
+    others: list[str]
+    """Whatever else could change in place. Most layers have none."""
+
+
+def _kinds_of_attributes(layer: nn.Module) -> _Kinds:
+    kinds = _Kinds([], [], [])
+    for name, value in vars(layer).items():
+        if (kind := type(value)) in _PLAIN:
+            continue
+        if name in _NOT_ATTRIBUTES and kind in _MUTABLE and not value:
+            kinds.empty.append(name)
+        elif name in _PARTS and kind is dict:
+            kinds.parts.append(name)
+        elif not (kind is tuple and _PLAIN.issuperset(map(type, value))):
+            kinds.others.append(name)
+    return kinds
 
 
 def _held_by(function: FunctionType) -> tuple[Any, ...]:

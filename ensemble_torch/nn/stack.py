@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ensemble_torch import _checks, _modes
-from ensemble_torch.nn import calls, checks, perceptron
-from ensemble_torch.nn.calls import Inputs, Result, dense_buffers
+from ensemble_torch.nn import calls, checks, host, perceptron
+from ensemble_torch.nn.adapting import Needs
+from ensemble_torch.nn.calls import Inputs, Result
 from ensemble_torch.nn.joining import joined, own_part, stacked_shapes
-from ensemble_torch.nn.replica import Attributes, Replica, Tensors, hooks
+from ensemble_torch.nn.replica import Attributes, Replica, Survey, Tensors, dense_buffers
+from ensemble_torch.nn.trial import needs_for_stacking
 
 
 class Stack(nn.Module):
@@ -29,12 +31,14 @@ class Stack(nn.Module):
         module: nn.Module,
         stacked: Collection[str],
         attributes: list[Attributes],
-        can_stack: dict[Any, bool],
+        ways: dict[Any, Needs | None],
     ) -> None:
         super().__init__()
         self.module, self.members, self._stacked = module, len(attributes), tuple(stacked)
-        self._can_stack = can_stack
-        """For each set of modes that has been tried, whether the members can run together."""
+        self._ways = ways
+        """For each set of modes that has been tried, how the members run together, if they can."""
+        self._common: tuple[Any, list[str]] = None, []
+        """The buffers' `_versions` after the latest call, and those on which the members agreed."""
         self._differing: dict[tuple[str, str], set[Any]] = {}
         """For each attribute in which the members differ, the shapes of its stacked tensors.
 
@@ -47,19 +51,10 @@ class Stack(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calls every member with these arguments, and stacks the results along a first axis."""
-        layers = list(self.module.modules())
-        # Under vmap, a hook would be handed tensors that it cannot keep.
-        alike = not self._differing and not any(map(hooks, layers))
-        rows = perceptron.rows(args, self.members) if alike and not kwargs else None
-        if rows is not None and all(map(perceptron.suits, layers)):
+        rows = None if self._differing or kwargs else perceptron.rows(args, self.members)
+        if rows is not None and perceptron.suits(self.module):
             return perceptron.outputs(self.module, rows)
-        # Autocast has no effect under vmap, and an export would record the trial.
-        if alike and not (_modes.is_autocasting() or torch.compiler.is_exporting()):
-            outputs, buffers = self._together_if_possible((args, kwargs))
-        else:
-            outputs, buffers = self._in_turn((args, kwargs))
-        self._keep_buffers(buffers)
-        return outputs
+        return self._call_members((args, kwargs))
 
     def member(self, index: int) -> nn.Module:
         """Returns one member, with copies of the frozen weights and views of its other tensors."""
@@ -78,7 +73,8 @@ class Stack(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """Detaches any tensor that `forward` kept, since it cannot be copied with its graph."""
         module = Replica(self.module, {}, {}).module if self._differing else self.module
-        return super().__getstate__() | {"_modules": self._modules | {"module": module}}
+        fresh: dict[str, Any] = {"_ways": {}, "_common": (None, [])}
+        return super().__getstate__() | fresh | {"_modules": self._modules | {"module": module}}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Converts the tensors, as for `to`, but ignores a memory format such as `channels_last`.
@@ -101,27 +97,48 @@ class Stack(nn.Module):
         weights = dict(self.module.named_parameters())
         return {name: weights[name] for name in self._stacked}
 
-    def _together_if_possible(self, inputs: Inputs) -> Result:
-        weights, common = self._weights(), self._common_buffers()
-        modes = (layer.training for layer in self.module.modules())
-        known = self._can_stack.get(case := (torch.is_grad_enabled(), bool(common), *modes))
-        if known or (known is None and calls.can_stack(self.module, weights, common, inputs)):
-            self._can_stack[case] = True
+    def _call_members(self, inputs: Inputs) -> Any:
+        survey, common = Survey(self.module), list[str]()
+        # Under vmap, a hook would be handed tensors that it cannot keep. An export would record
+        # the trial.
+        if self._differing or survey.has_hooks or torch.compiler.is_exporting():
+            outputs, buffers = self._in_turn(survey, inputs)
+        else:
+            (outputs, buffers), common = self._together_if_possible(survey, inputs)
+        self._keep_buffers(survey, buffers)
+        if buffers and not torch.compiler.is_exporting():
+            vars(self)["_common"] = _versions(survey.dense_buffers()), common
+        return outputs
+
+    def _together_if_possible(self, survey: Survey, inputs: Inputs) -> tuple[Result, list[str]]:
+        """Returns the members' result, and the buffers on which they are sure to agree after it."""
+        weights, common = self._weights(), self._common_buffers(survey)
+        modes = (layer.training for layer in survey.layers.values())
+        case = torch.is_grad_enabled(), _modes.autocast_types(), bool(common), *modes
+        is_new = case not in self._ways
+        needs = needs_for_stacking(survey, weights, common, inputs) if is_new else self._ways[case]
+        if needs is not None:
+            self._ways[case] = needs
             # These arguments may take another branch than the trial's. Other exceptions are not
             # vmap's refusals: a checkpoint ends its second pass with one.
             with suppress(RuntimeError, ValueError, TypeError):
-                return calls.together(self.module, weights, common, {}, inputs)
-        result = self._in_turn(inputs)
+                return calls.together(survey, weights, common, {}, inputs, needs), common
+        result = self._in_turn(survey, inputs)
         # Only now is it certain that stacking was at fault, and not the input.
-        self._can_stack[case] = False
-        return result
+        self._ways[case] = None
+        return result, []
 
-    def _common_buffers(self) -> list[str]:
+    def _common_buffers(self, survey: Survey) -> list[str]:
         """Names the frozen layers' buffers if the members agree on them, so those layers run once.
 
         It is all or none, since vmap misses a BatchNorm's update if only one statistic is stacked.
+        A GPU's buffers are compared only if something else has written to them since the last call.
         """
-        buffers = dense_buffers(self.module)
+        if not (buffers := survey.dense_buffers()):
+            return []
+        versions, common = self._common
+        if versions == _versions(buffers) and not host.is_readable(next(iter(buffers.values()))):
+            return common
         names = [name for name in buffers if self._is_in_frozen_layer(name)]
         own = [buffers[name] for name in names if not buffers[name].is_meta]
         return names if all(torch.equal(buffer[1:], buffer[:-1]) for buffer in own) else []
@@ -131,23 +148,29 @@ class Stack(nn.Module):
         own = [name for name, _ in self.module.get_submodule(path).named_parameters(path)]
         return bool(own) and set(own).isdisjoint(self._stacked)
 
-    def _in_turn(self, inputs: Inputs) -> Result:
-        # Unlike `unbind`, this lets a layer edit its weights in place, as `max_norm` does.
-        parts = {name: weight.unsafe_split(1) for name, weight in self._weights().items()}
-        buffers, outputs, replicas = dense_buffers(self.module), [], []
+    def _in_turn(self, survey: Survey, inputs: Inputs) -> Result:
+        weights = self._weights()
+        buffers = {name: buffer.clone() for name, buffer in survey.dense_buffers().items()}
+        # Unlike `unbind`, this lets a layer edit its tensors in place, as `max_norm` does.
+        parts = {name: own.unsafe_split(1) for name, own in (weights | buffers).items()}
+        outputs, replicas, left, is_in_place = [], [], [], True
         for index in range(self.members):
-            weights = {name: part[index].squeeze(0) for name, part in parts.items()}
-            own = weights | {name: buffer[index].clone() for name, buffer in buffers.items()}
-            output, replica = calls.alone(
-                self.module, own, self._attributes_of(index), inputs, index
-            )
+            own = {name: part[index].squeeze(0) for name, part in parts.items()}
+            places = _addresses(own)
+            output, replica = calls.alone(survey, own, self._attributes_of(index), inputs, index)
             outputs.append(output)
             replicas.append(replica)
-            for name, weight in weights.items():
-                _follow_new_data(parts[name][index], weight)
+            left.append(after := replica.dense_buffers())
+            is_in_place &= bool(places) and after.keys() == buffers.keys()
+            is_in_place &= all(buffer is own.get(name) for name, buffer in after.items())
+            for name, _ in _addresses(own).items() - places.items():
+                # The layer has assigned to `.data`, as it may to constrain a weight.
+                is_in_place &= name in weights
+                if name in weights:
+                    parts[name][index].data.copy_(own[name].data)
         changed = {key for replica in replicas for key in replica.changes()} | set(self._differing)
         self._keep_attributes([replica.attributes(changed) for replica in replicas])
-        return joined(outputs), joined([dense_buffers(replica.module) for replica in replicas])
+        return joined(outputs), buffers if is_in_place else joined(left)
 
     def _attributes_of(self, index: int) -> Attributes:
         found = {
@@ -175,35 +198,38 @@ class Stack(nn.Module):
                 held[name] = value
         self._differing = differing
 
-    def _keep_buffers(self, buffers: Tensors) -> None:
+    def _keep_buffers(self, survey: Survey, buffers: Tensors) -> None:
         """Stores the buffers that a call has left.
 
         Members work on copies of the buffers, so that a call that fails changes nothing.
         """
+        olds, news = [], []
         for full_name, new in buffers.items():
             path, _, name = full_name.rpartition(".")
-            layer = self.module.get_submodule(path)
-            if name not in (held := layer._buffers):
-                layer.register_buffer(name, None, persistent=False)
+            if name not in (held := survey.layers[path]._buffers):
+                survey.layers[path].register_buffer(name, None, persistent=False)
             if (old := held[name]) is not None and old.shape == new.shape:
-                _overwrite(old, new.detach())
+                olds.append(old)
+                news.append(new.detach())
             else:
                 held[name] = new.detach().clone()
+        try:
+            if olds:
+                torch._foreach_copy_(olds, news)
+        except RuntimeError:  # Inside a transform such as `torch.func.grad`, a buffer is read-only.
+            if not all(map(torch.equal, olds, news)):
+                raise
 
 
-def _overwrite(buffer: Tensor, values: Tensor) -> None:
-    try:
-        buffer.copy_(values)
-    except RuntimeError:  # Inside a transform such as `torch.func.grad`, a buffer is read-only.
-        if not torch.equal(buffer, values):
-            raise
+def _versions(tensors: Tensors) -> list[tuple[int, int]]:
+    """Returns what changes when one of these tensors is replaced or written to."""
+    return [(id(own), 0 if own.is_inference() else own._version) for own in tensors.values()]
 
 
-def _follow_new_data(stored: Tensor, used: Tensor) -> None:
-    """Copies a weight back into the stack if a layer has constrained it by assigning to `.data`."""
+def _addresses(tensors: Tensors) -> dict[str, int]:
     with suppress(RuntimeError):  # A tensor that is being traced has no address.
-        if type(used) is Tensor and used.data_ptr() != stored.data_ptr():
-            stored.data.copy_(used.data)
+        return {name: own.data_ptr() for name, own in tensors.items() if type(own) is Tensor}
+    return {}
 
 
 def _leave_unpacked() -> None:

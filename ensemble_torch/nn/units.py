@@ -116,7 +116,7 @@ class Units(Uncast):
             outputs = outputs - (targets - targets.detach()).reshape(y.shape)
 
         def shared(statistic: Any) -> Any:  # Selected outputs may be from any of the columns.
-            return statistic if len(statistic) == y.shape[2] else statistic.mean()[None]
+            return statistic if statistic.shape[0] == y.shape[2] else statistic.mean()[None]
 
         if plan.readout is None:
             own = _with_batch(own, y, ids, rates.recent, True)[0] if rates else own
@@ -126,8 +126,8 @@ class Units(Uncast):
         if centred is None or centred.shape != y.shape:
             centred = y - shared(own.centre)
         used = self.used if outputs.requires_grad and self.used is not None else table[:2].clone()
-        centre, size = map(shared, used[:, plan.columns])
-        outputs, size = (outputs - centre) / size, shared(own.size)
+        outputs = (outputs - shared(used[0, plan.columns])) / shared(used[1, plan.columns])
+        size = shared(own.size)
         return Comparison(outputs, centred / size, size, shared(own.noise_std), own)
 
     def noise_stds(self, table: Tensor) -> Tensor:
@@ -139,8 +139,8 @@ class Units(Uncast):
         units = self.table[:2].clone()  # The table changes before the backward pass.
         if torch.is_grad_enabled() and not torch.compiler.is_exporting():
             vars(self)["used"] = units
-        centre, size = units[:, : standardised.shape[-1]]
-        return torch.addcmul(centre, standardised, size)
+        width = standardised.shape[-1]
+        return torch.addcmul(units[0, :width], standardised, units[1, :width])
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"used": None}

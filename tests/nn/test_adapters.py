@@ -143,7 +143,7 @@ def test_where_cuda_runs_an_idle_recurrent_layer_is_lent_the_training_mode(monke
         layer = nn.LSTM(3, 2, 2, dropout=0.5).eval()
     expected = layer(X)[0]
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    with differentiable_recurrence(layer):
+    with differentiable_recurrence([layer]):
         assert layer.training and torch.equal(layer(X)[0], expected)
     assert not layer.training and layer.dropout == 0.5
 
