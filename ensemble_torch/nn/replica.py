@@ -49,8 +49,14 @@ class Survey:
             if own is not None
         ]
         """Each parameter and buffer, under each of its names."""
-        self.has_hooks = any(map(hooks, self.layers.values()))
+        self.hooked = list(filter(hooks, self.layers.values()))
+        self.shared: set[int] = set()
+        """The ids of the objects that the copies have been found to share."""
+        self.sort_attributes()
+
+    def sort_attributes(self) -> None:
         self.kinds = [_kinds_of_attributes(layer) for layer in self.layers.values()]
+        self.blanks = [blank for kinds in self.kinds for blank in kinds.blanks.values()]
 
     def dense_buffers(self) -> Tensors:
         return _dense_buffers(self.layers.items())
@@ -67,6 +73,8 @@ class Replica:
         self, original: nn.Module | Survey, tensors: Tensors, attributes: Attributes
     ) -> None:
         self.survey = survey = original if isinstance(original, Survey) else Survey(original)
+        if any(survey.blanks):  # An earlier copy has registered a hook, which is its own.
+            survey.sort_attributes()
         self.layers, self.given = survey.layers, attributes
         self.twins: dict[int, Any]
         self.twins = twins = {id(own): object.__new__(type(own)) for own in self.layers.values()}
@@ -74,8 +82,7 @@ class Replica:
         for name, own in survey.tensors:
             twins.setdefault(id(own), tensors.get(name, own))
         self.parts = set(twins)
-        for layer in self.layers.values() if survey.has_hooks else ():
-            # The user will read what a hook has recorded.
+        for layer in survey.hooked:  # The user will read what a hook has recorded.
             twins |= {id(record): record for record in _records_of_hooks(layer)}
         given: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         for (path, name), value in attributes.items():
@@ -108,10 +115,10 @@ class Replica:
         """Gives a layer's twin its attributes."""
         old, new, twins = vars(layer), vars(self.twins[id(layer)]), self.twins
         new.update(old)
-        for name in kinds.empty:
-            new[name] = type(old[name])()
+        new.update(kinds.blanks)
         for name in kinds.parts:
-            new[name] = {key: twins.get(id(part)) for key, part in old[name].items()}
+            held = old[name]
+            new[name] = {key: twins.get(id(part)) for key, part in held.items()} if held else {}
         for name in kinds.others:
             new[name] = None if name in given else self._twin(old[name])
         new.update(given)
@@ -122,7 +129,7 @@ class Replica:
 
     def _twin(self, value: Any) -> Any:
         """Returns the copy's counterpart of a value, which is made when it is first asked for."""
-        if type(value) in _PLAIN:
+        if type(value) in _PLAIN or id(value) in self.survey.shared:
             return value
         if (key := id(value)) not in self.twins:
             self.twins[key] = self._copy(value)
@@ -154,6 +161,7 @@ class Replica:
             return self._rebound(value)
         is_helper = hasattr(value, "__dict__") and self._leads_to_part(value, _DEEPEST)
         if not (is_helper or is_record(value)):
+            self.survey.shared.add(id(value))
             return value
         twin = self.twins[id(value)] = copy(value)
         vars(twin).update({name: self._twin(item) for name, item in vars(value).items()})
@@ -228,10 +236,14 @@ def _dense_buffers(layers: Iterable[tuple[str, nn.Module]]) -> Tensors:
 
 
 class _Kinds(NamedTuple):
-    """The names of a layer's attributes that a copy cannot share, by how they are copied."""
+    """A layer's attributes that a copy cannot share with it, by how they are copied."""
 
-    empty: list[str]
-    """Torch's own records that hold nothing, such as most layers' hooks."""
+    blanks: dict[str, Any]
+    """New ones for torch's own records that hold nothing, such as most layers' hooks.
+
+    The copies share them while they stay empty, since making a dozen for each layer and member
+    would take longer than a small layer does.
+    """
     parts: list[str]
     """Its dicts of the layer's parameters, buffers and children."""
     others: list[str]
@@ -239,14 +251,14 @@ class _Kinds(NamedTuple):
 
 
 def _kinds_of_attributes(layer: nn.Module) -> _Kinds:
-    kinds = _Kinds([], [], [])
+    kinds = _Kinds({}, [], [])
     for name, value in vars(layer).items():
         if (kind := type(value)) in _PLAIN:
             continue
-        if name in _NOT_ATTRIBUTES and kind in _MUTABLE and not value:
-            kinds.empty.append(name)
-        elif name in _PARTS and kind is dict:
+        if name in _PARTS and kind is dict:
             kinds.parts.append(name)
+        elif name in _NOT_ATTRIBUTES and kind in _MUTABLE and not value:
+            kinds.blanks[name] = kind()
         elif not (kind is tuple and _PLAIN.issuperset(map(type, value))):
             kinds.others.append(name)
     return kinds

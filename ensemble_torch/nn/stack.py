@@ -1,6 +1,6 @@
 """Runs many members of one module: together where that gives the same result, or else in turn."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -101,7 +101,7 @@ class Stack(nn.Module):
         survey, common = Survey(self.module), list[str]()
         # Under vmap, a hook would be handed tensors that it cannot keep. An export would record
         # the trial.
-        if self._differing or survey.has_hooks or torch.compiler.is_exporting():
+        if self._differing or survey.hooked or torch.compiler.is_exporting():
             outputs, buffers = self._in_turn(survey, inputs)
         else:
             (outputs, buffers), common = self._together_if_possible(survey, inputs)
@@ -151,11 +151,10 @@ class Stack(nn.Module):
     def _in_turn(self, survey: Survey, inputs: Inputs) -> Result:
         weights = self._weights()
         buffers = {name: buffer.clone() for name, buffer in survey.dense_buffers().items()}
-        # Unlike `unbind`, this lets a layer edit its tensors in place, as `max_norm` does.
-        parts = {name: own.unsafe_split(1) for name, own in (weights | buffers).items()}
+        parts = {name: _unbound(own) for name, own in (weights | buffers).items()}
         outputs, replicas, left, is_in_place = [], [], [], True
         for index in range(self.members):
-            own = {name: part[index].squeeze(0) for name, part in parts.items()}
+            own = {name: part[index] for name, part in parts.items()}
             places = _addresses(own)
             output, replica = calls.alone(survey, own, self._attributes_of(index), inputs, index)
             outputs.append(output)
@@ -167,7 +166,7 @@ class Stack(nn.Module):
                 # The layer has assigned to `.data`, as it may to constrain a weight.
                 is_in_place &= name in weights
                 if name in weights:
-                    parts[name][index].data.copy_(own[name].data)
+                    weights[name].data[index].copy_(own[name].data)
         changed = {key for replica in replicas for key in replica.changes()} | set(self._differing)
         self._keep_attributes([replica.attributes(changed) for replica in replicas])
         return joined(outputs), buffers if is_in_place else joined(left)
@@ -219,6 +218,14 @@ class Stack(nn.Module):
         except RuntimeError:  # Inside a transform such as `torch.func.grad`, a buffer is read-only.
             if not all(map(torch.equal, olds, news)):
                 raise
+
+
+def _unbound(stacked: Tensor) -> Sequence[Tensor]:
+    """Returns each member's part. Unlike `unbind`, it lets `max_norm` and the like edit them."""
+    # This takes no operation for each member, but fails on an embedding's sparse gradient.
+    if stacked.ndim not in (1, 3) and stacked.numel() and stacked.is_contiguous():
+        return stacked.flatten(0, 1).unsafe_split(stacked.shape[1])
+    return [part.squeeze(0) for part in stacked.unsafe_split(1)]
 
 
 def _versions(tensors: Tensors) -> list[tuple[int, int]]:

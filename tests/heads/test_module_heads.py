@@ -119,7 +119,7 @@ def test_a_network_starts_as_it_was_built_and_has_the_prior_that_an_ensemble_fin
     start = et.EnsembleSampling(head, seed=0, **settings).member(1).state_dict()
     torch.testing.assert_close(start["0/weight"] @ start["0/weight"].T, torch.eye(8))
     assert start["0/bias"].tolist() == pytest.approx([3] * 4 + [0] * 4, abs=0.05)
-    stds = head.priors()["0.bias"].std, et.nn.Ensemble(factory)._prior_stds()[1]
+    stds = head.priors()["0.bias"].std, et.nn.Ensemble(factory)._initial_stds()[1]
     assert stds == pytest.approx([0.01] * 2, rel=4 / math.sqrt(2 * 56))
 
 

@@ -481,7 +481,7 @@ def test_frozen_parameters_are_held_once_and_run_once():
             rows.append(len(x))
             return x[:, :2]
 
-    ensemble = train(et.nn.Ensemble(lambda: nn.Sequential(encoder, Counted(), nn.Linear(2, 1))), 1)
+    ensemble = train(et.nn.Ensemble(lambda: nn.Sequential(encoder, Counted(), nn.Linear(2, 1))), 2)
     assert set(ensemble.anchors) == {"2.weight", "2.bias"}
     assert sum(tensor.numel() for tensor in ensemble.state_dict().values()) < 20_300
     assert torch.equal(ensemble.member(4)[0].weight, encoder.weight)

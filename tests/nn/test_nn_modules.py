@@ -677,6 +677,16 @@ def test_a_hooks_record_stays_the_users(form):
     assert_close(ensemble(TABLE), torch.stack(record.outputs))
 
 
+def test_a_hook_that_forward_registers_is_its_members_own():
+    class Registers(Net):
+        def forward(self, x):
+            self.head.register_forward_hook(lambda _, __, output: 2 * output)
+            return super().forward(x) if x[0, 0] < 100 else x  # The branch keeps them apart.
+
+    ensemble = build(Registers)
+    assert_close(ensemble(TABLE), torch.stack([own(TABLE) for own in alone(Registers, ensemble)]))
+
+
 def test_an_object_that_reaches_outside_is_shared():
     class Reports(Net):
         def __init__(self):
