@@ -15,6 +15,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
     _len_torch_function_stack,
 )
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 def are_ordinary() -> bool:
@@ -27,6 +28,13 @@ def is_traced() -> bool:
     """Whether a mode or a transform follows torch's operations, and would miss NumPy's."""
     has_mode = _len_torch_function_stack() or _len_torch_dispatch_stack()
     return bool(has_mode or _are_functorch_transforms_active() or _is_tracing())
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Hides work from whatever follows torch's operations, and makes its results plain tensors."""
+    with torch._C._DisableFuncTorch(), _disable_current_modes(), torch.inference_mode(False):
+        yield
 
 
 def is_capturing() -> bool:

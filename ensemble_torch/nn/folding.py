@@ -31,6 +31,7 @@ class _Folded(dict[str, Any]):
         super().__init__(weights | self._own)
         self._source, self._table, self._left_as = source, table, self._state()
         self._is_folded = False
+        self._refresh()
 
     def __getitem__(self, name: str) -> Any:
         self._refresh()
@@ -49,15 +50,15 @@ class _Folded(dict[str, Any]):
     def _state(self) -> list[tuple[int, int]]:
         return [(own.data_ptr(), own._version) for own in self._own.values()]
 
+    @torch._disable_dynamo
     def _refresh(self) -> None:
-        if torch.compiler.is_compiling() or _modes.is_traced():
-            return
         self._is_folded |= type(self._source) is StandardisedLinear
-        if not self._is_folded or self._state() != self._left_as:
+        if not self._is_folded or torch.jit.is_tracing():
             return
-        with torch.inference_mode(False):
-            centre, size = self._table[:2, : len(self._views["weight"])]
-            for name, view in self._views.items():
-                folded = size[:, None] * view if name == "weight" else centre + size * view
-                self._own[name].data = folded.to(view.dtype)
-        self._left_as = self._state()
+        with _modes.untraced():
+            if self._state() == self._left_as:
+                centre, size = self._table[:2, : len(self._views["weight"])]
+                for name, view in self._views.items():
+                    folded = size[:, None] * view if name == "weight" else centre + size * view
+                    self._own[name].data = folded.to(view.dtype)
+                self._left_as = self._state()

@@ -255,7 +255,7 @@ def _kinds_of_attributes(layer: nn.Module) -> _Kinds:
     for name, value in vars(layer).items():
         if (kind := type(value)) in _PLAIN:
             continue
-        if name in _PARTS and kind is dict:
+        if name in _PARTS and isinstance(value, dict):
             kinds.parts.append(name)
         elif name in _NOT_ATTRIBUTES and kind in _MUTABLE and not value:
             kinds.blanks[name] = kind()

@@ -14,6 +14,8 @@ from ensemble_torch.nn import host
 from ensemble_torch.nn.buffers import Memo, Uncast
 from ensemble_torch.nn.evidence import Rates
 
+_LEAST_RANGE = 1e-18  # The square of a smaller one is lost in float32.
+
 
 class Targets(NamedTuple):
     """The running statistics of each target, each as (columns,)."""
@@ -193,5 +195,5 @@ def _with_batch(old: Targets, y: Any, ids: Any, rate: Any, is_centred: bool) -> 
     if len(y) > 1:
         is_tie = (y[1:, 0] == y[:-1, 0]) & (ids[1:] != ids[:-1])[:, None]
         ties = host.mix(ties, is_tie.mean(0, dtype=ties.dtype), rate)
-    size = library(y).where(least < most, variance**0.5, old.size)
+    size = library(y).where(least + _LEAST_RANGE < most, variance**0.5, old.size)
     return Targets(centre, size, variance, least, most, ties, *old[-2:]), centred

@@ -12,6 +12,7 @@ from test_nn_defaults import CROSS_ENTROPY, normal, perceptron, plain, train, wi
 from torch import nn
 from torch.optim import swa_utils
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import ensemble_torch as et
 from ensemble_torch import exploration
@@ -79,6 +80,12 @@ def test_a_given_noise_is_in_the_targets_units():
     one, other = (fit(et.nn.Ensemble(Net, noise_std=0.2 * k), k * Y) for k in (1, 1e-5))
     assert_close(other(X) / 1e-5, one(X), rtol=0, atol=1e-8)
     assert_close(other.perturbations(range(9), 2), 1e-5 * one.perturbations(range(9), 2))
+
+
+def test_targets_whose_squares_are_lost_in_float32_are_learned():
+    y = 1e-24 * (3 + Y[:, 0]).float()
+    found = train(et.nn.Ensemble(perceptron(3)), X.float(), y, 150)(X.float())[..., 0].mean(0)
+    assert (1e24 * (found - y)).std() < 0.5 * Y[:, 0].std()
 
 
 def pretrained():
@@ -162,6 +169,46 @@ def test_a_member_is_the_users_own_module_in_the_targets_units(factory):
     assert_close(snapshot(X), before)
     last = getattr(edited, "head", edited)
     assert torch.equal(last.weight, getattr(snapshot, "head", snapshot).weight)
+
+
+def on_a_default_device(module):
+    with torch.device("cpu"):
+        return module(X)
+
+
+TOOLS = {
+    "export": lambda module: torch.export.export(module, (X,)).module()(X),
+    "compile": torch.no_grad()(lambda module: torch.compile(module, backend="eager")(X)),
+    "func": lambda module: torch.func.vjp(module, X)[0],
+    "inference": torch.inference_mode()(lambda module: module(X)),
+    "default device": on_a_default_device,
+    "as a factory's module": lambda module: et.nn.Ensemble(lambda: nn.Sequential(module), 2)(X)[0],
+}
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_torchs_own_tools_see_a_members_latest_weights(tool):
+    member = (ensemble := et.nn.Ensemble(Net).double()).member(1)
+    for _ in range(2):
+        expected = fit(ensemble, 500 + 100 * Y, steps=3)(X)
+        assert_close(TOOLS[tool](member), expected[1])
+    assert_close(TOOLS[tool](ensemble) if "factory" not in tool else expected, expected)
+
+
+@pytest.mark.parametrize("way", ["in turn", "checkpoint", "joined"])
+def test_the_units_are_found_however_the_members_are_called(way):
+    class Called(et.nn.Ensemble):
+        def __call__(self, x):
+            call = super().__call__
+            if way == "checkpoint" and self.training:
+                return checkpoint(call, x, use_reentrant=False)
+            return torch.cat([call(part) for part in x.chunk(3)], 1) if way == "joined" else call(x)
+
+    ensemble, y = Called(Net), 1e-3 * (5 + Y)
+    if way == "in turn":
+        ensemble.module.register_forward_hook(lambda *_: None)
+    errors = fit(ensemble, y, optimizer=torch.optim.SGD, steps=40)(X).mean(0) - y
+    assert (errors.square().mean(0) < 1.2 * y.var(0)).all()
 
 
 def test_the_units_survive_a_reload_a_copy_and_weight_averaging():
@@ -299,9 +346,11 @@ def test_tempered_scores_are_in_the_targets_units():
 
 def test_tempered_ties_at_first_keeps_masks_and_leaves_the_papers_method_alone():
     scores = normal(10, 3).index_fill(1, torch.tensor(1), -torch.inf)
-    for ensemble in et.nn.Ensemble(Net), fit(et.nn.Ensemble(Net), torch.ones(60, 2)):
-        assert et.decide(ensemble.tempered(scores)).probability == 0.5
-    assert torch.equal(et.nn.Ensemble(Net, 10, 1.0, 1.0).tempered(scores), scores)
+    assert (
+        et.decide(fit(et.nn.Ensemble(Net), torch.ones(60, 2)).tempered(scores)).probability == 0.5
+    )
+    for ensemble in et.nn.Ensemble(Net), fit(et.nn.Ensemble(Net, 10, 1.0, 1.0), Y):
+        assert torch.equal(ensemble.tempered(scores), scores)
     classifier = train(et.nn.Ensemble(Net).double(), X, ARMS, 5, nll=CROSS_ENTROPY)
     tempered = classifier.tempered(scores / 1e4)
     assert tempered[:, 1].isinf().all() and 0 < tempered[:, 0].std() < 0.71e-4 * scores[:, 0].std()

@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from ensemble_torch.lab.experiments.experiment import flatten
 from ensemble_torch.lab.tensorboard.watcher import Watcher
-from ensemble_torch.nn.ensemble import Ensemble, Step
+from ensemble_torch.nn.ensemble import Ensemble
+from ensemble_torch.nn.objective import Step
 
 _POINTS = 1000  # TensorBoard shows no more, so later points each average several calls.
 _EVALUATION = "nn/evaluation_loss"
