@@ -82,7 +82,11 @@ class Anchored(Stack):
     @property
     def anchors(self) -> Tensors:
         """Each trained weight's (members, ...) anchors, by its name in the factory's module."""
-        return dict(zip(self._stacked, self._scaled(self._draws()), strict=True))
+        each = zip(self._stacked, self._draws(), self._scales, strict=True)
+        grows = self._known_growths(self._growths)
+        return {
+            name: draw * scale if grows[n] else draw for n, (name, draw, scale) in enumerate(each)
+        }
 
     def _draws(self) -> list[Any]:
         return [holder._buffers[name] for holder, name in self._places]
@@ -107,15 +111,6 @@ class Anchored(Stack):
     def _typical_std(self, found: Estimates) -> Any:
         return found.prior_width * geometric_mean(self._initial_stds())
 
-    def _scaled(self, draws: list[Tensor]) -> list[Tensor]:
-        """Returns the anchors. Weights of the same growth have the same scale."""
-        growths, anchors = self._known_growths(self._growths), dict(enumerate(draws))
-        for growth in set(growths) - {0}:
-            group = [index for index, own in enumerate(growths) if own == growth]
-            scaled = torch._foreach_mul([draws[index] for index in group], self._scales[group[0]])
-            anchors.update(zip(group, scaled, strict=True))
-        return list(anchors.values())
-
     def _move_anchors(self, width: Any, rate: Any) -> None:
         """Moves the anchors by the share `rate` of the way to this width."""
         scales = self._scales
@@ -135,19 +130,31 @@ class Anchored(Stack):
         if pairs:
             weights, draws = zip(*pairs, strict=True)
             gain = (host.clip(width, 1, prior.members_gain(growths)) - 1) * (steps < WIDENING_STEPS)
-            added = torch._foreach_mul(draws, host.as_tensor(gain, self._scales))
-            torch._foreach_add_(weights, added, alpha=1 / WIDENING_STEPS)
+            draws, factor = host.scaled(draws, gain)
+            if factor:
+                torch._foreach_add_(weights, draws, alpha=factor / WIDENING_STEPS)
 
     def _distance(self, trained: Trained, as_array: bool) -> Distance:
-        weights, stds = [_real(weight) for weight in trained.weights], self._initial_stds()
+        weights, draws = ([_real(tensor) for tensor in part] for part in trained)
+        stds, growths = self._initial_stds(), self._known_growths(self._growths)
         finds, count = self.training and not self.prior_std, self.members * self._size
+        scales, gaps, factors = self._scales.tolist() if as_array else self._scales, [*draws], {}
         with torch.no_grad():
-            anchors = [_real(anchor) for anchor in self._scaled(trained.draws)]
-            gaps = list(torch._foreach_sub(weights, anchors))
-            norms = torch._foreach_norm([*gaps, *weights, *anchors] if finds else gaps)
-        divisors = [std * count**0.5 for std in stds] * (3 if finds else 1)
-        squares = host.ratios(norms, divisors, as_array).reshape(-1, len(stds)) ** 2
-        moved = _moved(squares, self._known_growths(self._growths)) if finds else None
+            for growth in set(growths):  # Weights of the same growth have the same scale.
+                group = [index for index, own in enumerate(growths) if own == growth]
+                scale = scales[group[0]] if growth else 1.0
+                anchors, factors[growth] = host.scaled([draws[n] for n in group], scale)
+                own = torch._foreach_sub(
+                    [weights[n] for n in group], anchors, alpha=factors[growth]
+                )
+                for index, anchor, gap in zip(group, anchors, own, strict=True):
+                    draws[index], gaps[index] = anchor, gap
+            norms = torch._foreach_norm([*gaps, *weights, *draws] if finds else gaps)
+        units = [std * count**0.5 for std in stds]
+        if finds:
+            units += units + [unit / factors[own] for unit, own in zip(units, growths, strict=True)]
+        squares = host.ratios(norms, units, as_array).reshape(-1, len(stds)) ** 2
+        moved = _moved(squares, growths) if finds else None
         return Distance(gaps, weights, stds, count, squares[0].sum(), moved)
 
 
@@ -194,7 +201,8 @@ class _WithAnchorTerm(torch.autograd.Function):
             each = zip(gaps, weights, ctx.slopes, strict=True)
             pulls = [strength * factor * (gap + (w - w.detach())) for gap, w, factor in each]
         else:
-            torch._foreach_mul_(pulls := list(torch._foreach_mul(gaps, strength)), ctx.slopes)
+            gaps, rest = host.scaled(gaps, float(strength) if host.is_readable(slope) else strength)
+            pulls = list(torch._foreach_mul(gaps, [rest * factor for factor in ctx.slopes]))
         return slope, None, None, *pulls
 
 

@@ -41,6 +41,16 @@ def ratios(numbers: Any, divisors: list[float], as_array: bool) -> Any:
     return torch.stack(torch._foreach_div(numbers, divisors))
 
 
+def scaled(tensors: Any, factor: Any) -> tuple[Any, float]:
+    """Returns tensors and a number whose product is tensors × factor.
+
+    A factor on the host is left for the next operation, which saves a pass over the tensors.
+    """
+    if isinstance(factor, Tensor):
+        return torch._foreach_mul(tensors, factor), 1.0
+    return tensors, float(factor)
+
+
 def mean(rows: Any) -> Any:
     """Averages over the first axis, several times quicker than NumPy's own `mean`."""
     return rows.mean(0) if isinstance(rows, Tensor) else np.add.reduce(rows) / len(rows)
