@@ -42,6 +42,11 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def is_exporting() -> bool:
+    """Whether `torch.export` is tracing. In torch 2.11, torch's own test is true in any compile."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_autocasting() -> bool:
     return is_autocast_enabled("cpu") or is_autocast_enabled("cuda")
 

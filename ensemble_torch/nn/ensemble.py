@@ -95,7 +95,7 @@ class Ensemble(Objective):
             # term gives one to all.
             zero = sum(w.flatten()[:0].sum().real for w in self._weights().values())
             outputs = tree_map_only(Tensor, lambda t: t + zero if t.requires_grad else t, outputs)
-        if self.training and torch.is_grad_enabled() and not torch.compiler.is_exporting():
+        if self.training and torch.is_grad_enabled() and not _modes.is_exporting():
             vars(self)["_replicas"] = _process_group(wrapper)
             if not self._plan.is_made:
                 self._remember_call((args, kwargs), outputs)

@@ -101,12 +101,12 @@ class Stack(nn.Module):
         survey, common = Survey(self.module), list[str]()
         # Under vmap, a hook would be handed tensors that it cannot keep. An export would record
         # the trial.
-        if self._differing or survey.hooked or torch.compiler.is_exporting():
+        if self._differing or survey.hooked or _modes.is_exporting():
             outputs, buffers = self._in_turn(survey, inputs)
         else:
             (outputs, buffers), common = self._together_if_possible(survey, inputs)
         self._keep_buffers(survey, buffers)
-        if buffers and not torch.compiler.is_exporting():
+        if buffers and not _modes.is_exporting():
             vars(self)["_common"] = _versions(survey.dense_buffers()), common
         return outputs
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ensemble_torch import _modes
 from ensemble_torch._arrays import library
 from ensemble_torch.nn import host
 from ensemble_torch.nn.buffers import Memo, Uncast
@@ -139,7 +140,7 @@ class Units(Uncast):
 
     def forward(self, standardised: Tensor) -> Tensor:
         units = self.table[:2].clone()  # The table changes before the backward pass.
-        if torch.is_grad_enabled() and not torch.compiler.is_exporting():
+        if torch.is_grad_enabled() and not _modes.is_exporting():
             vars(self)["used"] = units
         width = standardised.shape[-1]
         return torch.addcmul(units[0, :width], standardised, units[1, :width])
