@@ -4,7 +4,6 @@ import math
 import statistics
 import sys
 import warnings
-from typing import Any
 
 import numpy as np
 
@@ -81,20 +80,28 @@ class Health(Stateful):
             squares += stands_for * gap * (reward - mean)
         self.moments = count, mean, squares
 
-    def examine(self, chooser: Chooser, arms: Arms | None, *rows: Any) -> None:
-        """Checks an online agent on the played rows, actions, rewards and weights that are due."""
+    def examine(
+        self,
+        chooser: Chooser,
+        arms: Arms | None,
+        played: Array,
+        actions: Array,
+        rewards: Array,
+        weights: Array | None,
+    ) -> None:
+        """Checks an online agent on those rows of a batch that are due for a check."""
         first, agent = -(chooser.rewards + 1) % self.interval, chooser.agent
-        if first >= len(rows[0]) or not isinstance(agent, ModelAgent):
+        if first >= len(rewards) or not isinstance(agent, ModelAgent):
             return
         if not (model := agent.model).likelihood.knows_mean:
             return
-        stride = max(self.interval, len(rows[0]) // self.window)  # One verdict for a batch.
-        played, actions, rewards = (part[first::stride] for part in rows[:3])
-        weights = [1.0] * len(rewards) if rows[3] is None else rows[3][first::stride].tolist()
+        stride = max(self.interval, len(rewards) // self.window)  # One verdict for a batch.
+        played, actions, rewards = (part[first::stride] for part in (played, actions, rewards))
+        row_weights = [1.0] * len(rewards) if weights is None else weights[first::stride].tolist()
         outputs = model.solver.outputs(model.embed_played(chooser.handed(played)))
         predictions = as_array(model.to_reward(outputs))[0]
         noise = float(model.noise_std)
-        checked = zip(predictions.swapaxes(0, 1), actions, rewards, weights, strict=True)
+        checked = zip(predictions.swapaxes(0, 1), actions, rewards, row_weights, strict=True)
         for row, action, reward, weight in checked:
             members = row[:, action if arms else 0].tolist()
             own = model.likelihood.noise_at(sum(members) / len(members), noise)
