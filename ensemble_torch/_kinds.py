@@ -78,6 +78,23 @@ def create(what: str, make: Callable[..., Any], settings: Mapping[str, Any]) -> 
     return make(**settings)
 
 
+def acts_as(part: object, *harmless: str) -> type | None:
+    """Returns the built-in class that `part` behaves as, or None if a user's subclass changes it.
+
+    A subclass may add methods, and override `__init__` and the `harmless` ones.
+    """
+    kinds = type(part).__mro__
+    base = next(kind for kind in kinds if kind.__module__.startswith("ensemble_torch."))
+    own = {
+        n
+        for kind in kinds[: kinds.index(base)]
+        for n, v in vars(kind).items()
+        if hasattr(v, "__get__")
+    }
+    is_changed = any(hasattr(base, n) and not n.startswith("__") for n in own - {*harmless})
+    return None if is_changed else base
+
+
 def _snapshot(value: Any) -> Any:
     """A copy of an argument's numbers, which the caller may go on to change."""
     if isinstance(value, torch.nn.Module):  # The head has its own copy, and a file holds no code.

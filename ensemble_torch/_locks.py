@@ -1,98 +1,37 @@
-"""Locks that take turns, that a learner can let go for a while, and that are safe across a fork."""
+"""Locks that are safe across a fork, and that Ctrl-C cannot leave held."""
 
 import os
 import threading
+import time
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from threading import get_ident
 
 _ALL: "weakref.WeakKeyDictionary[Lock, None]" = weakref.WeakKeyDictionary()
+_REST = 2e-4  # Seconds.
 
 
 class Lock:
-    """A re-entrant lock that goes to a waiting thread before its last owner can take it again.
+    """A re-entrant `mutex`, and the threads that have it or are waiting for it.
 
-    With `threading.RLock`, a thread that learns in a tight loop would keep the others out.
+    Only `with` on one of `threading`'s own locks is safe, since KeyboardInterrupt can come between
+    any two lines of Python. Such a lock is not fair, so a thread that sees other `callers` should
+    `rest` before it takes it. A copy of a lock is a new one.
     """
 
     def __init__(self) -> None:
-        self._held, self._queue = threading.Lock(), threading.Lock()
-        self._owner, self._depth = 0, 0
-        self.is_lent = False
-        """Whether a thread has let it go by `released`, and is at work meanwhile."""
+        self.mutex, self.callers = threading.RLock(), set[int]()
+        self.is_held_for_fork = False
         _ALL[self] = None
 
-    def acquire(self, timeout: float = -1) -> bool:
-        """Takes the lock, and returns False if that took more than `timeout` seconds."""
-        if self._owner != (thread := get_ident()):
-            is_free = not self._queue.locked() and self._held.acquire(False)
-            if not (is_free or self._wait(timeout)):
-                return False
-            self._owner = thread
-        self._depth += 1
-        return True
-
-    def _wait(self, timeout: float) -> bool:
-        if not self._queue.acquire(True, timeout):
-            return False
-        try:
-            return self._held.acquire(True, timeout)
-        finally:
-            self._queue.release()
-
-    def release(self, *_: object) -> None:
-        if self._owner == get_ident():  # Ctrl-C may have cut short the wait for it.
-            self._depth -= 1
-            if not self._depth:
-                self._owner = 0
-                self._held.release()
-
-    __enter__, __exit__ = acquire, release
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Lock, ()
 
     def is_mine(self) -> bool:
-        return self._owner == get_ident()
-
-    def forget_other_threads(self) -> None:
-        """Frees the lock from the threads that a forked child does not have."""
-        self._queue = threading.Lock()
-        if not self.is_mine():
-            self._held, self._owner, self._depth = threading.Lock(), 0, 0
+        return bool(self.mutex._is_owned())  # type: ignore[attr-defined]
 
 
-class _ThisThread(threading.local):
-    releasable: Lock | None = None
-    """The lock that `released` lets go."""
-    for_fork: tuple[Lock, ...] = ()
-
-
-this_thread = _ThisThread()
-
-
-@contextmanager
-def released() -> Iterator[bool]:
-    """Lets other threads act during some work, which must then change nothing that they read.
-
-    It yields whether there may be any. If not, the work is free to save itself a copy.
-    """
-    if (lock := this_thread.releasable) is None or threading.active_count() == 1:
-        yield False
-        return
-    this_thread.releasable, lock.is_lent = None, True
-    lock.release()
-    try:
-        yield True
-    finally:
-        lock.is_lent = False
-        lock.acquire()
-        this_thread.releasable = lock
-
-
-def give_way() -> None:
-    """Lets any thread that is waiting act, between two steps of a long piece of work."""
-    if (lock := this_thread.releasable) is not None:
-        lock.release()
-        lock.acquire()
+def rest() -> None:
+    """Lets another thread have the interpreter, and any lock for which it waits."""
+    time.sleep(_REST)
 
 
 def _every_lock() -> list[Lock]:
@@ -106,30 +45,32 @@ def _before_fork() -> None:
     # A DataLoader forks within `fit`. Others may be waiting for us, and its workers need no agent.
     if any(lock.is_mine() for lock in locks):
         return
-    this_thread.for_fork = tuple(locks)
     # One agent's listener may call another agent, so the order that works is found by trial.
-    while locks and locks[0].acquire():
-        if (busy := next((lock for lock in locks[1:] if not lock.acquire(patience)), None)) is None:
-            return
-        _release(locks)
+    while busy := next((lock for lock in locks if not _take(lock, patience)), None):
+        _after_fork()
         locks.sort(key=lambda lock: lock is not busy)
         patience *= 2
 
 
-def _release(locks: Iterable[Lock]) -> None:
-    for lock in locks:
-        lock.release()
+def _take(lock: Lock, patience: float) -> bool:
+    lock.callers.add(threading.get_ident())
+    if is_taken := lock.mutex.acquire(True, patience):
+        lock.is_held_for_fork = True
+    return is_taken
 
 
 def _after_fork() -> None:
-    _release(this_thread.for_fork)
-    this_thread.for_fork = ()
+    for lock in _every_lock():
+        if lock.is_held_for_fork and lock.is_mine():
+            lock.is_held_for_fork = False
+            lock.mutex.release()
+        lock.callers.discard(threading.get_ident())
 
 
 def _in_child() -> None:
+    """Frees the locks from the threads that a forked child does not have."""
     for lock in _every_lock():
-        lock.forget_other_threads()
-    _after_fork()
+        Lock.__init__(lock)
 
 
 if hasattr(os, "register_at_fork"):

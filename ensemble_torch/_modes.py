@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
-from torch import is_autocast_enabled, is_grad_enabled, is_inference_mode_enabled
+from torch import is_autocast_enabled
 from torch._C import (
     _are_functorch_transforms_active,
     _is_tracing,
@@ -16,12 +16,6 @@ from torch._C import (
     _len_torch_function_stack,
 )
 from torch.utils._python_dispatch import _disable_current_modes
-
-
-def are_ordinary() -> bool:
-    """A quick test, so that a single step need not pay for `ordinary`."""
-    is_special = is_inference_mode_enabled() or is_autocasting() or _len_torch_function_stack()
-    return is_grad_enabled() and not is_special
 
 
 def is_traced() -> bool:
@@ -45,10 +39,6 @@ def is_capturing() -> bool:
 def is_exporting() -> bool:
     """Whether `torch.export` is tracing. In torch 2.11, torch's own test is true in any compile."""
     return torch.compiler._is_exporting_flag
-
-
-def is_autocasting() -> bool:
-    return is_autocast_enabled("cpu") or is_autocast_enabled("cuda")
 
 
 def autocast_types() -> tuple[torch.dtype | None, ...]:

@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+Kept = Tensor | slice
+"""The arms that stay when a model's arms change: their indices in rising order, or a full slice."""
+
 
 @dataclass(frozen=True)
 class Task:
@@ -55,12 +58,6 @@ class Rows(NamedTuple):
     Unlike a weight, it does not make the row less noisy.
     """
 
-    def unscaled(self) -> tuple[Tensor, ...]:
-        """Returns what `Scaler.stored_rows` needs to read these rows again, in later scales."""
-        assert self.raw is not None
-        own = self.raw, self.arm, self.noise
-        return own if self.weight is None else (*own, self.weight)
-
 
 def join(pieces: Iterable[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
     """Tuples of (runs, rows, ...) tensors or arrays, as one tuple of tensors with all the rows."""
@@ -73,9 +70,10 @@ def _joined(column: tuple[Any, ...]) -> Tensor:
     return torch.cat([torch.as_tensor(part) for part in column], 1)
 
 
-def of_arms(rows: tuple[Tensor, ...], kept: Tensor) -> tuple[Tensor, ...]:
+def of_arms(rows: tuple[Tensor, ...], kept: Kept) -> tuple[Tensor, ...]:
     """Selects one run's rows of the `kept` arms, and numbers those from 0. The arms are second."""
-    if not rows or not (is_kept := torch.isin(rows[1][0], kept)).any():
-        return ()
+    if isinstance(kept, slice) or not rows:
+        return rows
+    is_kept = torch.isin(rows[1][0], kept)
     table, arm, *others = (part[:, is_kept] for part in rows)
-    return table, torch.searchsorted(kept, arm), *others
+    return (table, torch.searchsorted(kept, arm), *others) if is_kept.any() else ()

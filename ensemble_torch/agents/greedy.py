@@ -38,7 +38,7 @@ class EpsilonGreedy(Greedy):
     def exploration_chance(self) -> float:
         if self.anneal is None:
             return self.epsilon
-        return self.epsilon * self.anneal / (self.anneal + self.model.count)
+        return self.epsilon * self.anneal / (self.anneal + self.model.acting.count)
 
 
 class Uniform(Agent):

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,8 +18,9 @@ from ensemble_torch.model.draws import Draws, Randomness, sphere
 from ensemble_torch.model.likelihoods import SquaredError
 from ensemble_torch.model.loss import Loss
 from ensemble_torch.model.settings import Settings
-from ensemble_torch.model.solvers.exact import readout_names, readout_prior
+from ensemble_torch.model.solvers.layers import readout_names, readout_prior
 from ensemble_torch.solvers import Solver
+from ensemble_torch.storage.state import replaced
 from ensemble_torch.streams import Stream, Streams
 
 
@@ -29,8 +30,7 @@ class _Column(Head):
     def __init__(self, network: Solver) -> None:
         loss, self.network = network.loss, network
         super().__init__(loss.head.features, loss.head.arms)
-        row = loss.scaler.embed(loss.scaler.encode(loss.head.example_row(loss.runs, loss.device)))
-        loss.head.last_hidden(network.weights, row)  # A head with no such layer says so now.
+        loss.head.last_hidden(network.weights, loss.example_row())  # It says so if it has none.
         if not (names := readout_names(loss)):
             raise ValueError("a hypermodel needs a module whose output is that of an nn.Linear")
         prior = readout_prior(loss, names).to(loss.device, loss.dtype)
@@ -43,7 +43,11 @@ class _Column(Head):
         return {"column": self.prior}
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
-        phi = self.network.loss.head.last_hidden(self.network.weights, x)[:, 0] @ self.mixing
+        return self.on_network(self.network.weights, weights, x)
+
+    def on_network(self, network: Weights, weights: Weights, x: Tensor) -> Tensor:
+        """Does `forward` on the hidden layer that these weights of the network give."""
+        phi = self.network.loss.head.last_hidden(network, x)[:, 0] @ self.mixing
         return linear_outputs(weights["column"], phi)
 
 
@@ -78,6 +82,10 @@ class _NetworkAndFactor(Solver):
     def weights(self) -> Weights:
         return self.network.weights
 
+    def frozen(self) -> Any:
+        network, factor = self.network.frozen(), self.factor.frozen()
+        return network and replaced(self, network=network, factor=factor)
+
     def add(self, rows: Rows) -> None:
         self.network.add(rows)
         self.factor.add(self._for_factor(rows))
@@ -88,7 +96,7 @@ class _NetworkAndFactor(Solver):
 
     def read_settings(self, settings: Settings) -> None:
         super().read_settings(settings)
-        self.factor_loss.apply(settings)
+        self.factor_loss.likelihood.apply(settings.noise.std, settings.noise)
 
     def refit(self, new: Rows) -> None:
         self.network.refit(new)
@@ -127,9 +135,11 @@ class Hypermodel(Sampler, NetworkAgent, PointEstimateAgent):
         self.scale = _checks.number("scale", scale, 0)
 
     def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
-        rows = self.model.embed(self.as_rows(x))
-        mean = self.model.head.forward(self.model.solver.weights, rows).flatten(2)
-        columns = self._solvers().factor.outputs(rows).flatten(2)
+        rows, both = self.model.acting.embed(self.as_rows(x)), self.model.acting.predictor
+        mean = self.model.head.forward(both.weights, rows).flatten(2)
+        columns = both.factor.loss.head.on_network(both.weights, both.factor.weights, rows).flatten(
+            2
+        )
         zeta = random.normal(self.runs, count, self.columns).to(mean.dtype)
         factor = self.scale / math.sqrt(self.columns) * columns
         return self._tempered_draws(mean + zeta @ factor, mean, lambda: factor.norm(2, 1, True))
@@ -140,7 +150,4 @@ class Hypermodel(Sampler, NetworkAgent, PointEstimateAgent):
         return _NetworkAndFactor(solver, self.columns, streams.branch("factor"))
 
     def solver_setting(self) -> _kinds.Spec:
-        return self._solvers().network
-
-    def _solvers(self) -> _NetworkAndFactor:
-        return cast(_NetworkAndFactor, self.model.solver)
+        return self.model.solver.network

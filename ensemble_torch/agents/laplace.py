@@ -47,8 +47,8 @@ class LinearisedAgent(NetworkAgent, PointEstimateAgent):
     def learn(self, x: Tensor, action: Tensor, reward: Tensor) -> None:
         super().learn(x, action, reward)
         row, arm = self.played_row(x, action)
-        gradient = _linearised(self.model, self.model.embed_played(row), arm)[1]
-        gradient = gradient / self.model.likelihood.std_of(arm)
+        gradient = _linearised(self.model, self.model.acting.embed_played(row), arm)[1]
+        gradient = gradient / self.model.loss.likelihood.std_of(arm)
         if self.diagonal:
             self.curvature += gradient[:, 0].square()
         else:  # Sherman and Morrison's update.
@@ -63,7 +63,7 @@ class LinearisedAgent(NetworkAgent, PointEstimateAgent):
 
     def _marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The (runs, actions) means and deviations of the scores."""
-        rows = self.model.embed(self.as_rows(x)).expand(-1, self.task.actions, -1)
+        rows = self.model.acting.embed(self.as_rows(x)).expand(-1, self.task.actions, -1)
         arm = torch.arange(self.model.head.outputs, device=self.device).expand(rows.shape[:2])
         mean, gradient = _linearised(self.model, rows, arm)
         if self.diagonal:
@@ -90,7 +90,7 @@ class NeuralUCB(LinearisedAgent):
     _has_temperature = False
 
     def scores(self, x: Tensor) -> Tensor:
-        return self.model.to_reward(torch.add(*self._marginals(x)))
+        return self.model.acting.to_reward(torch.add(*self._marginals(x)))
 
     score_samples = only_sample
 

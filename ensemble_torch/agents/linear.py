@@ -8,7 +8,7 @@ from torch import Tensor
 from ensemble_torch import _checks
 from ensemble_torch.agents.base import Sampler, only_sample
 from ensemble_torch.agents.model_agent import PointEstimateAgent
-from ensemble_torch.model.solvers.exact import ExactSolver
+from ensemble_torch.model.solvers.layers import Layers
 from ensemble_torch.solvers import ClosedForm
 from ensemble_torch.streams import Stream
 
@@ -17,11 +17,11 @@ class ExactPosterior(PointEstimateAgent):
     """An agent whose one member is the mean of an exact last layer."""
 
     @property
-    def exact_solver(self) -> ExactSolver:
-        return cast(ExactSolver, self.model.solver)
+    def layers(self) -> Layers:
+        return cast(Layers, self.model.acting.predictor)
 
     def loadings(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.exact_solver.loadings(self.model.embed(self.as_rows(x)))
+        return self.layers.loadings(self.model.acting.embed(self.as_rows(x)))
 
     def _std(self, x: Tensor) -> Tensor:
         """(runs, 1, actions): the posterior's deviation of each action's score."""
@@ -70,6 +70,8 @@ class LinUCB(LinearPosterior):
         self.alpha = _checks.number("alpha", alpha, 0)
 
     def scores(self, x: Tensor) -> Tensor:
-        return self.model.to_reward(self._head_outputs(x) + self.alpha * self._std(x)).squeeze(1)
+        return self.model.acting.to_reward(
+            self._head_outputs(x) + self.alpha * self._std(x)
+        ).squeeze(1)
 
     score_samples = only_sample

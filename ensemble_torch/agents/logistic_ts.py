@@ -31,7 +31,7 @@ class LogisticTS(PosteriorSampler):
         super().setup()
         if not self.model.head.linear:
             raise ValueError('logistic-ts needs a linear head; "es" takes clicks with a network')
-        self.exact_solver.steps_to_minimum = _NEWTON_STEPS
+        self.model.solver.steps_to_minimum = _NEWTON_STEPS
 
     def learn(self, x: Tensor, action: Tensor, reward: Tensor) -> None:
         if reward.is_cpu and ((reward < 0) | (reward > 1)).any():

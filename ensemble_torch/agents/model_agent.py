@@ -12,6 +12,7 @@ from ensemble_torch.data import Task
 from ensemble_torch.exploration import Exploration, explored, sample_mean
 from ensemble_torch.heads import Head
 from ensemble_torch.heads.kinds import build_head
+from ensemble_torch.model import figures
 from ensemble_torch.model.draws import Draws
 from ensemble_torch.model.model import Model
 from ensemble_torch.model.solvers.kinds import build_solver
@@ -97,7 +98,7 @@ class ModelAgent(Agent):
         Returns:
             (runs, members, actions), or (runs, 1, actions) for one member.
         """
-        return self.model.to_reward(self._head_outputs(x, member))
+        return self.model.acting.to_reward(self._head_outputs(x, member))
 
     def tempered(self, scores: Tensor) -> Tensor:
         """Moves all the members' (runs, members, actions) scores towards their mean."""
@@ -121,22 +122,23 @@ class ModelAgent(Agent):
         """(runs, steps, members, actions): `outputs` for many steps."""
         runs, steps = x.shape[:2]
         if steps == 1:
-            outputs = self.model.outputs(x[:, 0] if self.task.candidates else x)
+            outputs = self.model.acting.outputs(x[:, 0] if self.task.candidates else x)
             return outputs.reshape(runs, 1, outputs.shape[1], -1)
-        outputs = self.model.outputs(x.flatten(1, -2))
+        outputs = self.model.acting.outputs(x.flatten(1, -2))
         return outputs.reshape(runs, outputs.shape[1], steps, -1).transpose(1, 2)
 
     def batch_estimates(self, x: Tensor, count: int) -> Tensor:
-        return self.model.to_reward(self.batch_outputs(x)).mean(2)
+        return self.model.acting.to_reward(self.batch_outputs(x)).mean(2)
 
-    def learn_batch(self, played: Tensor, action: Tensor, reward: Tensor, **weight: Any) -> None:
-        self.model.learn(played, action * (not self.task.candidates), reward, **weight)
+    def learn_batch(self, played: Tensor, action: Tensor, reward: Tensor, *others: Any) -> Any:
+        """Takes in a batch. `others` are any further arguments of `Model.learn`."""
+        return self.model.learn(played, action * (not self.task.candidates), reward, *others)
 
-    def fit_batch(self, played: Tensor, action: Tensor, reward: Tensor, **weight: Any) -> None:
-        self.model.fit(played, action * (not self.task.candidates), reward, **weight)
+    def fit_batch(self, played: Tensor, action: Tensor, reward: Tensor) -> None:
+        self.model.learn(played, action * (not self.task.candidates), reward, converge=True)
 
     def reward_bounds(self) -> tuple[float, float]:
-        return self.model.likelihood.bounds
+        return self.model.loss.likelihood.bounds
 
     def diagnostics(self, x: Tensor) -> dict[str, Tensor]:
         return self.model_figures()
@@ -157,16 +159,16 @@ class ModelAgent(Agent):
 
     def model_figures(self) -> dict[str, Tensor]:
         """Returns the diagnostics that need no x."""
-        figures, rule = self.model.diagnostics(), self._exploration
-        if self._has_temperature and self.model.count:
+        found, rule = figures.figures(self.model), self._exploration
+        if self._has_temperature and self.model.acting.count:
             given = torch.ones_like(self.run, dtype=torch.float64) * self._plain_temperature
-            figures["temperature"] = rule.temperature[:, 0] if rule else given
-        return figures
+            found["temperature"] = rule.temperature[:, 0] if rule else given
+        return found
 
     @property
     def _exploration(self) -> Exploration | None:
         """The rule that sets each score's temperature, unless one number does."""
-        return self.model.settings.exploration if self.fixed_temperature is None else None
+        return self.model.acting.exploration if self.fixed_temperature is None else None
 
     @property
     def _plain_temperature(self) -> float:
@@ -174,17 +176,17 @@ class ModelAgent(Agent):
 
     def _head_outputs(self, x: Tensor, member: Tensor | None = None) -> Tensor:
         """`outputs` in the head's own units, in which a posterior is Gaussian."""
-        return self.model.outputs(self.as_rows(x), member).flatten(2)
+        return self.model.acting.outputs(self.as_rows(x), member).flatten(2)
 
     def _tempered(self, rewards: Any, mean: Any = None, variance: Any = None) -> Any:
         """Narrows (runs, ..., samples, actions) rewards, of which the moments may be known."""
-        if (rule := self._exploration) and not self.model.count:
+        if (rule := self._exploration) and not self.model.acting.count:
             return 0 * rewards  # Nothing is known, and a tie spreads a first batch most evenly.
         if not rule and self._plain_temperature == 1:
             return rewards
         mean = sample_mean(rewards) if mean is None else mean
         if rule:
-            return explored(rewards, rule, self.model.constants, mean, variance)
+            return explored(rewards, rule, self.model.loss.constants, mean, variance)
         return mean + self._plain_temperature * (rewards - mean)
 
     def _tempered_draws(self, draws: Tensor, mean: Tensor, std: Callable[[], Tensor]) -> Tensor:
@@ -192,8 +194,8 @@ class ModelAgent(Agent):
 
         `std` gives the law's deviation, which only a temperature of "auto" needs.
         """
-        rewards, centre = map(self.model.to_reward, (draws, mean))
-        upper = self.model.to_reward(mean + std()) if self._exploration else centre
+        rewards, centre = map(self.model.acting.to_reward, (draws, mean))
+        upper = self.model.acting.to_reward(mean + std()) if self._exploration else centre
         return self._tempered(rewards, centre, (upper - centre) ** 2)
 
     def _draw_settings(self) -> Draws:

@@ -47,7 +47,7 @@ class PHE(Sampler, LinearPosterior):
         super().learn(x, action, reward)
         self._remember(*self.played_row(x, action))
 
-    def learn_batch(self, played: Tensor, action: Tensor, reward: Tensor, **_: Any) -> None:
+    def learn_batch(self, played: Tensor, action: Tensor, reward: Tensor, *_: Any) -> None:
         super().learn_batch(played, action, reward)
         self._remember(played, action * (not self.task.candidates))
 
@@ -61,8 +61,8 @@ class PHE(Sampler, LinearPosterior):
 
     def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
         is_arm = one_hot(self.past_arms, self.model.head.outputs)
-        mean, root = self._head_outputs(x), self.exact_solver.recursion.root
-        scores = self.model.to_reward(mean).expand(-1, count, -1)
+        mean, root = self._head_outputs(x), self.layers.recursion.root
+        scores = self.model.acting.to_reward(mean).expand(-1, count, -1)
         if self.model.count:
             shift = self._shift(x, root, self._coins(random, count), is_arm)
             scale = math.sqrt(self.pseudo_rewards)
@@ -78,11 +78,14 @@ class PHE(Sampler, LinearPosterior):
     def _shift(self, x: Tensor, root: Tensor, coins: Tensor, is_arm: Tensor) -> Tensor:
         """(runs, count, actions): φᵀ Σ Σₛ φₛ coinsₛ / σ, which the coins add to the scores."""
         past, rows = (
-            self.exact_solver.features(part).double()
-            for part in (self.model.embed_played(self.past_x), self.model.embed(self.as_rows(x)))
+            self.layers.features(part).double()
+            for part in (
+                self.model.acting.embed_played(self.past_x),
+                self.model.acting.embed(self.as_rows(x)),
+            )
         )
         directions = (rows.unsqueeze(1) @ (root @ root.mT).double()).flatten(1, 2).mT
-        coins = coins / self.model.likelihood.std_of(self.past_arms)
+        coins = coins / self.model.loss.likelihood.std_of(self.past_arms)
         if self.task.candidates:
             return coins @ past @ directions
         return coins @ (past @ directions * is_arm)

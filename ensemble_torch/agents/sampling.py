@@ -13,8 +13,8 @@ from ensemble_torch.agents import choice, levels
 from ensemble_torch.agents.base import Sampler
 from ensemble_torch.agents.model_agent import ModelAgent, NetworkAgent
 from ensemble_torch.model import draws
+from ensemble_torch.model.building import MEMBERS
 from ensemble_torch.model.draws import Draws, Law
-from ensemble_torch.model.model import MEMBERS
 from ensemble_torch.streams import Stream
 
 _LEVELS = torch.from_numpy(levels.DEVIATIONS)[:, None]
@@ -61,11 +61,16 @@ class ES(ModelAgent):
             return False
         model, own = self.model, self._member_draws
         is_random = self.fixed_temperature != 0 and bool(own.prior_scale)
-        return is_random and bool(model.count) and model.solver.is_exact and not model.user_units
+        return (
+            is_random
+            and bool(model.acting.count)
+            and model.solver.is_exact
+            and not model.user_units
+        )
 
     def level_scores(self, x: Tensor) -> Tensor:
         """Returns the (runs, steps, levels, arms) scores for (runs, steps, features) contexts."""
-        mean, std = (part[:, :, None] for part in self.model.forecast(x))
+        mean, std = (part[:, :, None] for part in self.model.acting.forecast(x))
         deviations = like(_LEVELS.to(self.device), x) * std
         return self._tempered_draws(mean + deviations, mean, lambda: std)
 
@@ -91,7 +96,7 @@ class ES(ModelAgent):
         return choice.with_exploration(share, self.total_exploration(), scores)
 
     def batch_samples(self, x: Tensor, count: int) -> Tensor:
-        return self._tempered(self.model.to_reward(self.batch_outputs(x)))
+        return self._tempered(self.model.acting.to_reward(self.batch_outputs(x)))
 
     def diagnostics(self, x: Tensor) -> dict[str, Tensor]:
         rewards = self.outputs(x)

@@ -33,8 +33,8 @@ class SquareCB(KnownLawAgent, PointEstimateAgent):
 
     def _gamma(self) -> Tensor | float:
         """A number or (runs, 1), in the inverse of the rewards' units."""
-        rate = self.gamma_scale * math.sqrt(self.task.actions * self.model.count)
-        noise = _CLICK_STD if self.likelihood == "bernoulli" else self.model.noise_std
+        rate = self.gamma_scale * math.sqrt(self.task.actions * self.model.acting.count)
+        noise = _CLICK_STD if self.likelihood == "bernoulli" else self.model.acting.noise_std
         if isinstance(noise, Tensor):  # A measured level is 0 until two rewards have differed.
             return torch.where(noise > 0, rate / noise, 0)
         return rate / noise

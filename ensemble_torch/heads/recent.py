@@ -32,8 +32,8 @@ class Recent(Stateful):
         keys, known = row_keys(rows).tolist(), set(self.keys)
         if new := {key: row for row, key in enumerate(keys) if key not in known}:
             found = [network(part) for part in rows[[*new.values()]].split(_AT_ONCE)]
-            self.outputs = torch.cat([self.outputs, *found] if self.keys else found)
-            self.keys = [*self.keys, *new]
+            found = [self.outputs, *found] if self.keys else found
+            self.keys, self.outputs = [*self.keys, *new], torch.cat(found)
         places = {key: place for place, key in enumerate(self.keys)}
         outputs = self.outputs[[places[key] for key in keys]]
         if new and len(self.keys) > (kept := max(_KEPT, len(keys))):

@@ -8,14 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ensemble_torch import _kinds
-from ensemble_torch._arrays import like
 from ensemble_torch.data import Rows
-from ensemble_torch.model.settings import Settings
+from ensemble_torch.model.settings import Noise
 from ensemble_torch.nn.draws import with_moments
 from ensemble_torch.storage.state import Stateful
 
@@ -44,16 +42,14 @@ class Likelihood(Stateful, ABC):
         self.std = std
         self.base: Tensor | float = 0.0
 
-    def apply(self, std: Tensor | float, settings: Settings) -> None:
+    def apply(self, std: Tensor | float, noise: Noise) -> None:
         """Sets the noise σ, and the map from the output to a family's parameter."""
-        self.std, self.base, self.gain = std, settings.base, settings.gain or self.gain
+        self.std, self.base, self.gain = std, noise.base, noise.gain or self.gain
 
     def std_of(self, arm: Tensor) -> Tensor | float:
         """Returns σ for rows with these (runs, rows) arms: a number, or (runs, 1, rows)."""
         if not isinstance(self.std, Tensor):
             return self.std
-        if isinstance(arm, np.ndarray):  # One row of one run.
-            return like(self.std, arm).item(arm.item())
         return (self.std if self.std.shape[1] == 1 else self.std.gather(1, arm)).unsqueeze(1)
 
     def mean(self, output: Tensor) -> Tensor:

@@ -1,16 +1,17 @@
 """The one loss: perturbed targets, and an anchor to each member's own prior draw."""
 
+import math
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from ensemble_torch.data import Rows
+from ensemble_torch.data import Kept, Rows
 from ensemble_torch.heads.base import Head, Weights, played
 from ensemble_torch.model.draws import Randomness
 from ensemble_torch.model.likelihoods import Likelihood
-from ensemble_torch.model.scaler import Scaler
-from ensemble_torch.model.settings import Settings
+from ensemble_torch.model.scaler import FollowingScaler, Scaler
+from ensemble_torch.model.settings import Found, Settings
 from ensemble_torch.model.tuning.constants import Constants
 from ensemble_torch.storage.state import Stateful, replaced
 
@@ -26,6 +27,9 @@ class Loss(Stateful):
 
     _saved = {"anchors": "anchors"}
     transient = ("priors",)
+    settings: Settings
+    kept: Kept
+    """The arms that stayed at the latest `take_arms`."""
 
     def __init__(
         self,
@@ -50,15 +54,15 @@ class Loss(Stateful):
         self.priors = {n: p.to(self.device, self.dtype) for n, p in self.head.priors().items()}
 
     def apply(self, settings: Settings) -> None:
-        """Hands new settings to the scaler and the likelihood."""
-        self.scaler.apply(settings)
-        self.likelihood.apply(settings.noise_std, settings)
+        """Adopts new settings, and hands them to the scaler and the likelihood."""
+        if isinstance(settings, Found) and isinstance(self.scaler, FollowingScaler):
+            self.scaler.apply(settings, self.likelihood.bounds[0] > -math.inf, self.constants)
+        self.likelihood.apply(settings.noise.std, settings.noise)
+        self.settings = settings
 
-    def under(self, settings: Settings) -> Self:
-        """Returns a copy with these settings, and leaves this loss as it is."""
-        other = replaced(self, scaler=replaced(self.scaler), likelihood=replaced(self.likelihood))
-        other.apply(settings)
-        return other
+    def copy(self) -> Self:
+        """Returns a loss whose settings can change apart from this one's."""
+        return replaced(self, scaler=replaced(self.scaler), likelihood=replaced(self.likelihood))
 
     def of_networks(self) -> Self:
         """Returns the loss of the networks under an exact last layer, with a noise of its own.
@@ -75,25 +79,13 @@ class Loss(Stateful):
             self, members=self.randomness.networks, likelihood=replaced(self.likelihood), **own
         )
 
-    def add_arms(self, count: int) -> None:
-        """Appends arms to the head, and draws their anchors."""
-        assert self.head.arms is not None
-        self.head.arms += count
-        anchors, self.prior_draws = self.randomness.anchors(self.head, self.dtype)
-        self.widen_anchors(anchors)
+    def example_row(self) -> Tensor:
+        """Returns a valid embedded row, as (runs, 1, width), with which to find shapes."""
+        return self.scaler.embed(self.head.encode(self.head.example_row(self.runs, self.device)))
 
-    def widen_anchors(self, wider: Weights) -> None:
-        """Appends the anchors of the head's new arms, which it takes from `wider`."""
-        self.anchors = widen(self.anchors, wider)
-        self.restored()
-
-    def of_arms(self, weights: Weights, kept: Tensor) -> Weights:
-        """Returns the weights without the entries of the arms that are not `kept`."""
-        return {n: w[:, :, kept] if n in self.head.per_arm else w for n, w in weights.items()}
-
-    def keep_arms(self, kept: Tensor) -> None:
-        """Removes all the other arms from the head, and from the anchors."""
-        self.head.arms, self.anchors = len(kept), self.of_arms(self.anchors, kept)
+    def take_arms(self, kept: Kept, drawn: Weights) -> None:
+        """Keeps these arms' anchors, and takes those of the head's new arms from `drawn`."""
+        self.kept, self.anchors = kept, carried(self.anchors, drawn, kept)
         self.restored()
 
     def __call__(self, weights: Weights, rows: Rows, seen: int) -> Tensor:
@@ -155,11 +147,13 @@ def for_each_member(weight: Tensor, members: int) -> Tensor:
     return weight[:, torch.arange(members, device=weight.device) % weight.shape[1]]
 
 
-def widen(weights: Weights, wider: Weights) -> Weights:
-    """Returns `weights`, extended by the entries of the arms that only `wider` has."""
-    return {
-        name: torch.cat([own, wider[name][:, : own.shape[1], own.shape[2] :]], 2)
-        if own.shape[2:] != wider[name].shape[2:]
-        else own
-        for name, own in weights.items()
+def carried(weights: Weights, fill: Weights, kept: Kept = slice(None)) -> Weights:
+    """Carries weights over to other arms: the `kept` ones' entries, and then new ones from `fill`.
+
+    `fill` has the new shapes. A weight whose shape stays has no axis of arms.
+    """
+    taken = {n: w[:, :, kept] for n, w in weights.items() if w.shape[2:] != fill[n].shape[2:]}
+    return weights | {
+        name: torch.cat([own, fill[name][:, : own.shape[1], own.shape[2] :]], 2)
+        for name, own in taken.items()
     }

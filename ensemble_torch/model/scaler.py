@@ -9,8 +9,9 @@ from torch import Tensor
 from ensemble_torch._arrays import append_one, cast, clamp, library, like
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import Head
-from ensemble_torch.model.settings import Settings
-from ensemble_torch.model.tuning.scales import Scales, for_rows
+from ensemble_torch.model.settings import Found
+from ensemble_torch.model.tuning.constants import Constants
+from ensemble_torch.model.tuning.scales import Scales, find_codes, for_queries, for_rows
 from ensemble_torch.storage.state import Stateful
 
 
@@ -33,13 +34,6 @@ class Scaler(Stateful):
         """The precision of the head's inputs. It is float64 if any is an id, to keep its digits."""
         self.stored_dtype = self.input_dtype
         """The precision of the rows in replay."""
-
-    def apply(self, settings: Settings) -> None:
-        """Adopts the settings' scales."""
-
-    def adjustable(self, inputs_too: bool) -> Tensor | bool:
-        """Marks the columns, of which the reward is the last, whose scales may change."""
-        return False
 
     def encode(self, x: Tensor) -> Tensor:
         """Applies the head's fixed map of raw inputs, which comes before any scaling."""
@@ -101,15 +95,24 @@ class FollowingScaler(Scaler):
         gain = append_one((~self.follows).double())
         self.initial = Scales(gain - math.inf, gain + math.inf, torch.zeros_like(gain), gain)
 
-    def apply(self, settings: Settings) -> None:
-        assert settings.scales and settings.questions
-        self.scales, self.codes = settings.scales, settings.codes
+    def apply(self, settings: Found, is_rate: bool, constants: Constants) -> None:
+        """Adopts the settings' scales, and finds how the inputs of a query are clipped.
+
+        `is_rate` says that the expected reward is bounded, as that of a click or a count is.
+        """
+        history, self.scales = settings.history, settings.scales
+        self.codes = find_codes(history.summary, self.scales, constants)
+        """Sentinel values, such as 99999, that are clipped in a query as in a learned row."""
+        # A few rows may understate a column's scale many times over. A rate would then be
+        # extrapolated to its bound, so it is followed for only one deviation for each row.
+        reach = history.record.plays.sum(1)[:, None, None] if is_rate else math.inf
         self.of_rows = for_rows(self.scales)
         self.columns = Scales(*(part[..., :-1] for part in self.of_rows))
-        self.of_queries = Scales(*(part[..., :-1] for part in settings.questions))
+        self.of_queries = Scales(*(part[..., :-1] for part in for_queries(self.scales, reach)))
         self.offset, self.size = self.scales.centre[..., -1:], 1 / self.scales.gain[..., -1:]
 
     def adjustable(self, inputs_too: bool) -> Tensor:
+        """Marks the columns, of which the reward is the last, whose scales may change."""
         marks = torch.full_like(self.scales.gain, self.scales_rewards, dtype=torch.bool)
         marks[..., :-1] = inputs_too and not self.fixed and self.follows
         return marks

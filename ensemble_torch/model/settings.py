@@ -1,14 +1,26 @@
-"""The settings of a model, which the user gives or a refit finds."""
+"""The settings of a model, which the user gives or a refit finds. They hold only data."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from ensemble_torch.exploration import Experience, Exploration
-from ensemble_torch.model.tuning.posterior import Posterior
+from ensemble_torch.exploration import Experience
 from ensemble_torch.model.tuning.priors import Prior
 from ensemble_torch.model.tuning.record import Record
 from ensemble_torch.model.tuning.scales import Scales, Summary
+
+
+class Noise(NamedTuple):
+    """The likelihood's settings."""
+
+    std: Tensor | float
+    """σ in the units of the head's output: a number, or (runs, outputs)."""
+    network_std: Tensor | float
+    """The σ that the networks under an exact last layer assume: a number, or (runs, 1)."""
+    base: Tensor | float = 0.0
+    """The log-odds or the log rate at an output of 0: a number, or (runs, 1, 1)."""
+    gain: float | None = None
+    """Replaces the likelihood's factor on the output, in an agent that was saved with another."""
 
 
 class History(NamedTuple):
@@ -22,40 +34,20 @@ class History(NamedTuple):
     experience: Experience
 
 
-class Solution(NamedTuple):
-    """An exact last layer's posterior under new settings, from which its members are drawn."""
+class Given(NamedTuple):
+    """The settings of a model in the user's units, which never change."""
 
-    draft: Any
-    """The copy of the solver whose features and rows gave the posterior."""
-    posterior: Posterior
-    trials: dict[str, Tensor]
-    """The means under the hidden units' candidate priors, which the next refit scores."""
+    noise: Noise
 
 
-class Settings(NamedTuple):
-    """All that stays fixed between two refits.
+class Found(NamedTuple):
+    """The settings that the latest refit found, which stay fixed until the next."""
 
-    If the user gave the noise or the prior, only the first two fields are set.
-    """
-
-    noise_std: Tensor | float
-    """σ in the units of the head's output: a number, or (runs, outputs)."""
-    network_noise_std: Tensor | float
-    """The σ that the networks under an exact last layer assume: a number, or (runs, 1)."""
-    base: Tensor | float = 0.0
-    """The log-odds or the log rate at an output of 0: a number, or (runs, 1, 1)."""
-    scales: Scales | None = None
-    """The scales of the rows that are learned."""
-    questions: Scales | None = None
-    """The scales of queries, the inputs to `predict` and `act`, which are clipped less."""
-    codes: tuple[Tensor, ...] = ()
-    """Sentinel values, such as 99999, that are clipped in a query as they are in a learned row."""
-    prior: Prior | None = None
+    noise: Noise
+    scales: Scales
+    prior: Prior
     """The prior of an exact last layer."""
-    exploration: Exploration | None = None
-    """The temperatures of `act`."""
-    history: History | None = None
-    solution: Solution | None = None
-    """The new posterior. It is set only on the way from `find_settings` to `Solver.apply`."""
-    gain: float | None = None
-    """Replaces the likelihood's factor on the output, in an agent that was saved with another."""
+    history: History
+
+
+Settings = Given | Found

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from ensemble_torch._locks import Lock
+from ensemble_torch._locks import Lock, rest
 
 _LOCK = Lock()  # Two threads that overlapped would restore each other's seed.
 
@@ -15,7 +15,9 @@ _LOCK = Lock()  # Two threads that overlapped would restore each other's seed.
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seeds torch's, NumPy's and Python's generators with 32 bits, and then puts them back."""
-    with _LOCK:
+    if _LOCK.callers:  # A fork is waiting.
+        rest()
+    with _LOCK.mutex:
         generators = _torch_generators()
         states = [generator.get_state() for generator in generators]
         numpy_state, python_state = np.random.get_state(), random.getstate()

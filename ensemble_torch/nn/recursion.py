@@ -75,8 +75,9 @@ def factorising_update(
         triangle = triangular(torch.cat([system, ridge], 1), width)
         factor, errors = triangle.split_with_sizes(parts, 2)
         root, members = block.split_with_sizes(parts, 2)
-        root.copy_(torch.linalg.solve_triangular(factor, root, upper=True, left=False))
-        members -= root.bmm(errors)
+        narrower = torch.linalg.solve_triangular(factor, root, upper=True, left=False)
+        members -= narrower.bmm(errors)
+        root.copy_(narrower)  # Last, so that an interruption leaves too much doubt, not too little.
 
 
 def _update_one_row(

@@ -2,46 +2,30 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ensemble_torch import _checks, _kinds, _locks, _modes
-from ensemble_torch._arrays import Array, as_array
+from ensemble_torch._arrays import Array
 from ensemble_torch.agents import ES, Agent, ModelAgent
 from ensemble_torch.agents.arms import ArmsAgent
 from ensemble_torch.data import Task
 from ensemble_torch.online import datasets, description, labels, saving
-from ensemble_torch.online.arms import Arms
 from ensemble_torch.online.chooser import Chooser
 from ensemble_torch.online.decision import Decision, from_arrays
-from ensemble_torch.online.guards import exclusive, new_locks, reading
-from ensemble_torch.online.health import Health
-from ensemble_torch.online.inputs import Inputs, split_frame
+from ensemble_torch.online.guards import exclusive, learning, reading
+from ensemble_torch.online.inputs import Inputs, Log, split_frame
 from ensemble_torch.online.observation import Observation
+from ensemble_torch.online.teacher import Teacher
 from ensemble_torch.storage import files, state
 from ensemble_torch.streams import Streams
 
 if TYPE_CHECKING:
     from ensemble_torch.tables.encoding import TableEncoding
-
-_LIGHTEST = 1e-30  # A smaller weight counts as 0, as it would in float32.
-
-
-class Log(NamedTuple):
-    """Checked rows to learn from."""
-
-    played: Array
-    """(rows, features): the contexts, or the chosen candidates."""
-    actions: Array
-    rewards: Array
-    weights: Array | None = None
-    perturbations: Array | None = None
-
-    def only(self, rows: Array) -> "Log":
-        return Log(*(part if part is None else part[rows] for part in self))  # type: ignore[arg-type]
 
 
 class OnlineAgent(state.Stateful):
@@ -68,13 +52,12 @@ class OnlineAgent(state.Stateful):
         "exploration_floor": "exploration_floor",
         "inputs": "input_parser",
         "chooser": "chooser",
-        "health": "_health",
+        "health": "_teacher.health",
     }
     _open_to_users = True
     _builds_its_agent = False
     transient: ClassVar[tuple[str, ...]] = ("listeners", "encoding", "_template", "_shape")
-    transient += ("_built", "_has_only_a_model", "_lock", "_learner_lock")
-    _lock: _locks.Lock
+    transient += ("_built", "_teacher", "_lock", "_learner_lock")
 
     @_modes.on_the_cpu()
     def __init__(
@@ -98,20 +81,21 @@ class OnlineAgent(state.Stateful):
         features, count, names, context = _checks.shape(features, arms, context)
         if encoding is not None and encoding.features != features:
             raise ValueError(f"the encoding gives {encoding.features} features, not {features}")
+        encoded = encoding.arms if encoding else None
+        if names and encoded and list(map(str, names)) != list(encoded[: len(names)]):
+            raise ValueError(f"the arms are {names}, but the encoding's are {list(encoded)}")
         self._shape: dict[str, Any] = {"features": features, "arms": count, "context": context}
         self._shape |= {"family": family, "draws": _checks.whole("draws", draws)}
-        vars(self).update(new_locks())
+        self._lock, self._learner_lock = _locks.Lock(), _locks.Lock()
         self._template = copy.deepcopy(agent)
         self._agent = agent._started_copy(self._task(count or 1), 1, streams)
         self.encoding, self.exploration_floor = encoding, exploration_floor
         self.listeners: list[Callable[[Array, Array, Array | None], None]] = []
         """Called after each update with its actions, its rewards, and its weights or None."""
-        self.input_parser = self._make_inputs(names)
+        self.input_parser = Inputs(self._agent, names or encoded)
         self.chooser = Chooser(self._agent, draws, is_seeded=seed is not None)
-        self._health = Health(self._agent)
+        self._teacher = Teacher(self.chooser, self.input_parser)
         self._built = state.needs(self._agent)
-        learn, fit = (self._agent.shortcut(name).__func__ for name in ("learn_batch", "fit_batch"))
-        self._has_only_a_model = learn is ModelAgent.learn_batch and fit is ModelAgent.fit_batch
 
     def restored(self) -> None:
         if (arms := self.input_parser.arms) and isinstance(self._agent, ES):
@@ -178,7 +162,7 @@ class OnlineAgent(state.Stateful):
             **{name: part[rows].copy() for name, part in kept.items() if part is not None},
         )
 
-    @exclusive
+    @learning
     def update(
         self, decision: Decision, reward: Any, perturbations: Any = None, *, weight: Any = None
     ) -> None:
@@ -190,27 +174,9 @@ class OnlineAgent(state.Stateful):
             perturbations: (..., members) in reward units, in place of `EnsembleSampling`'s draws.
             weight: how many rows each reward counts as: one number, or one for each reward.
         """
-        if not isinstance(decision, Decision):
-            raise ValueError("update takes the Decision that act returned; for other data, observe")
-        features, arms = self._agent.task.features, self.input_parser.arms
-        if 0 in decision.x.shape[:-1] and not self.input_parser.rewards(reward, (0,)).size:
-            return
-        if decision.x.shape[-1] != features:
-            raise ValueError(f"the decision has {decision.x.shape[-1]} features, not {features}")
-        decision = decision.in_order_of(self.input_parser.columns)
-        x = decision.x
-        index = decision.arm if decision.top_k and x.ndim == 2 else None
-        reward = reward if index is None else labels.aligned("reward", reward, index)
-        rewards = self.input_parser.rewards(reward, x.shape[:-1])
-        weights = self.input_parser.weights(weight, x.shape[:-1], index)
-        actions = _checks.indices("action", decision.action, len(arms.rewards) if arms else 2**53)
-        if decision.arm is not None and arms and arms.named(actions) not in (None, decision.arm):
-            raise ValueError("the decision was made by an agent whose arms have other names")
-        played = _checks.array("x", x, self.input_parser.limit).reshape(len(rewards), features)
-        self.input_parser.new_columns = decision.columns or {}
-        self._learn(Log(played, actions.ravel(), rewards, weights), perturbations)
+        self._learn(partial(self.input_parser.decided, decision, reward, weight), perturbations)
 
-    @exclusive
+    @learning
     def observe(
         self,
         x: Any,
@@ -225,11 +191,9 @@ class OnlineAgent(state.Stateful):
 
         Without arms, `action` may be None. Each row of x is then the candidate that was played.
         """
-        log = self.input_parser.logged(x, context, action, reward, self.encoding, False)
-        weights = self.input_parser.weights(weight, log[2].shape, labels.index_of(x))
-        self._learn(Log(*log, weights), perturbations)
+        self._learn(partial(self._logged, [(x, context, action, reward)], weight), perturbations)
 
-    @exclusive
+    @learning
     def fit(
         self,
         x: Any,
@@ -248,15 +212,11 @@ class OnlineAgent(state.Stateful):
         """
         is_column = isinstance(actions, str)
         if actions is None and rewards is None and context is None:
-            with _locks.released():
-                batches = datasets.batches(x, bool(self.input_parser.context))
+            batches = datasets.batches(x, bool(self.input_parser.context))
         else:
             x, actions, rewards, weight = split_frame(x, actions, rewards, weight)
             batches = [(x, context, actions, rewards)]
-        logs = [self.input_parser.logged(*batch, self.encoding, is_column) for batch in batches]
-        played, chosen, paid = map(np.concatenate, zip(*logs, strict=True))
-        weights = self.input_parser.weights(weight, paid.shape, labels.index_of(x))
-        self._learn(Log(played, chosen, paid, weights), None, converge=True)
+        self._learn(partial(self._logged, batches, weight, is_column), None, converge=True)
         return self
 
     @reading
@@ -284,14 +244,14 @@ class OnlineAgent(state.Stateful):
         arms.retire(arms.find("arm", arm))
         self.restored()
 
-    @exclusive
+    @learning
     def save(self, path: files.Place) -> None:
         """Writes all that `ensemble_torch.load` needs to go on, to a path or a binary file."""
-        state.capture(self._agent, self._built)
+        with self._lock.mutex:
+            state.capture(self._agent, self._built)
+            saved = state.capture(self)
         online = None if self._builds_its_agent else self._shape
-        saved = state.capture(self)
-        with _locks.released():
-            saving.write(path, self._agent, online, self.encoding, saved)
+        saving.write(path, self._agent, online, self.encoding, saved)
 
     @reading
     def diagnostics(self) -> dict[str, float]:
@@ -301,8 +261,8 @@ class OnlineAgent(state.Stateful):
         if chooser.latest is not None:
             chooser.show(chooser.latest[None])
             figures = agent.diagnostics(chooser.tensor(chooser.latest[None]))
-        inside, checked = self._health.covered
-        if checked and isinstance(agent, ModelAgent) and agent.model.likelihood.squared_error:
+        inside, checked = self._teacher.health.covered
+        if checked and isinstance(agent, ModelAgent) and agent.model.loss.likelihood.squared_error:
             figures["predictive_coverage"] = torch.tensor(inside / checked)
         counts = zip(arms.labels, arms.rewards, strict=True) if arms else ()
         return {
@@ -331,7 +291,7 @@ class OnlineAgent(state.Stateful):
 
     @exploration_floor.setter
     def exploration_floor(self, value: float) -> None:
-        with self._lock:
+        with self._lock.mutex:
             self._agent.uniform_floor = _checks.number("exploration_floor", value, 0, 1)
 
     def __repr__(self) -> str:
@@ -340,13 +300,13 @@ class OnlineAgent(state.Stateful):
     @exclusive
     def __getstate__(self) -> dict[str, Any]:
         """A copy, because torch would share the tensors' memory with another process."""
-        return copy.deepcopy(vars(self) | {"_lock": None, "_learner_lock": None}, {id(self): self})
+        return copy.deepcopy(vars(self), {id(self): self})
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         if torch.is_inference_mode_enabled():
             with _modes.on_the_cpu():
                 attributes = copy.deepcopy(attributes, {id(self): self})
-        super().__setstate__(attributes | new_locks())
+        super().__setstate__(attributes)
 
     def _task(self, actions: int) -> Task:
         shape, conjugate = self._shape, None
@@ -371,28 +331,6 @@ class OnlineAgent(state.Stateful):
     def _started_copy(self, task: Task, runs: int, streams: Streams) -> Agent:
         return self._fresh_agent(task)._started_copy(task, runs, streams)
 
-    def _make_inputs(self, names: list[Any] | None) -> Inputs:
-        agent, limit = self._agent, 1e30
-        shape: tuple[int, ...] = (self._shape["features"],)
-        head, rounds = None, False
-        if isinstance(agent, ModelAgent):
-            head = agent.model.head
-            is_scaled = (
-                agent.model.scaler.initial and head.traits.is_users_network and head.standardize
-            )
-            rounds = bool(
-                head.traits.layouts and head.traits.layouts[0].is_real.all() and not is_scaled
-            )
-            rounds &= agent.model.dtype is torch.float32 or not head.traits.is_users_network
-            shape = shape if agent.task.context and not head.traits.layouts else head.input_shape
-            # Unless the agent rescales them, the squares of inputs and rewards must stay finite.
-            limit = 1e15 if agent.model.user_units and agent.model.dtype.itemsize == 4 else limit
-        encoded = self.encoding.arms if self.encoding else None
-        if names and encoded and list(map(str, names)) != list(encoded[: len(names)]):
-            raise ValueError(f"the arms are {names}, but the encoding's are {list(encoded)}")
-        arms = None if agent.task.arms is None else Arms(agent.task.arms, names or encoded)
-        return Inputs(agent.task, shape, arms, limit, agent.reward_bounds(), head, rounds)
-
     def _observe(
         self, x: Any, context: Any, mask: Any, offsets: Any, member: Any, exploit: bool, k: int = 1
     ) -> Observation:
@@ -411,77 +349,33 @@ class OnlineAgent(state.Stateful):
         seen = seen._replace(in_turns=True) if in_turns else seen
         return self.input_parser.restrict(seen, x, mask, offsets, member, k)
 
-    def _require_learnable(self, played: Array, rewards: Array) -> None:
-        """A row that the user's code refuses must not reach replay, and fail every later update."""
-        if not isinstance(agent := self._agent, ModelAgent):
-            return
-        model, tensor = agent.model, self.chooser.tensor
-        if not all(layout.is_real.all() for layout in model.head.traits.layouts):
-            try:
-                model.outputs(tensor(played[None]))
-            except (IndexError, RuntimeError) as error:
-                raise ValueError(f"the module cannot take this x: {error}") from error
-        if (family := model.likelihood.family) and not family.mean:
-            # The function may be defined only where the module's outputs lie, so it gets one.
-            own = model.to_reward(model.outputs(tensor(played[None, :1]))).flatten()[0]
-            try:
-                losses = family.nll(own.repeat(len(rewards)), tensor(rewards.copy()))
-            except RuntimeError as error:
-                raise ValueError(f"the likelihood refuses these rewards: {error}") from error
-            if not losses.isfinite().all():
-                wrong = rewards[~as_array(losses.isfinite())][0]
-                raise ValueError(f"the likelihood is not finite for a reward of {wrong:g}")
+    def _logged(self, batches: list[Any], weight: Any, prefer_names: bool = False) -> Log:
+        """Checks and joins batches of (x, context, actions, rewards)."""
+        logs = [self.input_parser.logged(batch, self.encoding, prefer_names) for batch in batches]
+        played, actions, rewards = map(np.concatenate, zip(*logs, strict=True))
+        weights = self.input_parser.weights(weight, rewards.shape, labels.index_of(batches[0][0]))
+        return Log(played, actions, rewards, weights)
 
-    def _learn(self, log: Log, perturbations: Any, converge: bool = False) -> None:
-        arms = self.input_parser.arms
-        if perturbations is not None:
-            log = log._replace(perturbations=self._unit_noise(perturbations, len(log.rewards)))
-        if log.weights is not None:
-            log = self._weighed(log.only(log.weights > _LIGHTEST))
-        own = log  # What the model gets. A late reward for an arm that it has freed only counts.
-        if arms and arms.freed:
-            own = log.only(np.isin(log.actions, arms.held))
-            own = own._replace(actions=arms.slots(own.actions))
-        if len(own.rewards):
-            self._require_learnable(own.played, own.rewards)
-            self.input_parser.keep_columns()
-            self._teach(own, True) if converge else self._examine_and_teach(own)
-        self.chooser.rewards += len(log.rewards)
-        self._health.note(log.rewards.tolist())
-        if arms:
-            arms.note(log.actions)
+    def _learn(self, read: Callable[[], Log], perturbations: Any, converge: bool = False) -> None:
+        """Learns the log that `read` returns. Other threads wait only at the start and the end."""
+        teacher = self._teacher
+        with self._lock.mutex:
+            log = read()
+            if perturbations is not None:
+                log = log._replace(perturbations=self._unit_noise(perturbations, len(log.rewards)))
+            log = log if log.weights is None else teacher.weighed(log)
+            rest = teacher.begin(log, converge)
+        if rest:
+            try:
+                rest()
+            finally:
+                with self._lock.mutex:
+                    teacher.agent.model.publish()
+        with self._lock.mutex:
+            teacher.finish(log, converge)
         for listener in self.listeners if len(log.rewards) and not converge else ():
             listener(log.actions, log.rewards, log.weights)
-
-    def _weighed(self, log: Log) -> Log:
-        """Leaves out weights that are all 1, and refuses others that the agent would ignore."""
-        if np.all(log.weights == 1):
-            return log._replace(weights=None)
-        if not self._has_only_a_model:
-            raise ValueError(f"the agent {type(self._agent).__name__} cannot weigh rows")
-        if not cast(ModelAgent, self._agent).model.solver.weighs_rows:
-            raise ValueError(
-                "this agent's solver cannot weigh rows; one that heeds rows.weight and rows.share "
-                "says so with weighs_rows = True"
-            )
-        return log
 
     def _unit_noise(self, perturbations: Any, rows: int) -> Array:
         """Returns the caller's (rows, members) perturbations in units of the noise."""
         raise ValueError("only EnsembleSampling can be given its perturbations")
-
-    def _examine_and_teach(self, log: Log) -> None:
-        # Members that have seen fewer rows than the batch holds are too stale to be judged on it.
-        is_stale = len(log.rewards) > max(Health.interval, self.chooser.rewards)
-        evidence = self.chooser, self.input_parser.arms, *log[:4]
-        if not is_stale:
-            self._health.examine(*evidence)
-        self._teach(log, False)
-        if is_stale:
-            self._health.examine(*evidence)
-
-    def _teach(self, log: Log, converge: bool) -> None:
-        teach = self._agent.shortcut("fit_batch" if converge else "learn_batch")
-        tensor = self.chooser.tensor
-        weight = {} if log.weights is None else {"weight": tensor(log.weights[None])}
-        teach(*[tensor(part[None]) for part in log[:3]], **weight)

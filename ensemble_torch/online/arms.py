@@ -44,16 +44,15 @@ class Arms(Stateful):
         self.retired = [*dict.fromkeys([*self.retired, *arms.ravel().tolist()])]
         self.restored()
 
-    def free_oldest(self) -> Array:
-        """Frees the retired arms that outnumber the live ones, and returns the slots that stay."""
+    def free_oldest(self) -> Array | None:
+        """Frees the retired arms that outnumber the live ones.
+
+        It returns the slots that stay, or None if all do.
+        """
         before, spared = self.held, max(_RECENT, int(self.is_live.sum()))
         self.freed = max(self.freed, len(self.retired) - spared)
         self.restored()
-        return np.searchsorted(before, self.held)
-
-    def slots(self, arms: Array) -> Array:
-        """Returns the slots of arms that the model holds."""
-        return np.searchsorted(self.held, arms) if self.freed else arms
+        return np.searchsorted(before, self.held) if len(self.held) < len(before) else None
 
     def spread(self, values: Array, fill: Any) -> Array:
         """Turns (..., slots) values into (..., arms), with `fill` for the arms that were freed."""
@@ -96,10 +95,6 @@ class Arms(Stateful):
             return mask
         arms = [places[_checks.choice("arm", _checks.spelling(item), places)] for item in items]
         return np.isin(range(len(places)), arms)
-
-    def note(self, actions: Array) -> None:
-        for arm in actions.tolist():
-            self.rewards[arm] += 1
 
     def find(self, what: str, given: Any, prefer_names: bool = False) -> Array:
         """The indices of arms that are given either all by name or all by index.

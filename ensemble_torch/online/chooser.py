@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,8 +15,9 @@ from numpy.random import Generator
 from torch import Tensor
 
 from ensemble_torch._arrays import Array, as_array
+from ensemble_torch._kinds import acts_as
 from ensemble_torch.agents import ES, Agent, choice, levels
-from ensemble_torch.model.model import MEMBERS
+from ensemble_torch.model.building import MEMBERS
 from ensemble_torch.online.observation import ROUNDING, Observation, finite_scores
 from ensemble_torch.storage.state import Stateful
 
@@ -50,7 +51,8 @@ class Chooser(Stateful):
         self.latest: Array | None = None
         """The x of the latest decision."""
         self.has_members = agent.shortcut("batch_samples").__func__ is ES.batch_samples
-        self.takes_arrays = type(agent) is ES and agent.model.takes_arrays
+        self.is_ensemble = acts_as(agent) is ES
+        self.takes_arrays = self.is_ensemble and cast(ES, agent).model.takes_arrays
 
     def restored(self) -> None:
         self.process = None
@@ -156,7 +158,7 @@ class Chooser(Stateful):
             raise ValueError(f"the agent's scores must be (runs, {agent.task.actions})")
         self.latest = x[-1]
         # An infinite score is how UCB1 asks for an arm, but in an ensemble it is an overflow.
-        samples = finite_scores(samples, allow_infinite=type(agent) is not ES)
+        samples = finite_scores(samples, allow_infinite=not self.is_ensemble)
         return samples if seen.offsets is None else samples + seen.offsets[:, None]
 
     def show(self, x: Array) -> None:
@@ -167,10 +169,8 @@ class Chooser(Stateful):
 
     def handed(self, batch: Array) -> Any:
         """A batch as the agent takes it, with an axis for the one run."""
-        return batch[None] if self.suits_numpy(batch) else self.tensor(batch[None])
-
-    def suits_numpy(self, batch: Array) -> bool:
-        return self.takes_arrays and len(batch) == 1 and batch.size <= _FEW
+        suits_numpy = self.takes_arrays and len(batch) == 1 and batch.size <= _FEW
+        return batch[None] if suits_numpy else self.tensor(batch[None])
 
     def tensor(self, array: Array) -> Tensor:
         tensor, device = torch.from_numpy(array), self.agent.device

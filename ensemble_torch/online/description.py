@@ -18,10 +18,10 @@ def parts(agent: Agent, arms: int | None) -> list[str]:
         settings["optimizer"] = ", ".join(
             type(part).__name__ for part in optimizers.each[0].stateful
         )
-    family = model.likelihood.family
+    family = model.loss.likelihood.family
     settings["likelihood"] = family.name if family else "gaussian"
     if not family:
-        settings["noise_std"] = model.noise_std if model.user_units else "measured"
+        settings["noise_std"] = model.acting.noise_std if model.user_units else "measured"
     if agent.forgetting:
         settings["forgetting"] = agent.forgetting
     settings |= {"dtype": str(model.dtype).removeprefix("torch."), "device": str(model.device)}

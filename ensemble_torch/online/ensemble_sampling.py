@@ -14,7 +14,7 @@ from ensemble_torch.gaussian import student_interval
 from ensemble_torch.heads import Head, Weights
 from ensemble_torch.model.draws import Law
 from ensemble_torch.model.model import Model
-from ensemble_torch.online.agent import Log, OnlineAgent
+from ensemble_torch.online.agent import OnlineAgent
 from ensemble_torch.online.guards import exclusive, reading
 from ensemble_torch.online.member import Member
 from ensemble_torch.online.observation import Observation
@@ -58,7 +58,6 @@ class EnsembleSampling(OnlineAgent):
     """
 
     _saved = {"latest_perturbations": "_saved_perturbations"}
-    transient = ("_perturbations",)
     _builds_its_agent = True
     _agent: ES
 
@@ -107,7 +106,6 @@ class EnsembleSampling(OnlineAgent):
         super().__init__(
             agent, features, arms, seed, device, context=head.traits.context, **options
         )
-        self._perturbations = np.empty(0, int), np.empty((0, self._agent.members))
 
     @reading
     def predict(self, x: Any = None, *, context: Any = None) -> Tensor:
@@ -116,7 +114,7 @@ class EnsembleSampling(OnlineAgent):
         NaN pads a ragged batch, and stands for an arm that was retired long ago.
         """
         seen = self.input_parser.observation(x, context, self.encoding)
-        rewards = self._model.to_reward(self._outputs(seen)[None])[0]
+        rewards = self._model.acting.to_reward(self._outputs(seen)[None])[0]
         return rewards if seen.batched else rewards[0]
 
     @reading
@@ -128,7 +126,7 @@ class EnsembleSampling(OnlineAgent):
             raise ValueError("an interval needs a level between 0 and 1, and two members or more")
         seen = self.input_parser.observation(x, context, self.encoding)
         ends = torch.stack(student_interval(self._outputs(seen), level))  # Before any link.
-        low, high = self._model.to_reward(ends[None])[0]
+        low, high = self._model.acting.to_reward(ends[None])[0]
         return (low, high) if seen.batched else (low[0], high[0])
 
     @exclusive
@@ -147,15 +145,11 @@ class EnsembleSampling(OnlineAgent):
         if name is None and index < len(encoded):
             name = encoded[index]
         names = arms.with_name(name) if arms else None
-        self._model.add_arms(1)
+        self._take_arms(None, 1)
         assert arms is not None
         arms.add(names)
-        self._agent.task = replace(self._agent.task, actions=len(arms.held))
-        if (
-            self.encoding
-            and encoded
-            and encoded[: index + 1] != (texts := tuple(map(str, arms.labels)))
-        ):
+        texts = tuple(map(str, arms.labels))
+        if self.encoding and encoded and encoded[: index + 1] != texts:
             self.encoding = replace(self.encoding, arms=texts)
         return index
 
@@ -168,8 +162,8 @@ class EnsembleSampling(OnlineAgent):
         """
         super().retire_arm(arm)
         arms = self.input_parser.arms
-        if arms and self._model.can_free_arms():
-            self._keep_slots(arms.free_oldest())
+        if arms and self._model.can_free_arms() and (kept := arms.free_oldest()) is not None:
+            self._take_arms(kept)
 
     @property
     @reading
@@ -185,7 +179,7 @@ class EnsembleSampling(OnlineAgent):
         Without `noise_std`, they are for standardised inputs and rewards. An exact last layer on a
         network then has more weights than the head, so this raises ValueError: use `member`.
         """
-        return self._flat(self._model.solver.weights)
+        return self._flat(self._model.acting.predictor.weights)
 
     @property
     @reading
@@ -194,17 +188,17 @@ class EnsembleSampling(OnlineAgent):
 
         A saved agent keeps those of the last 100 rows, so a large batch does not swell its file.
         """
-        arms, noise = map(self.chooser.tensor, self._perturbations)
-        return noise * self._model.noise_level(arms[None]).T
+        arms, noise = map(self.chooser.tensor, self._teacher.perturbations)
+        return noise * self._model.acting.noise_level(arms[None]).T
 
     @property
     def _saved_perturbations(self) -> tuple[Array, Array]:
-        arms, noise = self._perturbations
+        arms, noise = self._teacher.perturbations
         return arms[-_SAVED_ROWS:], noise[-_SAVED_ROWS:]
 
     @_saved_perturbations.setter
     def _saved_perturbations(self, saved: tuple[Array, Array]) -> None:
-        self._perturbations = saved
+        self._teacher.perturbations = saved
 
     @property
     def _model(self) -> Model:
@@ -225,14 +219,15 @@ class EnsembleSampling(OnlineAgent):
         arms = self.input_parser.arms
         return self.chooser.tensor(arms.spread(values, np.nan) if arms else values)
 
-    def _keep_slots(self, kept: Array) -> None:
-        if len(kept) < self._agent.task.actions:
-            self._model.keep_arms(self.chooser.tensor(kept))
-            self._agent.task = replace(self._agent.task, actions=len(kept))
-            arms, noise = self._perturbations
+    def _take_arms(self, kept: Array | None, added: int = 0) -> None:
+        """Keeps the model's arms in these slots, or all of them, and appends new ones."""
+        self._model.take_arms(slice(None) if kept is None else self.chooser.tensor(kept), added)
+        self._agent.task = replace(self._agent.task, actions=self._model.head.outputs)
+        if kept is not None:
+            arms, noise = self._teacher.perturbations
             is_kept = np.isin(arms, kept)
-            self._perturbations = np.searchsorted(kept, arms[is_kept]), noise[is_kept]
-            self.restored()
+            self._teacher.perturbations = np.searchsorted(kept, arms[is_kept]), noise[is_kept]
+        self.restored()
 
     def _outputs(self, seen: Observation) -> Tensor:
         """(batch, members, actions) in the head's own units, with NaN for padding."""
@@ -242,23 +237,7 @@ class EnsembleSampling(OnlineAgent):
 
     def _unit_noise(self, perturbations: Any, rows: int) -> Array:
         model = self._model
-        if not (model.user_units and model.likelihood.squared_error):
+        if not (model.user_units and model.loss.likelihood.squared_error):
             raise ValueError("perturbations are in your units, so they need noise_std")
         given = self.input_parser.perturbations(perturbations, rows, model.members)
-        return given / float(model.likelihood.std)
-
-    def _teach(self, log: Log, converge: bool) -> None:
-        """The perturbations are drawn here, so that they can be read and supplied."""
-        model, (played, arms, rewards, weights, noise) = self._agent.model, log
-        arms = arms if self.input_parser.arms else np.zeros(len(rewards), int)
-        # A row of weight w has the noise σ/√w, and the model takes perturbations in units of that.
-        root = None if weights is None else np.sqrt(weights)[:, None]
-        if noise is None:
-            noise = model.randomness.noise(len(rewards), as_array=True)[0]
-        elif root is not None:
-            noise = noise * root
-        self._perturbations = arms, noise if root is None else noise / root
-        rows = [part[None] for part in (played, arms, rewards, noise, weights) if part is not None]
-        if not converge and weights is None and self.chooser.suits_numpy(played):
-            return model.learn(*rows)  # type: ignore[arg-type]
-        (model.fit if converge else model.learn)(*map(self.chooser.tensor, rows))
+        return given / float(model.loss.likelihood.std)

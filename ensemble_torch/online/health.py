@@ -12,6 +12,7 @@ from ensemble_torch.agents import Agent, ModelAgent
 from ensemble_torch.agents.base import Sampler
 from ensemble_torch.online.arms import Arms
 from ensemble_torch.online.chooser import Chooser
+from ensemble_torch.online.inputs import Log
 from ensemble_torch.storage.state import Stateful
 
 REMEDIES = {
@@ -59,7 +60,7 @@ class Health(Stateful):
     def __init__(self, agent: Agent) -> None:
         self.user_units = self.has_doubt = self.may_search = False
         if isinstance(agent, ModelAgent):
-            draws, self.user_units = agent.model.randomness.draws, agent.model.user_units
+            draws, self.user_units = agent.model.loss.randomness.draws, agent.model.user_units
             self.has_doubt = agent.members > 1 or isinstance(agent, Sampler)
             is_inflated = max(draws.perturbation_scale, draws.prior_scale or 0) > 1
             self.may_search = not is_inflated and agent.model.loss.retention == 1  # It must end.
@@ -80,36 +81,28 @@ class Health(Stateful):
             squares += stands_for * gap * (reward - mean)
         self.moments = count, mean, squares
 
-    def examine(
-        self,
-        chooser: Chooser,
-        arms: Arms | None,
-        played: Array,
-        actions: Array,
-        rewards: Array,
-        weights: Array | None,
-    ) -> None:
-        """Checks an online agent on those rows of a batch that are due for a check."""
+    def examine(self, chooser: Chooser, arms: Arms | None, log: Log) -> None:
+        """Checks an online agent on those rows of a log that are due for a check."""
         first, agent = -(chooser.rewards + 1) % self.interval, chooser.agent
-        if first >= len(rewards) or not isinstance(agent, ModelAgent):
+        if first >= len(log.rewards) or not isinstance(agent, ModelAgent):
             return
-        if not (model := agent.model).likelihood.knows_mean:
+        members, (played, actions, rewards, weights, _) = agent.model.acting, log
+        if not (likelihood := members.likelihood).knows_mean:
             return
         stride = max(self.interval, len(rewards) // self.window)  # One verdict for a batch.
         played, actions, rewards = (part[first::stride] for part in (played, actions, rewards))
         row_weights = [1.0] * len(rewards) if weights is None else weights[first::stride].tolist()
-        outputs = model.solver.outputs(model.embed_played(chooser.handed(played)))
-        predictions = as_array(model.to_reward(outputs))[0]
-        noise = float(model.noise_std)
+        outputs = members.predictor.outputs(members.embed_played(chooser.handed(played)))
+        predictions, noise = as_array(members.to_reward(outputs))[0], float(members.noise_std)
         checked = zip(predictions.swapaxes(0, 1), actions, rewards, row_weights, strict=True)
         for row, action, reward, weight in checked:
-            members = row[:, action if arms else 0].tolist()
-            own = model.likelihood.noise_at(sum(members) / len(members), noise)
-            warn(self.check(members, float(reward), own, weight))
-            if arms and model.likelihood.squared_error:
+            each = row[:, action if arms else 0].tolist()
+            own = likelihood.noise_at(sum(each) / len(each), noise)
+            warn(self.check(each, float(reward), own, weight))
+            if arms and likelihood.squared_error:
                 warn(self._check_untried(row, arms, noise))
             if self.is_between_windows:
-                warn(self.check_weights(bool(model.solver.stepping.has_strayed())))
+                warn(self.check_weights(bool(agent.model.solver.stepping.has_strayed())))
 
     def check(
         self, members: list[float], reward: float, noise_std: float, weight: float = 1.0

@@ -1,8 +1,8 @@
 """Checks what users hand to an agent, before anything is changed."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,17 +10,31 @@ from torch import Tensor
 
 from ensemble_torch import _checks
 from ensemble_torch._arrays import Array, as_array
-from ensemble_torch.data import Task
-from ensemble_torch.heads import Head
+from ensemble_torch.agents import Agent, ModelAgent
 from ensemble_torch.heads.layout import Layout
 from ensemble_torch.online import labels
 from ensemble_torch.online.arms import Arms
-from ensemble_torch.online.decision import Columns, rewards_in_shape
+from ensemble_torch.online.decision import Columns, Decision, rewards_in_shape
 from ensemble_torch.online.observation import Observation
 from ensemble_torch.storage.state import Stateful
 
 _LARGE = 2**20  # Numbers in a pool of candidates.
 _HEAVIEST = 1e12
+
+
+class Log(NamedTuple):
+    """Checked rows to learn from. Each part begins with an axis of rows."""
+
+    played: Array
+    """(rows, features): the contexts, or the chosen candidates."""
+    actions: Array
+    rewards: Array
+    weights: Array | None = None
+    perturbations: Array | None = None
+
+    def only(self, rows: Array) -> "Log":
+        """Returns the rows of this mask."""
+        return Log(*(part if part is None else part[rows] for part in self))  # type: ignore[arg-type]
 
 
 class Inputs(Stateful):
@@ -33,22 +47,25 @@ class Inputs(Stateful):
 
     _saved = {"columns": "columns", "arms": "arms"}
 
-    def __init__(
-        self,
-        task: Task,
-        shape: tuple[int, ...],
-        arms: Arms | None,
-        limit: float,
-        bounds: tuple[float, float],
-        head: Head | None,
-        rounds: bool,
-    ) -> None:
-        self.layouts = dict(
-            zip(("x", "context"), head.traits.layouts if head else (), strict=False)
-        )
-        self.shape, self.features, self.context = shape, math.prod(shape), task.context
-        self.arms, self.limit, self.rounds = arms, limit, rounds
-        self.lowest, self.highest = max(bounds[0], -limit), min(bounds[1], limit)
+    def __init__(self, agent: Agent, names: Sequence[Any] | None) -> None:
+        task, self.context = agent.task, agent.task.context
+        self.arms = None if task.arms is None else Arms(task.arms, names)
+        self.shape: tuple[int, ...] = (task.features - task.context,)
+        self.layouts: dict[str, Layout] = {}
+        self.limit, self.rounds = 1e30, False
+        if isinstance(agent, ModelAgent):
+            model, head, traits = agent.model, agent.model.head, agent.model.head.traits
+            self.layouts = dict(zip(("x", "context"), traits.layouts, strict=False))
+            self.shape = self.shape if task.context and not self.layouts else head.input_shape
+            is_single = model.dtype is torch.float32
+            is_rounded = not traits.is_users_network or (
+                is_single and (model.user_units or not head.standardize)
+            )
+            self.rounds = bool(self.layouts and traits.layouts[0].is_real.all() and is_rounded)
+            # Unless the agent rescales them, the squares of inputs and rewards must stay finite.
+            self.limit = 1e15 if model.user_units and is_single else self.limit
+        self.features, (lowest, highest) = math.prod(self.shape), agent.reward_bounds()
+        self.lowest, self.highest = max(lowest, -self.limit), min(highest, self.limit)
         self.columns: Columns = {}
         self.new_columns: Columns = {}
 
@@ -103,10 +120,33 @@ class Inputs(Stateful):
     def actions(self, seen: Observation) -> int:
         return len(self.arms.rewards) if self.arms else seen.candidates.shape[1]  # type: ignore[union-attr]
 
+    def decided(self, decision: Any, reward: Any, weight: Any) -> Log:
+        """Checks a decision together with its reward and its weight."""
+        if not isinstance(decision, Decision):
+            raise ValueError("update takes the Decision that act returned; for other data, observe")
+        features, arms, x = self.features + self.context, self.arms, decision.x
+        if 0 in x.shape[:-1] and not (none := self.rewards(reward, (0,))).size:
+            return Log(none.reshape(0, features), none.astype(int), none)
+        if x.shape[-1] != features:
+            raise ValueError(f"the decision has {x.shape[-1]} features, not {features}")
+        if decision.columns:
+            x = (decision := decision.in_order_of(self.columns)).x
+        index = decision.arm if decision.top_k and x.ndim == 2 else None
+        reward = reward if index is None else labels.aligned("reward", reward, index)
+        rewards = self.rewards(reward, x.shape[:-1])
+        weights = None if weight is None else self.weights(weight, x.shape[:-1], index)
+        actions = _checks.indices("action", decision.action, len(arms.rewards) if arms else 2**53)
+        if decision.arm is not None and arms and arms.named(actions) not in (None, decision.arm):
+            raise ValueError("the decision was made by an agent whose arms have other names")
+        played = _checks.array("x", x, self.limit).reshape(len(rewards), features)
+        self.new_columns = decision.columns or {}
+        return Log(played, actions.ravel(), rewards, weights)
+
     def logged(
-        self, x: Any, context: Any, action: Any, reward: Any, encoding: Any, prefer_names: bool
-    ) -> tuple[Array, Array, Array]:
-        """The (batch, features) rows that were played, and their actions and rewards."""
+        self, batch: tuple[Any, ...], encoding: Any, prefer_names: bool
+    ) -> tuple[Array, ...]:
+        """Checks (x, context, actions, rewards), and returns the first three parts of a `Log`."""
+        x, context, action, reward = batch
         if action is None:
             if self.arms:
                 raise ValueError("an agent with arms needs the action of each row")

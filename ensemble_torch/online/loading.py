@@ -86,8 +86,8 @@ def _build(header: dict[str, Any], parts: dict[str, Any], device: torch.device) 
     held = header["shapes"]["arms"] or 0
     while parts["head"].per_arm and 0 < (built.arms or 0) < held:
         built.add_arm()
-    if held and built.chooser.agent.model.can_free_arms():  # type: ignore[attr-defined]
-        built._keep_slots(np.arange(held))
+    if 0 < held < (built.arms or 0) and built._model.can_free_arms():
+        built._take_arms(np.arange(held))
     return built
 
 

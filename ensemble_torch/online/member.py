@@ -28,7 +28,7 @@ class Member(nn.Module):
         super().__init__()
         self.slots = slots
         weights, function = model.solver.member(index)
-        parts: Any = copy.deepcopy((function, model.scaler, model.likelihood))
+        parts: Any = copy.deepcopy((function, model.acting.scaler, model.acting.likelihood))
         self.parts = _, scaler, likelihood = parts
         """What `forward` needs besides the weights. Their tensors are the buffers of `fixed`."""
         self.dtypes = {name: weight.dtype for name, weight in weights.items()}

@@ -14,7 +14,7 @@ from ensemble_torch.heads.wrapper import Wrapper
 from ensemble_torch.model.solvers.kinds import KINDS as SOLVERS
 from ensemble_torch.storage import files, state, trees
 
-VERSION = 4
+VERSION = 5
 PARTS = ("head", "solver", "perturbation", "likelihood", "optimizer")
 """The settings that may be the user's own code. A file holds none, so `load` asks for them."""
 _LONGEST_LIST = 100

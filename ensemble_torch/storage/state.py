@@ -7,6 +7,8 @@ import io
 import pickle
 from collections import deque
 from copy import copy
+from functools import reduce
+from operator import attrgetter
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -22,8 +24,8 @@ class Stateful:
     """An object whose state is saved with an agent or a checkpoint.
 
     A built-in class lists its state in `_saved`, as {name in the file: attribute}. Those names are
-    the file format, and the attributes may change freely. Any other class has all its attributes
-    saved automatically.
+    the file format, and the attributes may change freely. One may be a part's, as "loss.scaler" is.
+    Any other class has all its attributes saved automatically.
     """
 
     _saved: ClassVar[dict[str, str]]
@@ -164,7 +166,7 @@ class _Walk:
         self.seen.add(id(value))
         path = f"{path} {type(value).__name__}"
         listed = _listed(value).items()
-        state = Fields({key: self.visit(getattr(value, n), f"{path}.{n}") for key, n in listed})
+        state = Fields({key: self.visit(attrgetter(n)(value), f"{path}.{n}") for key, n in listed})
         if (own := _automatic(value)) is not None:
             state[OWN] = {name: self.visit(getattr(value, name), f"{path}.{name}") for name in own}
         return state
@@ -180,9 +182,11 @@ def _restore_fields(current: Stateful, saved: Fields, device: torch.device) -> S
     gone, new = saved.get(OWN, {}).keys() - vars(current), set(own or ()) - set(saved.get(OWN, ()))
     if gone and new:
         raise ValueError(f"{owner} was saved with {sorted(gone)}, but now has {sorted(new)}")
-    for name, item in ({n: saved[key] for key, n in listed.items()} | saved.get(OWN, {})).items():
+    for path, item in ({n: saved[key] for key, n in listed.items()} | saved.get(OWN, {})).items():
         if item is not REBUILT:
-            setattr(current, name, restore(getattr(current, name, None), item, device))
+            *parts, name = path.split(".")
+            part = reduce(getattr, parts, current)
+            setattr(part, name, restore(getattr(part, name, None), item, device))
     current.restored()
     return current
 

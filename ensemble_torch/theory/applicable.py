@@ -98,8 +98,13 @@ def _is_exact(environment: Linear, agent: Agent, steps: int) -> bool:
     if not isinstance(agent, ModelAgent) or type(agent) not in (ES, LinearTS):
         return False
     model = agent.make_model(environment.task, 1, Streams(0))
-    head, solver, likelihood, truth = model.head, model.solver, model.likelihood, environment.prior
-    draws = model.randomness.draws
+    head, solver, likelihood, truth = (
+        model.head,
+        model.solver,
+        model.loss.likelihood,
+        environment.prior,
+    )
+    draws = model.loss.randomness.draws
     return (
         (type(solver) is ClosedForm or (type(solver) is Newton and solver.capacity >= steps))
         and not agent.forgetting

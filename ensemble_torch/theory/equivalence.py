@@ -147,7 +147,7 @@ class _Twin:
         loss = self.model.loss
         weights = self.form.with_thetas(self._weights(), self._tensor(self.thetas))
         weights = {name: for_each_member(w, loss.members) for name, w in weights.items()}
-        rows = Rows(self.model.embed(x), arm, reward, noise / self.noise_std)
+        rows = Rows(self.model.acting.embed(x), arm, reward, noise / self.noise_std)
         return np.abs(self.form.thetas(loss.gradient(weights, rows, len(self.history)))).max()
 
     def _played(self, history: list[tuple[Any, ...]]) -> tuple[Array, Array, Array]:
@@ -161,7 +161,7 @@ class _Twin:
         return self.model.solver.weights | self.model.loss.unflatten(self.agent.weights[None])
 
     def _design(self, x: Array) -> tuple[Array, Array]:
-        return self.form.design(self.model.embed(self._tensor(x)), self._weights())
+        return self.form.design(self.model.acting.embed(self._tensor(x)), self._weights())
 
     def _tensor(self, values: Any) -> torch.Tensor:
         return torch.tensor(np.array(values)[None], device=self.model.device)

@@ -11,7 +11,7 @@ from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads import Weights
 from ensemble_torch.heads.base import pick
 from ensemble_torch.model.model import Model
-from ensemble_torch.model.solvers.exact import readout_prior
+from ensemble_torch.model.solvers.layers import readout_prior
 from ensemble_torch.solvers import LastLayer
 from ensemble_torch.streams import Stream
 
@@ -42,7 +42,7 @@ class LinearForm(ABC):
 
 def linear_form(model: Model, random: Stream) -> LinearForm:
     if isinstance(model.solver, LastLayer):
-        return Readouts(model, model.solver.names, moves=True)
+        return Readouts(model, model.solver.layers.names, moves=True)
     # A head that claims to be linear is held to that claim, and not to its own forward pass.
     return Readouts(model, ("weight",)) if model.head.linear else Jacobian(model, random)
 
@@ -86,7 +86,7 @@ class Jacobian(LinearForm):
 
     def __init__(self, model: Model, random: Stream) -> None:
         self.loss = model.loss
-        trial = model.embed(random.normal(1, _TRIAL_ROWS, model.head.features))
+        trial = model.acting.embed(random.normal(1, _TRIAL_ROWS, model.head.features))
         if not self._is_linear(trial, random):
             raise ValueError(
                 f"this {type(model.head).__name__} is not linear in weights that each member has "

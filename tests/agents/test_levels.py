@@ -9,7 +9,7 @@ import torch
 
 import ensemble_torch as et
 from ensemble_torch.agents import levels
-from ensemble_torch.model import model
+from ensemble_torch.model import members
 
 X = np.random.default_rng(0).normal(size=(100, 2))
 
@@ -79,9 +79,9 @@ def test_a_member_that_is_held_or_has_its_turn_plays_its_own_best():
 
 
 def test_the_members_deviation_stands_in_for_the_posteriors_where_that_is_dear(monkeypatch):
-    own, x = taught(members=2000)._model, torch.from_numpy(X[None, :3])
+    own, x = taught(members=2000)._model.acting, torch.from_numpy(X[None, :3])
     exact = own.forecast(x)[1]
-    monkeypatch.setattr(model, "_CHEAP", 0)
+    monkeypatch.setattr(members, "_CHEAP", 0)
     assert 0 < (own.forecast(x)[1] / exact - 1).abs().max() < 0.15
 
 

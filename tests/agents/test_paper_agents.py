@@ -78,7 +78,9 @@ def test_logistic_ts_on_a_hand_worked_mode():
     agent = agents.LogisticTS(head=PLAIN | {"prior_cov": 4 * math.log(3)})
     solver = shown(agent, [[1]], [1]).model.solver
     assert solver.weights["weight"].item() == approx(math.log(3))
-    assert solver.recursion.root.item() ** -2 == approx(1 / (4 * math.log(3)) + 3 / 16, rel=1e-4)
+    assert solver.layers.recursion.root.item() ** -2 == approx(
+        1 / (4 * math.log(3)) + 3 / 16, rel=1e-4
+    )
 
 
 def laplace_approximation(x, clicks, mean, cov):

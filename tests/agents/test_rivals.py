@@ -113,7 +113,7 @@ def test_laplace_uses_a_networks_own_gradient(head):
     agent.start(et.Task(3, 2), 2, et.Streams(0))
     model, variance = agent.model, 0
     weights = {name: w.clone().requires_grad_() for name, w in model.solver.weights.items()}
-    output = model.head.forward(weights, model.embed(x[:, None]))[1, 0, 0, 1]
+    output = model.head.forward(weights, model.acting.embed(x[:, None]))[1, 0, 0, 1]
     output.backward()
     for name, weight in weights.items():
         if weight.grad is not None:
@@ -248,7 +248,6 @@ def test_the_hypermodels_factor_has_its_networks_rows_when_the_scales_change():
     agent.start(et.Task(3, 2), 1, et.Streams(0))
     for x in 100 + 10 * normal(20, 1, 3):
         agent.learn(x, x[:, :2].argmax(1), x[:, 0])
-    network, factor = (
-        s.replay.everything() for s in (agent._solvers().network, agent._solvers().factor)
-    )
+    both = agent.model.solver
+    network, factor = both.network.replay.everything(), both.factor.replay.everything()
     assert torch.equal(network.x, factor.x) and torch.equal(network.arm, factor.arm)

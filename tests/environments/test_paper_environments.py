@@ -60,7 +60,7 @@ def test_agents_for_clicks_get_the_logistic_bandits_prior(agent):
     model = et.Simulation(environment, agent, 1, et.Streams(0)).agent.model
     prior = model.loss.priors["weight"]
     assert prior.mean.tolist() == [[1, -2]] and prior.std.tolist() == [2, 3]
-    assert model.likelihood.gain == 1 and model.user_units
+    assert model.loss.likelihood.gain == 1 and model.user_units
 
 
 @pytest.mark.parametrize(

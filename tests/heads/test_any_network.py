@@ -543,7 +543,7 @@ def test_an_image_is_standardised_by_channel_and_other_inputs_by_column(wrap):
     agent = et.EnsembleSampling(wrap(et.ModuleHead(Photo, example=(image[0], facts[0]), arms=2)))
     agent.observe((image, facts), torch.arange(64) % 2, normal(64))
 
-    seen = agent._agent.model.scaler.embed(torch.cat([image.flatten(1), facts], 1)[None])[0]
+    seen = agent._agent.model.loss.scaler.embed(torch.cat([image.flatten(1), facts], 1)[None])[0]
     for found, given in ((seen[:, :18].reshape(-1, 2), image.view(-1, 2)), (seen[:, 18:], facts)):
         expected = (given - given.mean(0)) / given.std(0, correction=0)
         torch.testing.assert_close(found, expected.float())
@@ -553,7 +553,7 @@ def test_columns_of_a_table_keep_their_own_scales_under_a_one_dimensional_convol
     head = et.ModuleHead(lambda: nn.Sequential(nn.Conv1d(1, 2, 2), nn.Flatten()), (1, 2), arms=2)
     agent, table = et.EnsembleSampling(head), normal(64, 1, 2).tanh() * torch.tensor([1, 1000])
     agent.observe(table, torch.arange(64) % 2, normal(64))
-    seen = agent._agent.model.scaler.embed(table.transpose(0, 1))[0]
+    seen = agent._agent.model.loss.scaler.embed(table.transpose(0, 1))[0]
     assert seen.std(0, correction=0).tolist() == pytest.approx([1, 1])
 
 

@@ -85,7 +85,7 @@ def test_runs_are_independent(name):
         for step, x in enumerate(normal(4, 2, 1, 16)):
             reward = torch.tensor([[step], [other_reward * step**2]], dtype=torch.float64)
             model.learn(x, torch.zeros(2, 1, dtype=torch.long), reward)
-        return model.outputs(x)[0]
+        return model.acting.outputs(x)[0]
 
     assert torch.equal(first_run(1.0), first_run(-5.0))
 
@@ -131,7 +131,7 @@ def test_members_start_as_far_apart_whatever_the_modules_scale():
             return nn.Sequential(first, nn.ReLU(), nn.Linear(16, 1, bias=False))
 
         model = et.Model(et.ModuleHead(factory, 4), 1, et.Streams(0))
-        return model.outputs(normal(1, 5, 4)).std()
+        return model.acting.outputs(normal(1, 5, 4)).std()
 
     torch.testing.assert_close(spread(0.001), spread(1.0))
 
@@ -141,8 +141,8 @@ def test_the_output_layer_multiplies_the_last_hidden_one(head):
     model = et.Model(head, 2, et.Streams(0), members=3, solver="adam")
     x, weights = normal(2, 5, 16), model.solver.weights
     layer = torch.cat([weights[n].reshape(2, 3, head.outputs, -1) for n in head.per_arm], 3)
-    hidden = model.head.last_hidden(weights, model.embed(x))
-    torch.testing.assert_close(hidden @ layer.mT, model.outputs(x))
+    hidden = model.head.last_hidden(weights, model.acting.embed(x))
+    torch.testing.assert_close(hidden @ layer.mT, model.acting.outputs(x))
 
 
 def reused():

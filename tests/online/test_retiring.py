@@ -108,8 +108,34 @@ def test_three_hundred_retired_arms_do_not_make_the_file_five_times_as_large(nam
 
 def test_a_head_of_the_users_keeps_every_arm_where_it_is():
     class Own(et.LinearHead):
-        pass
+        def priors(self):
+            return {"weight": et.Gaussian(torch.arange(self.outputs)[:, None].repeat(1, 3) / 9, 1)}
 
     agent = et.EnsembleSampling(Own(2, 14), seed=0)
     agent.retire_arm(range(13))
     assert agent.predict(X[0]).isfinite().all() and agent.act(X[0]).action == 13
+
+
+@pytest.mark.parametrize("base", [et.LinearHead, et.MLPHead])
+def test_a_subclass_that_changes_nothing_frees_arms_and_is_as_quick(base):
+    class Mine(base):
+        label = "mine"
+
+        def __init__(self):
+            super().__init__(2, 14)
+
+        def describe(self):
+            return self.label
+
+    class Squashing(base):
+        def embed(self, x):
+            return super().embed(x.tanh())  # An array has no such method.
+
+    mine, plain = (et.EnsembleSampling(head, seed=0) for head in (Mine(), base(2, 14)))
+    squashing = et.EnsembleSampling(Squashing(2, 14), seed=0)
+    for agent in mine, plain, squashing:
+        agent.retire_arm(range(13))
+        agent.update(agent.act(X[0]), 1.0)
+    assert mine._model.takes_arrays and mine._model.head.outputs == 11
+    torch.testing.assert_close(mine.predict(X), plain.predict(X), equal_nan=True, rtol=0, atol=0)
+    assert not squashing._model.takes_arrays

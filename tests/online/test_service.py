@@ -79,7 +79,7 @@ def test_chunks_do_not_change_a_batch(monkeypatch):
     agents = [et.EnsembleSampling(et.MLPHead(2, hidden=[4]), seed=0) for _ in range(2)]
     whole, predictions = agents[0].act(items, top_k=2), agents[0].predict(items)
     monkeypatch.setattr(chooser, "_CHUNK", 15)
-    monkeypatch.setattr("ensemble_torch.model.model._AT_ONCE", 4)
+    monkeypatch.setattr("ensemble_torch.model.members._AT_ONCE", 4)
     assert agents[1].act(items, top_k=2) == whole
     assert torch.allclose(agents[1].predict(items), predictions, atol=1e-6)
 
@@ -124,9 +124,9 @@ def test_threads_lose_no_update():
     assert torch.allclose(shared.weights, alone.weights, atol=1e-10)
 
 
-def test_a_second_thread_waits_for_the_first():
+def test_a_second_learner_waits_for_the_first_ones_listeners():
     agent, order = AGENTS["linear"](), []
-    other = threading.Thread(target=lambda: order.append(agent.act(X[0])))
+    other = threading.Thread(target=lambda: order.append(agent.fit(X[0], 0, 1.0)))
 
     def listener(actions, rewards, weights):
         other.start()

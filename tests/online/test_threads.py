@@ -1,6 +1,7 @@
 """Acting while another thread learns, and forking meanwhile."""
 
 import copy
+import math
 import multiprocessing
 import os
 import threading
@@ -14,7 +15,7 @@ from torch import nn
 
 import ensemble_torch as et
 from ensemble_torch.model import finding
-from ensemble_torch.model.solvers.exact import ExactSolver
+from ensemble_torch.model.solvers.layers import Layers
 from ensemble_torch.model.solvers.last_layer import LastLayer
 from ensemble_torch.nn.global_random import seeded
 from ensemble_torch.solvers import Adam
@@ -58,18 +59,18 @@ def stopped_after(monkeypatch, owner, name, work):
 @pytest.mark.parametrize(
     ("head", "settings", "step"),
     [
-        (et.LinearHead(3, 2), {}, (finding, "find_settings")),
-        (et.LinearHead(3, 2), {}, (ExactSolver, "redraw")),
-        (et.MLPHead(3, 2), {"likelihood": "bernoulli"}, (ExactSolver, "redraw")),
-        (et.MLPHead(3, 2), {"noise_std": 1, "solver": "last-layer"}, (LastLayer, "_solve")),
-        (et.ModuleHead(network, 3, 2), {}, (ExactSolver, "redraw")),
+        (et.LinearHead(3, 2), {}, (finding, "measure")),
+        (et.LinearHead(3, 2), {}, (Layers, "redraw")),
+        (et.MLPHead(3, 2), {"likelihood": "bernoulli"}, (Layers, "redraw")),
+        (et.MLPHead(3, 2), {"noise_std": 1, "solver": "last-layer"}, (LastLayer, "refresh")),
+        (et.ModuleHead(network, 3, 2), {}, (Layers, "redraw")),
     ],
 )
 def test_act_has_the_old_members_until_the_new_ones_are_whole(monkeypatch, head, settings, step):
     agent, clicks = et.EnsembleSampling(head, seed=0, **settings), X[:64, 0] > 0
     agent.observe(*rows(0, 63)[:2], clicks[:63])
     unrefitted, alone, last = copy.deepcopy(agent), copy.deepcopy(agent), (X[63], 1, clicks[63])
-    unrefitted._model.refits = 0
+    unrefitted._model._next_refit = math.inf
     unrefitted.observe(*last), alone.observe(*last)
     with stopped_after(monkeypatch, *step, lambda: agent.observe(*last)) as pool:
         during = pool.submit(agent.predict, X[:5]).result(PATIENCE)
@@ -81,7 +82,7 @@ def test_act_has_the_old_members_until_the_new_ones_are_whole(monkeypatch, head,
 
 def test_a_second_learner_and_a_save_wait_for_the_refit(monkeypatch, tmp_path):
     agent = et.EnsembleSampling(et.LinearHead(3, 2), seed=0)
-    with stopped_after(monkeypatch, ExactSolver, "redraw", lambda: agent.fit(*rows(0, 8))) as pool:
+    with stopped_after(monkeypatch, Layers, "redraw", lambda: agent.fit(*rows(0, 8))) as pool:
         saving = pool.submit(agent.save, tmp_path / "agent")
         with pytest.raises(TimeoutError):
             saving.result(0.2)
@@ -164,3 +165,21 @@ def test_a_data_loader_forks_within_fit_while_another_agent_learns():
     with repeating(lambda: busy.observe(*rows(0, 8))):
         agent.fit(torch.utils.data.DataLoader(data, 5, num_workers=1))
     assert agent.diagnostics()["rewards"] == 20
+
+
+def test_act_goes_on_while_the_networks_take_a_step(monkeypatch):
+    agent = et.EnsembleSampling(et.ModuleHead(network, 3, 2), seed=0)
+    agent.observe(*rows(0, 67))
+    with stopped_after(monkeypatch, Adam, "step", lambda: agent.observe(*rows(67, 68))) as pool:
+        during = pool.submit(agent.predict, X[:5]).result(PATIENCE)
+    assert torch.equal(during, agent.predict(X[:5]))
+
+
+@pytest.mark.parametrize("agent", [et.agents.ES(head="mlp", solver="adam"), et.agents.Hypermodel()])
+def test_whole_networks_act_as_they_were_until_their_training_ends(monkeypatch, agent):
+    agent = et.OnlineAgent(agent, 3, 2, seed=0)
+    agent.observe(*rows(0, 40))
+    before = agent.probabilities(X)
+    with stopped_after(monkeypatch, Adam, "converge", lambda: agent.fit(*rows(40, 99))) as pool:
+        during = pool.submit(agent.probabilities, X).result(PATIENCE)
+    assert torch.equal(during, before) and not torch.equal(agent.probabilities(X), before)

@@ -58,8 +58,8 @@ def test_a_partly_forgotten_click_counts_as_that_share_of_one(kept, scale):
         draws=Draws(perturbation_scale=scale),
     )
     one, output = torch.ones(1, 1), torch.zeros(1, members, 1)
-    rows = Rows(one[None], one.long() - 1, one, model.randomness.noise(1), kept * one)
-    weights = model.likelihood.loss(output, rows).flatten() / (2 * np.log(2))
+    rows = Rows(one[None], one.long() - 1, one, model.loss.randomness.noise(1), kept * one)
+    weights = model.loss.likelihood.loss(output, rows).flatten() / (2 * np.log(2))
     errors = torch.stack([weights - kept, (weights - kept) ** 2 - scale**2 * kept])
     assert (errors.mean(1).abs() < 4 * errors.std(1) / members**0.5).all()
 

@@ -69,7 +69,7 @@ def numbered_replay(runs, rows, chunk, **options):
     solver = Adam(capacity=12)
     model = et.Model(et.LinearHead(1), runs, et.Streams(0), 3, 0.5, solver, **options)
     numbers = torch.arange(rows, dtype=torch.float64).expand(runs, -1)
-    noise = model.randomness.noise(rows)
+    noise = model.loss.randomness.noise(rows)
     for part, own in zip(numbers.split(chunk, 1), noise.split(chunk, 1), strict=True):
         model.solver.add(
             Rows(part[..., None].float(), torch.zeros_like(part).long(), part.float(), own.float())

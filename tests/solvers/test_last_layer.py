@@ -8,6 +8,7 @@ from torch import nn
 
 import ensemble_torch as et
 from ensemble_torch.model.solvers import thinning
+from ensemble_torch.model.solvers.layers import Layers
 from ensemble_torch.model.tuning.schedule import next_refit
 from ensemble_torch.solvers import LastLayer
 
@@ -74,19 +75,19 @@ def test_verify_takes_any_number_of_networks(networks):
 
 
 class NotSolvedAgain(LastLayer):
-    def _solve_again(self):
-        self.snapshot = self._new_snapshot()
+    def refresh(self):
+        self.layers.snapshot = self._new_snapshot()
 
 
 class PerturbationsLost(LastLayer):
-    def _to_store(self, rows):
-        return rows._replace(noise=0 * rows.noise)
+    def store(self, rows, passes=1):
+        super().store(rows._replace(noise=0 * rows.noise), passes)
 
 
 class AnchorsLost(LastLayer):
-    def _solve(self, step):
-        self._given_anchors = lambda width: 0 * LastLayer._given_anchors(self, width)
-        super()._solve(step)
+    def refresh(self):
+        self.layers.given_anchors = lambda width: torch.zeros(width, 1).double()
+        super().refresh()
 
 
 class IdleBetweenRefits(LastLayer):
@@ -95,8 +96,13 @@ class IdleBetweenRefits(LastLayer):
 
 
 class LastNetworkOnTheFirstsFeatures(LastLayer):
-    def features(self, x):
-        return super().features(x)[[0, 1, 2, 3, 0]]
+    def setup(self):
+        class Mixed(Layers):
+            def features(self, x):
+                return super().features(x)[[0, 1, 2, 3, 0]]
+
+        super().setup()
+        self.layers.__class__ = Mixed
 
 
 @pytest.mark.parametrize(
@@ -158,7 +164,7 @@ def test_it_is_the_default_for_an_mlp_and_offers_no_part_of_its_weights(likeliho
 def shrunk_mean(agent):
     """With this prior and 900 rewards of 1, the posterior mean is 0.9; with 100, it is 0.5."""
     agent.observe(np.ones((900, 1)), np.zeros(900), np.ones(900))
-    return float(agent._agent.model.outputs(torch.ones(1, 1, 1, dtype=torch.float64)).mean())
+    return float(agent._agent.model.acting.outputs(torch.ones(1, 1, 1, dtype=torch.float64)).mean())
 
 
 def test_past_its_capacity_the_stored_rows_stand_for_all(monkeypatch):

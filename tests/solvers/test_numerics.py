@@ -76,7 +76,7 @@ def test_one_run_many_runs_and_a_batch_get_the_same_update(outputs, forgetting):
         model = et.Model(head, runs, et.Streams(0), 7, 0.6, forgetting=forgetting, draws=draws)
         for piece in zip(*(part[:runs].split(size, 1) for part in rows), strict=True):
             model.learn(*piece)
-        return model.solver.weights["weight"][0], model.solver.recursion.root[0]
+        return model.solver.weights["weight"][0], model.solver.layers.recursion.root[0]
 
     random = et.Streams(1).open("rows")
     rows = [random.normal(2, 30, 4), random.integers(outputs, 2, 30)]

@@ -258,7 +258,8 @@ def test_posterior_check_rejects_planted_faults(fault):
 def test_newton_reaches_a_stationary_point_of_a_network():
     streams, head = et.Streams(0), et.MLPHead(2, hidden=(3,), activation="tanh")
     model, random = et.Model(head, 2, streams, 3, 0.5, "newton"), streams.open("data")
-    model.fit(random.normal(2, 15, 2), torch.zeros(2, 15).long(), random.normal(2, 15))
+    rows = random.normal(2, 15, 2), torch.zeros(2, 15).long(), random.normal(2, 15)
+    model.learn(*rows, converge=True)
     gradient = model.loss.gradient(model.solver.weights, model.solver.replay.everything(), 15)
     assert model.loss.flatten(gradient).abs().max() < 1e-7
 

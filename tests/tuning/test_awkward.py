@@ -202,7 +202,7 @@ def test_rewards_that_keep_falling_leave_the_ranking_alone():
     agent, rng = et.EnsembleSampling(et.LinearHead(1, 2), seed=0), np.random.default_rng(0)
     x, arm = np.linspace(0, 3, 256)[:, None], np.arange(256) % 2
     agent.fit(x, arm, -x[:, 0] - 0.5 * arm + rng.normal(0, 0.1, 256))
-    assert agent.predict([4.0]).max() < agent._model.settings.history.record.low.min()
+    assert agent.predict([4.0]).max() < agent._model.loss.settings.history.record.low.min()
     assert agent.probabilities([4.0]).tolist() == [1, 0]
 
 

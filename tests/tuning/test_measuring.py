@@ -63,13 +63,18 @@ def test_the_sum_of_errors_is_that_of_one_row_at_a_time():
     agent, (x, arms, paid) = make("linear", prior_scale=0, perturbation_scale=0), log(320)
     agent.observe(x[:256], arms[:256], paid[:256])
     model, expected = agent._model, np.zeros(2)
-    faded = model.settings.history.record.errors * (256 / 320) ** Constants.recency
+    faded = model.loss.settings.history.record.errors * (256 / 320) ** Constants.recency
     for row, arm, reward in zip(x[256:], arms[256:], paid[256:], strict=True):
-        spread = model.embed(torch.tensor(row)[None, None]) @ model.solver.recursion.root[:, arm]
-        doubt = (spread.square().sum() / model.likelihood.std[0, arm] ** 2).item()
+        spread = (
+            model.acting.embed(torch.tensor(row)[None, None])
+            @ model.solver.layers.recursion.root[:, arm]
+        )
+        doubt = (spread.square().sum() / model.loss.likelihood.std[0, arm] ** 2).item()
         expected[arm] += (reward - agent.predict(row)[0, arm].item()) ** 2 / (1 + doubt)
         agent.observe(row, arm, reward)  # Row 320 is the next refit.
-    assert (model.settings.history.record.errors - faded)[0].tolist() == pytest.approx(expected)
+    assert (model.loss.settings.history.record.errors - faded)[0].tolist() == pytest.approx(
+        expected
+    )
 
 
 @every_head
@@ -96,7 +101,7 @@ def test_a_rare_category_counts_no_more_than_a_common_one():
     """Divided by its deviation, the rare column would be five times the other's size."""
     agent, rows = make("linear"), np.arange(256)
     agent.observe(np.c_[rows % 100 == 0, rows % 2, 0 * rows], rows // 2 % 2, np.sin(rows))
-    change = agent._model.embed(torch.eye(3).double()[None]).diff(dim=1)[0, 0]
+    change = agent._model.acting.embed(torch.eye(3).double()[None]).diff(dim=1)[0, 0]
     assert change[:2].tolist() == pytest.approx([-1, 1])
 
 

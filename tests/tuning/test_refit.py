@@ -12,7 +12,7 @@ import ensemble_torch as et
 from ensemble_torch import exploration
 from ensemble_torch.model import draws, finding
 from ensemble_torch.model.solvers import closed_form
-from ensemble_torch.model.solvers.exact import ExactSolver
+from ensemble_torch.model.solvers.layers import Layers
 from ensemble_torch.model.tuning import condensed, priors
 from ensemble_torch.model.tuning.schedule import refits_in
 from ensemble_torch.solvers import ClosedForm, LastLayer
@@ -46,7 +46,9 @@ def side_by_side(head, rows, data=log, members=4, **settings):
     for stop in refits_in(0, rows, model.refits, model.loss.retention):
         new = [column[model.count : stop] for column in (x, arm, reward)]
         agent.observe(*new)
-        reference.refit(*new, None if head.linear else hidden(model.solver.snapshot["weight0"][0]))
+        reference.refit(
+            *new, None if head.linear else hidden(model.solver.layers.snapshot["weight0"][0])
+        )
         yield agent, reference
 
 
@@ -109,7 +111,7 @@ def test_folded_products_with_a_context_follow_the_scales(monkeypatch):
 def test_each_row_is_forgotten_by_its_own_age(head, monkeypatch):
     assert largest_gap(head, 224, forgetting=0.02) < 1e-5
     if head.linear:  # Once for each refit, and not for each row.
-        plant(monkeypatch, ClosedForm, "_with_rows", "retention ** new.arm.shape[1]", "retention")
+        plant(monkeypatch, ClosedForm, "refit", "retention ** new.arm.shape[1]", "retention")
         assert largest_gap(head, 224, forgetting=0.02) > 0.01
 
 
@@ -119,10 +121,10 @@ def covariance_errors(members, redraws, rows=80, data=log, probe=PROBE):
     x, arm = probe[[0, 1, 0, 0]], np.array([0, 0, 1, 2])
     (mean,), (cov,) = reference.predict(x, arm)
     model, moments = agent._model, []
-    rows = condensed.Condensed.of(model.solver.condensed(0), model.likelihood.std)
-    posterior = priors.posterior(rows, model.settings.prior, priors.groups_of(rows, 0))
+    rows = condensed.Condensed.of(model.solver.condensed(0), model.loss.likelihood.std)
+    posterior = priors.posterior(rows, model.loss.settings.prior, priors.groups_of(rows, 0))
     for _ in range(redraws):
-        model.solver.redraw(posterior)
+        model.solver.layers.redraw(posterior)
         deviations = agent.predict(x)[range(4), :, arm].numpy() - mean[:, None]
         white = np.linalg.solve(np.linalg.cholesky(cov), deviations)
         moments.append(white @ white.T / members - np.eye(4))
@@ -144,7 +146,7 @@ def test_so_they_have_where_the_prior_that_the_arms_share_dominates(monkeypatch)
 
     few = 10, 200, 32, wide, np.random.default_rng(1).normal(size=(2, 30))
     assert covariance_errors(*few) < 4
-    plant(monkeypatch, ExactSolver, "redraw", "posterior.shared.sqrt()", "0")
+    plant(monkeypatch, Layers, "redraw", "posterior.shared.sqrt()", "0")
     assert covariance_errors(*few) > 6
 
 
@@ -170,19 +172,21 @@ def test_finding_the_settings_changes_nothing_and_repeats_itself(head, solver, l
     agent.observe(x, np.arange(70) % 9, x[:, 0] > 0)
     model, evidence = agent._model, agent._model.solver.evidence()
     before = agent.predict(x), trees.encode(state.capture(agent), "")
-    first, second = (finding.find_settings(evidence, model.settings) for _ in range(2))
+    first, second = (
+        finding.measure(evidence, model.loss.settings, model.loss)[0] for _ in range(2)
+    )
     tree, tensors = trees.encode(state.capture(agent), "")
-    assert tree == before[1][0] and first.history.rows == 70 > model.settings.history.rows
+    assert tree == before[1][0] and first.history.rows == 70 > model.loss.settings.history.rows
     torch.testing.assert_close(
         (agent.predict(x), tensors), (before[0], before[1][1]), rtol=0, atol=0
     )
-    torch.testing.assert_close(first.exploration, second.exploration, rtol=0, atol=0)
+    torch.testing.assert_close(first.history, second.history, rtol=0, atol=0)
 
 
 def spread_error(agent, expected):
     """How far the first arm's members are from this deviation, in standard errors."""
     found = agent.predict([0.0])[:, 0]
-    found = found.logit() if agent._model.likelihood.bounds == (0, 1) else found
+    found = found.logit() if agent._model.loss.likelihood.bounds == (0, 1) else found
     return abs(found.std() / expected - 1) * math.sqrt(2 * len(found))
 
 
@@ -200,7 +204,7 @@ def test_past_the_capacity_the_spread_is_that_of_the_rows_that_are_stored(monkey
     assert error() < 4
     for wrong in ("", ".pow(0)"):
         with monkeypatch.context() as patch:
-            plant(patch, ExactSolver, "redraw", "None].sqrt()", f"None]{wrong}")
+            plant(patch, Layers, "redraw", "None].sqrt()", f"None]{wrong}")
             assert error() > 10
 
 
@@ -215,7 +219,7 @@ def test_clicks_between_refits_narrow_the_members_as_laplace_says(monkeypatch):
         return spread_error(agent, (1 / 4 + 255 * 0.2 * 0.8) ** -0.5)
 
     assert error() < 4
-    plant(monkeypatch, ExactSolver, "_update", "rsqrt()", "reciprocal()")
+    plant(monkeypatch, Layers, "update", "rsqrt()", "reciprocal()")
     assert error() > 8
 
 

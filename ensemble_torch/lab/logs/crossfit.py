@@ -46,10 +46,11 @@ def cross_fit(x: Array, log: Log, head: str, seed: int) -> tuple[Array, Array]:
     model = Model(_head(head, x.shape[1], log), FOLDS, streams)
     played = Observation(True, x, log.candidates).played(actions[:, None])[:, 0]
     arms = actions if log.candidates is None else np.zeros_like(actions)
-    model.fit(*(torch.from_numpy(a[trained]) for a in (played, arms, log.rewards)))
+    known, arm, reward = (torch.from_numpy(a[trained]) for a in (played, arms, log.rewards))
+    model.learn(known, arm, reward, converge=True)
 
     chances, expected = np.empty((2, *log.mask.shape))
-    assert model.settings.exploration
+    assert model.acting.exploration
     allowed = log.mask & log.tried
     step = _BLOCK if log.candidates is None else max(1, _BLOCK // allowed.shape[1])
     for start in range(0, scored.shape[1], step):
@@ -58,7 +59,7 @@ def cross_fit(x: Array, log: Log, head: str, seed: int) -> tuple[Array, Array]:
         seen = Observation(True, x[rows], candidates, allowed[rows])
         values = _values(model, seen)
         expected[rows] = np.concatenate(values).mean(1)
-        values = np.concatenate(explored(values, model.settings.exploration, model.constants))
+        values = np.concatenate(explored(values, model.acting.exploration, model.loss.constants))
         if log.offsets is not None:
             values += log.offsets[rows, None]
         chances[rows] = vote_share(seen.masked(values))
@@ -79,6 +80,6 @@ def _head(kind: str, context: int, log: Log) -> LinearHead | MLPHead:
 def _values(model: Model, seen: Observation) -> Array:
     """(folds, rows, members, actions) expected rewards, for rows that come fold after fold."""
     x = torch.from_numpy(seen.x).flatten(0, -2).unflatten(0, (FOLDS, -1))
-    values = model.to_reward(model.outputs(x))
+    values = model.acting.to_reward(model.acting.outputs(x))
     values = values.reshape(FOLDS, model.members, seen.rows // FOLDS, -1)
     return values.swapaxes(1, 2).numpy()

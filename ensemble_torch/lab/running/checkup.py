@@ -23,15 +23,15 @@ class Checkup(Stateful):
     def examine(self, simulation: Simulation) -> None:
         """Is called for one step in `Health.interval`, before the agent learns its reward."""
         agent = simulation.agent
-        if not (isinstance(agent, ModelAgent) and agent.model.likelihood.knows_mean):
+        if not (isinstance(agent, ModelAgent) and agent.model.loss.likelihood.knows_mean):
             return
         model, (row, arm) = agent.model, agent.played_row(simulation.round.x, simulation.action)
-        predictions = played(model.to_reward(model.outputs(row)), arm)[..., 0]
-        noise = torch.as_tensor(model.noise_std).reshape(-1).expand(self.runs)
+        predictions = played(model.acting.to_reward(model.acting.outputs(row)), arm)[..., 0]
+        noise = torch.as_tensor(model.acting.noise_std).reshape(-1).expand(self.runs)
         figures = (part[:_CHECKED_RUNS].tolist() for part in (predictions, simulation.paid, noise))
         for health, members, reward, std in zip(self.healths, *figures, strict=True):
             health.note([reward], stands_for=Health.interval)
-            health.check(members, reward, model.likelihood.noise_at(np.mean(members), std))
+            health.check(members, reward, model.loss.likelihood.noise_at(np.mean(members), std))
         if self.healths[0].is_between_windows:
             self._check_weights(agent)
 

@@ -2,16 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor
 
 from ensemble_torch._kinds import Described, Spec
-from ensemble_torch.data import Rows, of_arms
+from ensemble_torch.data import Kept, Rows
 from ensemble_torch.heads.base import Weights, pick, played
-from ensemble_torch.model.loss import Loss, widen
-from ensemble_torch.model.settings import Settings
+from ensemble_torch.model.finding import Evidence, Measured
+from ensemble_torch.model.loss import Loss, carried
+from ensemble_torch.model.scaler import FollowingScaler
+from ensemble_torch.model.settings import Found, Settings
 from ensemble_torch.model.solvers.buffer import Buffer
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Stream
@@ -19,28 +21,6 @@ from ensemble_torch.streams import Stream
 CAPACITY = 100_000
 """The most rows that a solver keeps, unless it is told otherwise."""
 _LATEST = 256  # Rows on which the members' variance is measured.
-
-
-class Evidence(NamedTuple):
-    """The data from which a refit finds new settings. The refit only reads it."""
-
-    loss: Loss
-    rows: Rows
-    """The rows that have come since the last refit, in the scales that it found."""
-    adjustable: Tensor | bool
-    """Marks the columns whose scales may still change."""
-    forecasts: list[Tensor]
-    """The outputs for those rows as of the last refit, as of now, and under any trial priors.
-
-    Each is (runs, any, rows). There are none before the first refit.
-    """
-    variance: Tensor | None
-    """The variance between the members' expected rewards, as (runs, latest rows).
-
-    It is None if an exact posterior gives it.
-    """
-    draft: Callable[[Loss], Any] | None
-    """Returns a copy of an exact solver, with its rows as a loss with new scales reads them."""
 
 
 class Solver(Stateful, Described, ABC):
@@ -59,7 +39,7 @@ class Solver(Stateful, Described, ABC):
     weighs_rows = False
     """Whether it heeds the rows' `weight` and `share`, as it does if it only minimises `loss`."""
     _saved = {"stream": "random", "held_rows": "_held"}
-    _saved |= {"unseen_rows": "_unseen", "former_weights": "_former"}
+    _saved |= {"unseen_rows": "unseen", "former_weights": "_former"}
     transient: ClassVar[tuple[str, ...]] = ("loss",)
 
     def start(self, loss: Loss, random: Stream) -> None:
@@ -71,7 +51,8 @@ class Solver(Stateful, Described, ABC):
         """
         self.loss, self.random = loss, random
         self._held: Buffer | None = Buffer()
-        self._unseen = Buffer()
+        self.unseen = Buffer()
+        """The rows since the last refit, on which the next one measures the errors."""
         self._former: Weights = {}
         self.setup()
 
@@ -105,7 +86,10 @@ class Solver(Stateful, Described, ABC):
 
     @abstractmethod
     def grow(self) -> None:
-        """Extends the state to the arms that `self.loss.anchors` has just gained."""
+        """Fits the state to the arms that `self.loss.anchors` now has.
+
+        A solver of your own only ever gains arms. The built-in ones may lose some, too.
+        """
 
     def bytes_per_run(self, steps: int) -> int:
         """Bounds the memory that one run will need.
@@ -142,6 +126,10 @@ class Solver(Stateful, Described, ABC):
             (runs, members, rows, outputs), with 1 for the members if `member` is given.
         """
         return self.loss.head.forward(pick(self.weights, member), x)
+
+    def frozen(self) -> Any:
+        """Returns a copy to act on while this solver learns, or None if other threads must wait."""
+        return None
 
     def member(self, index: int) -> tuple[Weights, Callable[[Weights, Tensor], Tensor]]:
         """Extracts one member, from a model that has one run.
@@ -181,21 +169,15 @@ class Solver(Stateful, Described, ABC):
         """Returns for each run whether steps have carried the weights far from any minimum."""
         return torch.zeros(self.loss.runs, dtype=torch.bool, device=self.loss.device)
 
-    def add_arms(self) -> None:
-        """Calls `grow`, and extends to the new arms the weights that the last refit kept."""
-        self.grow()
-        self._former = widen(self._former, self._weights_to_score())
-
-    def keep_arms(self, kept: Tensor) -> None:
-        """Frees all that it holds of the arms that the loss has just lost.
-
-        It is called only for the built-in solvers, and only with one run.
+    def take_arms(self, kept: Kept) -> None:
+        """Follows a change in the loss's arms: it drops the freed arms' rows, and calls `grow`.
 
         Args:
-            kept: the former indices of the remaining arms, in rising order.
+            kept: the arms that stayed. Any new ones come after them.
         """
-        self._unseen.rows = of_arms(self._unseen.rows, kept)
-        self._former = self.loss.of_arms(self._former, kept)
+        self.unseen.take_arms(kept)
+        self.grow()
+        self._former = carried(self._former, self._weights_to_score(), kept)
 
     # The steps of a refit.
 
@@ -207,37 +189,36 @@ class Solver(Stateful, Described, ABC):
         """Returns the fewest rows that are worth a refit."""
         return 0
 
-    def note_unseen(self, rows: Rows) -> None:
-        """Keeps new rows, on which the next refit will measure the errors.
+    def successor(self) -> Self:
+        """Returns the solver on which a refit works: a copy, if half a refit would spoil it."""
+        return self
 
-        It keeps none if the settings were given.
-
-        Args:
-            rows: the rows that were just learned.
-        """
-        if rows.raw is not None:
-            self._unseen.append(rows.unscaled())
-
-    def evidence(self) -> Evidence | None:
-        """Returns what the rows since the last refit show, or None if the settings were given."""
-        if not self._unseen.count:
-            return None
-        rows = self.loss.scaler.stored_rows(*self._unseen.rows)
-        adjustable = self.loss.scaler.adjustable(self.can_rescale())
+    def evidence(self) -> Evidence:
+        """Returns what the rows since the last refit show."""
+        scaler, (table, arm, *others) = cast(FollowingScaler, self.loss.scaler), self.unseen.rows
+        rows = scaler.stored_rows(table, arm, *others)
+        weight = torch.ones_like(table[..., 0]) if rows.weight is None else rows.weight.double()
         forecasts = self._forecasts(rows) if self._former else []
-        return Evidence(self.loss, rows, adjustable, forecasts, self._variance(rows), None)
+        adjustable = scaler.adjustable(self.can_rescale())
+        return Evidence(table, arm, weight, adjustable, forecasts, self._variance(rows))
 
-    def apply(self, settings: Settings) -> None:
-        """Hands new settings to the loss, and updates the members to suit them.
+    def apply(self, measured: Measured) -> tuple[Found, Tensor]:
+        """Adopts new scales and a new noise, and updates the members to suit them.
 
         Args:
-            settings: what the refit has found from `evidence`.
+            measured: what the refit has found from `evidence`.
+
+        Returns:
+            The settings, with any prior that the solver has found, and each arm's (runs, outputs)
+            effective number of parameters.
         """
-        self.read_settings(settings)
-        if self._unseen.count:
-            self.refit(self.loss.scaler.stored_rows(*self._unseen.rows))
-        self._unseen.rows = ()
-        self._former = {name: w.detach().clone() for name, w in self._weights_to_score().items()}
+        self.read_settings(measured.settings)
+        new, self.unseen = self.unseen.rows, Buffer()
+        self.refit(self.loss.scaler.stored_rows(*new))
+        return self._solve_with(measured)
+
+    def refresh(self) -> None:
+        """Does the refit of a model whose settings were given, if the solver has `refreshes`."""
 
     def read_settings(self, settings: Settings) -> None:
         """Hands settings to each loss that the solver has, and leaves the members as they are.
@@ -255,7 +236,9 @@ class Solver(Stateful, Described, ABC):
         """
         if new.raw is None or self._held is None:
             return
-        self._held.append(new.unscaled())
+        self._held.append(
+            tuple(p for p in (new.raw, new.arm, new.noise, new.weight) if p is not None)
+        )
         self.clear()
         self.add(self.loss.scaler.stored_rows(*self._held.rows))
         if self._held.count >= CAPACITY:
@@ -264,6 +247,12 @@ class Solver(Stateful, Described, ABC):
     def can_rescale(self) -> bool:
         """Returns whether the inputs' scales may still change."""
         return self._held is not None
+
+    def _solve_with(self, measured: Measured) -> tuple[Found, Tensor]:
+        """Ends `apply`, once the solver has all its rows in the new scales."""
+        self._former = {name: w.detach().clone() for name, w in self.weights.items()}
+        parameters = torch.full_like(measured.own, self.loss.constants.assumed_parameters)
+        return measured.settings, parameters
 
     def _weights_to_score(self) -> Weights:
         """Returns the weights to keep, whose `_forecasts` the next refit will score."""

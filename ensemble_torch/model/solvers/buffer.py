@@ -5,7 +5,7 @@ from collections import deque
 import torch
 from torch import Tensor
 
-from ensemble_torch.data import join
+from ensemble_torch.data import Kept, join, of_arms
 from ensemble_torch.storage.state import Stateful
 
 
@@ -30,7 +30,8 @@ class Buffer(Stateful):
 
     @property
     def rows(self) -> tuple[Tensor, ...]:
-        pieces, size = self.pieces, max(map(len, self.pieces), default=0)
+        pieces = list(self.pieces)  # Another thread may append meanwhile.
+        size = max(map(len, pieces), default=0)
         whole = (p if len(p) == size else (*p, torch.as_tensor(p[1]) * 0 + 1.0) for p in pieces)
         return tuple(part[:, -(self.limit or 0) :] for part in join(whole))
 
@@ -40,3 +41,7 @@ class Buffer(Stateful):
         self.count = 0
         if rows:
             self.append(rows)
+
+    def take_arms(self, kept: Kept) -> None:
+        """Drops the rows of all but these arms."""
+        self.rows = of_arms(self.rows, kept)

@@ -1,7 +1,5 @@
 """The exact solver for linear heads."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -10,14 +8,13 @@ from torch import Tensor
 from ensemble_torch._arrays import append_one
 from ensemble_torch.data import Rows, join, of_arms
 from ensemble_torch.heads.linear import with_products
-from ensemble_torch.model.loss import Loss
 from ensemble_torch.model.scaler import FollowingScaler
 from ensemble_torch.model.solvers.base import CAPACITY
-from ensemble_torch.model.solvers.exact import ExactSolver, as_table
+from ensemble_torch.model.solvers.exact import ExactSolver
+from ensemble_torch.model.solvers.layers import as_table
 from ensemble_torch.model.tuning import schedule
 from ensemble_torch.model.tuning.condensed import Block, condense, cross_products
 from ensemble_torch.model.tuning.scales import Scales, fading, horizon, remembered
-from ensemble_torch.storage.state import replaced
 
 _FEWEST_KEPT = 1024
 
@@ -41,7 +38,8 @@ class ClosedForm(ExactSolver):
                 'use "adam" or "newton"'
             )
         super().setup()
-        self.start_at_prior(self.own_width + self.feature_map.needs_constant)
+        self.own_width = self.layers.own_width
+        self.layers.start_at_prior(self.own_width + self.layers.feature_map.needs_constant)
         self.kept: tuple[Tensor, ...] = ()
         self.folded: Tensor | None = None
         self.folded_in: tuple[Tensor, ...] = ()
@@ -60,31 +58,23 @@ class ClosedForm(ExactSolver):
         return max(super().shortest_refit_gap(), schedule.shortest_gap(self.own_width))
 
     def condensed(self, step: int, mean: Tensor | None = None) -> list[Block]:
-        return condense(
-            [self._embedded(self.loss, *self.kept)], self.loss.head.outputs, self.folded
-        )
+        return condense([self._embedded(*self.kept)], self.loss.head.outputs, self.folded)
 
     def grow(self) -> None:
-        super().grow()
+        self.layers.take_arms(self.loss.kept)
+        self.kept = of_arms(self.kept, self.loss.kept)
         if self.folded is not None:
-            added = self.loss.head.outputs - self.folded.shape[1]
-            self.folded = torch.constant_pad_nd(self.folded, (0, 0, 0, 0, 0, added))
-
-    def keep_arms(self, kept: Tensor) -> None:
-        super().keep_arms(kept)
-        self.kept = of_arms(self.kept, kept)
-        self.folded = None if self.folded is None else self.folded[:, kept]
+            added = self.loss.head.outputs - (folded := self.folded[:, self.loss.kept]).shape[1]
+            self.folded = torch.constant_pad_nd(folded, (0, 0, 0, 0, 0, added))
 
     def bytes_per_run(self, steps: int) -> int:
         rows = min(steps, self._most_kept() + steps // 8) if self.refits_per_doubling() else 0
         return super().bytes_per_run(steps) + 48 * rows * (self.own_width + self.loss.members)
 
-    def _drafter(self, new: Rows) -> Callable[[Loss], ExactSolver]:
-        return partial(self._with_rows, new)
-
-    def _with_rows(self, new: Rows, loss: Loss) -> ExactSolver:
-        """Returns a copy that also has the `new` rows, with `folded` in the loss's scales."""
+    def refit(self, new: Rows) -> None:
+        """Keeps the `new` rows, folds any surplus, and brings `folded` to the new scales."""
         assert new.raw is not None
+        loss = self.loss
         scales, fade = cast(FollowingScaler, loss.scaler).scales, loss.retention ** new.arm.shape[1]
         given = torch.ones_like(new.reward) if new.weight is None else new.weight
         weight = given * fading(new.arm.shape[1], loss.retention, loss.device)
@@ -96,9 +86,9 @@ class ClosedForm(ExactSolver):
             folded = fade * self._rescaled(folded, Scales(*self.folded_in), scales)
         if (surplus := arm.shape[1] - self._most_kept()) > 0:
             old, kept = _split(kept, surplus, scales)
-            products = cross_products(*self._embedded(loss, *old), loss.head.outputs)
+            products = cross_products(*self._embedded(*old), loss.head.outputs)
             folded = products if folded is None else products + folded
-        return replaced(self, loss=loss, kept=kept, folded=folded, folded_in=tuple(scales))
+        self.kept, self.folded, self.folded_in = kept, folded, tuple(scales)
 
     def _most_kept(self) -> int:
         """Returns how many rows are kept whole before the oldest are folded.
@@ -112,11 +102,9 @@ class ClosedForm(ExactSolver):
         weights = self.loss.head.outputs * self.own_width
         return min(max(_FEWEST_KEPT, weights), CAPACITY) if self.is_affine else CAPACITY
 
-    def _embedded(
-        self, loss: Loss, table: Tensor, arm: Tensor, weight: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        rows = loss.scaler.stored_rows(table, arm, table[..., :0])
-        return as_table(self.design(rows._replace(weight=weight))), arm
+    def _embedded(self, table: Tensor, arm: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        rows = self.loss.scaler.stored_rows(table, arm, table[..., :0])
+        return as_table(self.layers.design(rows._replace(weight=weight))), arm
 
     def _rescaled(self, products: Tensor, old: Scales, new: Scales) -> Tensor:
         """Converts Gram matrices of [Φ | y] from the `old` scales to the `new`.
@@ -140,7 +128,7 @@ class ClosedForm(ExactSolver):
         loss, context = self.loss, self.context
         row = loss.head.encode(loss.head.example_row(loss.runs, loss.device))
         x = torch.ones_like(row, dtype=loss.dtype).cumsum(2).sin()
-        found = self.features(loss.head.embed(x))
+        found = self.layers.feature_map({}, loss.head.embed(x))
         plain = with_products(x, context) if context else x
         same_width = found.shape[2] == plain.shape[2] + 1
         return same_width and (x.is_meta or torch.equal(found, append_one(plain)))

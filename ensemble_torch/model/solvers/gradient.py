@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ensemble_torch import _checks, _kinds, _locks
+from ensemble_torch import _checks, _kinds
 from ensemble_torch.data import Rows
 from ensemble_torch.heads.base import Backprop, Weights
 from ensemble_torch.model.loss import Loss
@@ -96,14 +96,14 @@ class GradientSolver(ReplaySolver):
             self.optimizers.attach({name: self.weights[name] for name in trained})
 
     def use_optimizer(self, spec: _kinds.Spec) -> None:
-        if type(self) not in (Adam, SGD):  # Another's own step would silently be lost.
+        if _kinds.acts_as(self) not in (Adam, SGD):  # Another's own step would silently be lost.
             super().use_optimizer(spec)
         self.optimizers = Optimizers(spec)
 
-    def _take_weights(self, flat: Tensor) -> None:
+    def grow(self) -> None:
         if self.optimizers:
             self.optimizers.forget()
-        super()._take_weights(flat)
+        super().grow()
 
     def train(self) -> None:
         self._train_rounds(not self.replay.count % self.interval, may_merge=False)
@@ -151,14 +151,13 @@ class GradientSolver(ReplaySolver):
 
     def _descend(self, rows: Rows, rate: float) -> None:
         """Takes one step on this minibatch."""
-        _locks.give_way()
         self.taken += 1
         if self.optimizers:
             return self.optimizers.step(lambda: self._evaluate(rows))
         loss, seen, size = self.loss, self.replay.seen, rows.x.shape[1]
         if self.precisions and size != self.backprop_rows:
-            self.backprop = loss.head.backprop(self.weights, self.gradients, size)
-            self.backprop_rows = size
+            passes = loss.head.backprop(self.weights, self.gradients, size)
+            self.backprop, self.backprop_rows = passes, size
         if self.backprop is None:
             with loss.head.training_mode():
                 self.gradient.copy_(self.pack(loss.gradient(self.weights, rows, seen)))
@@ -259,11 +258,6 @@ class Adam(GradientSolver):
         self.momentum = self.widen(self.momentum, zeros)
         self.second_moment = self.widen(self.second_moment, zeros)
         super().grow()
-
-    def keep_arms(self, kept: Tensor) -> None:
-        self.momentum = self._narrow(self.momentum, kept)
-        self.second_moment = self._narrow(self.second_moment, kept)
-        super().keep_arms(kept)
 
 
 class SGD(GradientSolver):

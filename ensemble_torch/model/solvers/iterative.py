@@ -1,7 +1,7 @@
 """The base of solvers that work on stored rows."""
 
 import math
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -9,10 +9,11 @@ from torch import Tensor
 from ensemble_torch import _checks
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import Weights
-from ensemble_torch.model.loss import widen
+from ensemble_torch.model.loss import carried
 from ensemble_torch.model.solvers.base import CAPACITY, Solver
 from ensemble_torch.model.solvers.replay import Replay
 from ensemble_torch.model.tuning.scales import horizon
+from ensemble_torch.storage.state import replaced
 
 
 class ReplaySolver(Solver):
@@ -62,13 +63,14 @@ class ReplaySolver(Solver):
     def refit(self, new: Rows) -> None:
         """Does nothing, since the stored rows are always read in the present scales."""
 
-    def grow(self) -> None:
-        self._take_weights(self.widen(self.flat, self.loss.anchors))
+    def frozen(self) -> Self:
+        return replaced(self, views={name: weight.clone() for name, weight in self.views.items()})
 
-    def keep_arms(self, kept: Tensor) -> None:
-        super().keep_arms(kept)
-        self.replay.keep_arms(kept)
-        self._take_weights(self._narrow(self.flat, kept))
+    def grow(self) -> None:
+        self.replay.take_arms(self.loss.kept)
+        self.flat = self.widen(self.flat, self.loss.anchors)
+        self.shapes = {name: list(anchor.shape) for name, anchor in self.loss.anchors.items()}
+        self.restored()
 
     def bytes_per_run(self, steps: int) -> int:
         head, anchors = self.loss.head, self.loss.anchors
@@ -109,16 +111,7 @@ class ReplaySolver(Solver):
         Returns:
             A new vector, laid out like `flat` after `grow`.
         """
-        return self.pack(widen(self.unpack(vector), fill))
-
-    def _narrow(self, vector: Tensor, kept: Tensor) -> Tensor:
-        return self.pack(self.loss.of_arms(self.unpack(vector), kept))
-
-    def _take_weights(self, flat: Tensor) -> None:
-        """Adopts weights that have the present arms."""
-        self.flat = flat
-        self.shapes = {name: list(anchor.shape) for name, anchor in self.loss.anchors.items()}
-        self.restored()
+        return self.pack(carried(self.unpack(vector), fill, self.loss.kept))
 
     def _starting_weights(self) -> Weights:
         """Returns the weights at which the members start, which as a rule are their anchors.

@@ -1,21 +1,20 @@
 """The paper's exact update, on features that networks learn."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ensemble_torch import _checks, _locks
+from ensemble_torch import _checks
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import Weights, played
-from ensemble_torch.model.loss import Loss, widen
+from ensemble_torch.model.loss import carried
 from ensemble_torch.model.settings import Settings
 from ensemble_torch.model.solvers.base import CAPACITY, Solver
-from ensemble_torch.model.solvers.exact import ExactSolver, as_table, readout_names, readout_prior
+from ensemble_torch.model.solvers.exact import ExactSolver
 from ensemble_torch.model.solvers.gradient import Adam
 from ensemble_torch.model.solvers.iterative import ReplaySolver
+from ensemble_torch.model.solvers.layers import Layers, as_table, readout_names, readout_prior
 from ensemble_torch.model.solvers.recursions import Potter
 from ensemble_torch.model.tuning.condensed import Block, condense, cross_products
 from ensemble_torch.model.tuning.constants import Constants
@@ -52,7 +51,8 @@ class LastLayer(ExactSolver):
     """
 
     dtype = torch.float32
-    _saved = {"network_loss": "network_loss", "network": "network", "hidden_layers": "snapshot"}
+    _saved = {"network_loss": "network_loss", "network": "network"}
+    _saved |= {"hidden_layers": "layers.snapshot"}
 
     def __init__(
         self,
@@ -85,33 +85,29 @@ class LastLayer(ExactSolver):
         self.steps_to_minimum = 2 if loss.likelihood.family else 1
         self.network_loss = loss.of_networks()
         self.network.start(self.network_loss, self.random)
-        self.snapshot = self._new_snapshot()
+        layers, features = self.layers, self.layers.feature_map
+        layers.snapshot = self._new_snapshot()
 
-        row = loss.scaler.embed(loss.scaler.encode(head.example_row(loss.runs, loss.device)))
-        features, inputs = self.feature_map, self.feature_map.inputs(row).shape[2]
-        if may_project and not 0 < self.own_width <= _WIDEST + 1:
-            features.projection = self._projection(features.with_outputs(self.snapshot, row))
-            self.restored()
+        row = loss.example_row()
+        if may_project and not 0 < layers.own_width <= _WIDEST + 1:
+            features.projection = self._projection(features.with_outputs(layers.snapshot, row))
+        self.restored()
         features.sees_inputs = bool(
             loss.constants.adds_features and self.hidden and head.standardize
         )
+        inputs = features.inputs(row).shape[2]
         # A module that takes several tensors decides how they combine, as when one masks another.
         if features.sees_inputs and any(len(each.leaves) > 1 for each in head.traits.layouts):
             features.directions = row.new_zeros(loss.runs, inputs, 0, dtype=loss.dtype)
         else:
             features.directions = self._random_directions(inputs)
-        self.start_at_prior(self.features(row).shape[2])
+        layers.start_at_prior(features(layers.snapshot, row).shape[2])
 
     def restored(self) -> None:
-        super().restored()
-        self.hidden = [name for name in self.loss.priors if name not in self.names]
-        projection = self.feature_map.projection
-        self.hidden_width = self.own_width if projection is None else projection.shape[1]
+        layers, projection = self.layers, self.layers.feature_map.projection
+        self.hidden = [name for name in self.loss.priors if name not in layers.names]
+        self.hidden_width = layers.own_width if projection is None else projection.shape[1]
         self.hidden_width *= bool(self.hidden)
-
-    @property
-    def weights(self) -> Weights:
-        return self.snapshot | super().weights
 
     @property
     def stepping(self) -> Solver:
@@ -122,50 +118,72 @@ class LastLayer(ExactSolver):
         return super().current_anchors() | hidden
 
     def add(self, rows: Rows) -> None:
-        self.network.add(self._to_store(rows))
-        super().add(rows)
+        self.learn(rows, passes=0)
 
     def learn(self, rows: Rows, passes: int = 1) -> None:
-        if not self.hidden:
-            return self.add(rows)
-        super().add(rows)
-        with _locks.released():  # The members have only a snapshot of the networks.
-            self.network.learn(self._to_store(rows), passes)
+        self.layers.update(rows)
+        self.store(rows, passes)
+
+    def store(self, rows: Rows, passes: int = 1) -> None:
+        if rows.raw is not None:  # The members get new perturbations at each refit.
+            rows = rows._replace(noise=rows.noise[..., : self.layers.networks])
+        self.network.learn(rows, passes) if passes and self.hidden else self.network.add(rows)
 
     def read_settings(self, settings: Settings) -> None:
         super().read_settings(settings)
-        self.network_loss.likelihood.apply(settings.network_noise_std, settings)
+        self.network_loss.scaler = self.loss.scaler
+        self.network_loss.likelihood.apply(settings.noise.network_std, settings.noise)
 
     def converge(self) -> None:
         if self._former:  # A refit has just fitted the prior to these features, so they must stay.
             return
-        with _locks.released():
-            if self.hidden:
-                self.network.converge()
-            successor = replaced(self)
-            for _ in range(3 if self.loss.likelihood.family else 1):
-                successor._solve_again()
-        self._become(successor)
+        if self.hidden:
+            self.network.converge()
+        for _ in range(3 if self.loss.likelihood.family else 1):
+            self.refresh()
+
+    def refit(self, new: Rows) -> None:
+        """Takes a new snapshot of the networks, and finds the inputs' main directions again."""
+        layers, features = self.layers, self.layers.feature_map
+        if (start := features.directions) is None or start.shape[2]:
+            start = self._random_directions(features.inputs(new.x).shape[2])
+        if start is not None and start.shape[2]:
+            start = main_directions(features.inputs(self.network.replay.sample(_SAMPLE).x), start)
+        layers.snapshot = self._new_snapshot()
+        layers.feature_map = replaced(features, directions=start)
+
+    def refresh(self) -> None:
+        """Solves the last layers on a new snapshot, from all the rows and the head's own prior.
+
+        θₘ = (ΦᵀΦ + Λ)⁻¹ (Λθ₀ₘ + Φᵀy + σ Φᵀwₘ), where Λ = σ² Σ₀⁻¹ and wₘ is unit noise.
+        """
+        layers = replaced(self.layers, snapshot=self._new_snapshot())
+        std, outputs, width = self.loss.likelihood.std, self.loss.head.outputs, layers.width
+        ridge = std**2 * torch.cholesky_inverse(readout_prior(self.loss, layers.names).root())
+        for step in range(self.steps_to_minimum):
+            sums: Tensor = self.repeats * sum(  # type: ignore[assignment]
+                cross_products(torch.cat([as_table(rows), rows.noise], 2), rows.arm, outputs, width)
+                for rows in self._stored(layers, step)
+            )
+            gram, phi_y, noise = sums.tensor_split([width, width + 1], 3)
+            root, pull = inverse_root(gram + ridge), ridge @ layers.given_anchors(width) + phi_y
+            layers.recursion = Potter(std * root, root @ (root.mT @ (pull + std * noise)))
+        self.layers = layers
 
     def condensed(self, step: int, mean: Tensor | None = None) -> list[Block]:
-        size, designs = self.repeats**0.5, self._stored(step, mean)
+        size, designs = self.repeats**0.5, self._stored(self.layers, step, mean)
         pieces = ((as_table(rows).mul_(size), rows.arm) for rows in designs)
         return condense(pieces, self.loss.head.outputs)
 
     def grow(self) -> None:
-        self.network_loss.widen_anchors(self.loss.of_networks().anchors)
-        self.network.grow()
-        self.snapshot = widen(self.snapshot, self.network.weights)
-        super().grow()
-
-    def keep_arms(self, kept: Tensor) -> None:
-        self.network_loss.keep_arms(kept)
-        self.network.keep_arms(kept)
-        self.snapshot = self.loss.of_arms(self.snapshot, kept)
-        super().keep_arms(kept)
+        layers, kept = self.layers, self.loss.kept
+        self.network_loss.take_arms(kept, self.loss.of_networks().anchors)
+        self.network.take_arms(kept)
+        layers.snapshot = carried(layers.snapshot, self.network.weights, kept)
+        layers.take_arms(kept)
 
     def bytes_per_run(self, steps: int) -> int:
-        features = 48 * self.networks * self.recursion.state.shape[2] * min(steps, 256)
+        features = 48 * self.layers.networks * self.layers.width * min(steps, 256)
         return super().bytes_per_run(steps) + self.network.bytes_per_run(steps) + features
 
     @property
@@ -176,57 +194,21 @@ class LastLayer(ExactSolver):
     def inflation(self) -> Tensor | None:
         if self.repeats == 1:
             return None
-        return self.stacked(self.network.replay.inflation(self.loss.head.outputs))
+        return self.layers.stacked(self.network.replay.inflation(self.loss.head.outputs))
 
-    def _drafter(self, new: Rows) -> Callable[[Loss], ExactSolver]:
-        start, sample = self.feature_map.directions, None
-        if start is None or start.shape[2]:
-            start = self._random_directions(self.feature_map.inputs(new.x).shape[2])
-            sample = None if start is None else self.network.replay.sample(_SAMPLE)
-        return partial(self._with_features, self._new_snapshot(), start, sample)
-
-    def _with_features(self, snapshot: Weights, start: Any, sample: Any, loss: Loss) -> ExactSolver:
-        """Returns a copy on this snapshot, and on the main directions of any `sample` of rows."""
-        if sample is not None:
-            x = loss.scaler.stored_rows(sample.raw, sample.arm, sample.noise).x
-            start = main_directions(self.feature_map.inputs(x), start)
-        features = replaced(self.feature_map, directions=start)
-        return replaced(self, loss=loss, snapshot=snapshot, feature_map=features)
-
-    def _stored(self, step: int, at: Tensor | None = None) -> Iterator[Rows]:
+    def _stored(self, layers: Layers, step: int, at: Tensor | None = None) -> Iterator[Rows]:
         """Yields the `design` of all the rows in replay, in chunks, for this step of Newton's."""
         loss, replay = self.loss, self.network.replay
-        size = max(256, _CHUNK // self.recursion.state[:, 0, :, 0].numel())
+        size = max(256, _CHUNK // (loss.runs * layers.networks * layers.width))
         for start in range(0, replay.stored, size):
-            rows = replay.span(start, start + size, loss.scaler)
+            rows = replay.span(start, start + size)
             if (share := rows.share) is not None:  # Its copies would all have one perturbation.
                 weight = share if rows.weight is None else share * rows.weight
                 rows = rows._replace(weight=weight, noise=rows.noise * share.sqrt().unsqueeze(2))
             # The members suit the old features, so the first step starts at the networks' outputs.
             if loss.likelihood.family and self.hidden and not step:
-                at = played(loss.head.forward(self.snapshot, rows.x), rows.arm)
-            yield self.design(rows, at, damping=_DAMPING**step)
-
-    def _solve_again(self) -> None:
-        self.snapshot = self._new_snapshot()
-        for step in range(self.steps_to_minimum):
-            self._solve(step)
-
-    def _solve(self, step: int) -> None:
-        """Solves the last layers from all the stored rows, under the head's own prior.
-
-        θₘ = (ΦᵀΦ + Λ)⁻¹ (Λθ₀ₘ + Φᵀy + σ Φᵀwₘ), where Λ = σ² Σ₀⁻¹ and wₘ is unit noise.
-        """
-        std, (outputs, width) = self.loss.likelihood.std, self.recursion.state.shape[1:3]
-        sums: Tensor = self.repeats * sum(  # type: ignore[assignment]
-            cross_products(torch.cat([as_table(rows), rows.noise], 2), rows.arm, outputs, width)
-            for rows in self._stored(step)
-        )
-        ridge = std**2 * torch.cholesky_inverse(readout_prior(self.loss, self.names).root())
-        gram, phi_y, noise = sums.tensor_split([width, width + 1], 3)
-        root = inverse_root(gram + ridge)
-        members = root @ (root.mT @ (ridge @ self._given_anchors(width) + phi_y + std * noise))
-        self.recursion = Potter(std * root, members)
+                at = played(loss.head.forward(layers.snapshot, rows.x), rows.arm)
+            yield layers.design(rows, at, damping=_DAMPING**step)
 
     def _projection(self, both: Tensor) -> Tensor:
         """Draws the matrix that narrows a network's hidden units and outputs, if they are many.
@@ -243,7 +225,7 @@ class LastLayer(ExactSolver):
     def _random_directions(self, width: int) -> Tensor | None:
         """Draws directions on which to project the inputs, or None if they need no projection."""
         loss = self.loss
-        if not self.feature_map.sees_inputs:
+        if not self.layers.feature_map.sees_inputs:
             return None
         for_one_arm, least = loss.constants.most_inputs
         if width <= (most := max(least, int(for_one_arm / loss.head.outputs**0.5))):
@@ -253,11 +235,3 @@ class LastLayer(ExactSolver):
 
     def _new_snapshot(self) -> Weights:
         return {name: weight.clone() for name, weight in self.network.weights.items()}
-
-    def _to_store(self, rows: Rows) -> Rows:
-        """Returns the rows as replay keeps them.
-
-        If a refit will rescale them, only the networks' perturbations are kept, since the members
-        get new ones then.
-        """
-        return rows if rows.raw is None else rows._replace(noise=rows.noise[..., : self.networks])

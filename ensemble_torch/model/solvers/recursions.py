@@ -9,13 +9,10 @@ rows, members) unit perturbations, and the noise σ: a number, or (runs, 1, rows
 """
 
 import math
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ensemble_torch._arrays import like
 from ensemble_torch.nn import recursion
 from ensemble_torch.storage.state import Stateful
 
@@ -29,26 +26,26 @@ class Potter(Stateful):
     _saved = {"root_and_members": "state"}
     transient = ("root", "solutions")
 
-    def __init__(self, root: Tensor, start: Tensor) -> None:
+    def __init__(self, root: Tensor | None, start: Tensor) -> None:
         stack, _, width, members = start.shape
-        self.state = start.new_empty(stack, 0, width, width + members)
-        self.extend(root, start)
+        self.extend(start.new_empty(stack, 0, width, width + members), root, start)
 
-    def extend(self, root: Tensor, start: Tensor) -> None:
-        """Appends outputs. Many of them get some spare room, so that one more needs no copy."""
-        stack, known, width, columns = (old := self.state).shape
+    def extend(self, state: Tensor, root: Tensor | None, start: Tensor) -> None:
+        """Sets the state to that of some outputs, followed by new ones.
+
+        Many outputs get some spare room, so that one more needs no copy. With no `root`, the
+        caller is to write it.
+        """
+        stack, known, width, columns = (old := state).shape
         total = known + start.shape[1]
         if old.untyped_storage().nbytes() < stack * total * width * columns * old.element_size():
             # With each member's weights together in memory, arms are scored twice as quickly.
-            self.state = old.new_zeros(stack, total + total // 32, columns, width).mT
-            self.state[:, :known] = old
-        self.state = self.state.as_strided((stack, total, width, columns), self.state.stride())
-        self.state[:, known:, :, :width], self.state[:, known:, :, width:] = root, start
-        self.restored()
-
-    def keep(self, outputs: Tensor) -> None:
-        """Drops all the other outputs."""
-        self.state = self.state[:, outputs]
+            state = old.new_empty(stack, total + total // 32, columns, width).mT
+            state[:, :known] = old
+        self.state = state.as_strided((stack, total, width, columns), state.stride())
+        self.state[:, known:, :, width:] = start
+        if root is not None:
+            self.state[:, known:, :, :width] = root
         self.restored()
 
     def restored(self) -> None:
@@ -58,13 +55,10 @@ class Potter(Stateful):
         self.root = self.state[..., :width]
         self.solutions = self.state[..., width:].permute(0, 3, 1, 2)
 
-    def update(self, a: Any, arm: Any, target: Tensor, noise: Any, std: Any) -> None:
-        if isinstance(a, np.ndarray):  # One row of one agent, whose arm's blocks are a view.
-            runs = slice(None) if len(a) > 1 else 0
-            block = like(self.state, a)[runs, arm.item()]
-            recursion.potter_update(block, a[runs], target.item() + std * noise[runs], std)
-        else:
-            recursion.update(self.state, a, arm, target, noise, std)
+    def update(
+        self, a: Tensor, arm: Tensor, target: Tensor, noise: Tensor, std: Tensor | float
+    ) -> None:
+        recursion.update(self.state, a, arm, target, noise, std)
 
 
 class Discounted(Stateful):
@@ -92,11 +86,6 @@ class Discounted(Stateful):
         factor = factor.expand(*start.shape[:2], -1, -1).contiguous()
         self.prior = torch.cat([factor, factor @ start.contiguous(), torch.zeros_like(start)], 3)
 
-    def keep(self, outputs: Tensor) -> None:
-        """Drops all the other outputs."""
-        self.state, self.prior = self.state[:, outputs], self.prior[:, outputs]
-        self.restored()
-
     def restored(self) -> None:
         factor, rewards, noise = self.state.split([self.width, self.members, self.members], 3)
         solutions = torch.linalg.solve_triangular(factor, rewards + noise, upper=True)
@@ -115,7 +104,7 @@ class Discounted(Stateful):
         new = torch.cat([faded[..., :-1], faded[..., -1:].expand_as(noise), noise], 2)
         new = (arm.unsqueeze(1) == outputs.unsqueeze(1)).unsqueeze(3) * new.unsqueeze(1)
         kept = self.retention**rows
-        self.state[..., : -self.members] *= math.sqrt(kept)
         stacked = torch.cat([self.state, math.sqrt(1 - kept) * self.prior, new], 2)
+        stacked[:, :, : self.width, : -self.members] *= math.sqrt(kept)
         self.state.copy_(recursion.triangular(stacked, self.width))
         self.restored()

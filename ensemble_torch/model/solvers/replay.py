@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from ensemble_torch._arrays import append_one, cast, library, like
-from ensemble_torch.data import Rows
+from ensemble_torch.data import Kept, Rows
 from ensemble_torch.model.loss import Loss
-from ensemble_torch.model.scaler import Scaler
 from ensemble_torch.model.solvers import thinning
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Stream
@@ -29,23 +28,18 @@ class Replay(Stateful):
     """
 
     _saved = {"rows_seen": "count", "rows": "fields"}
-    transient = ("run", "rows")
 
     def __init__(self, loss: Loss, capacity: int, random: Stream, weighs_rows: bool) -> None:
         self.capacity = capacity
         self.members, self.retention, self.random = loss.members, loss.retention, random
         self.trained = loss.members
         """The number of members that `sample` and `everything` serve. The table may hold more."""
-        self.scaler, self.dtype, self.count, self.stored = loss.scaler, loss.dtype, 0, 0
+        self.loss, self.dtype, self.count, self.stored = loss, loss.dtype, 0, 0
         self.thins = weighs_rows and loss.retention == 1 and capacity >= _THINNED
         self.has_weights = False
         dtype = loss.scaler.stored_dtype
         self.table = torch.empty(1, loss.runs, 0, dtype=dtype, device=loss.device)
         self.run = torch.arange(loss.runs, device=loss.device).unsqueeze(1)
-        self.restored()
-
-    def restored(self) -> None:
-        self.rows = self.table.flatten(0, 1)
 
     @property
     def seen(self) -> int:
@@ -73,9 +67,9 @@ class Replay(Stateful):
             marks[..., 1], self.has_weights = rows.weight, True
         packed = library(rows.x).concatenate([*own, marks, rows.noise], 2).swapaxes(0, 1)
         if packed.shape[0] == 1 and 0 < self.stored < self.table.shape[0] - 1:  # The usual case.
-            self.count, self.stored = self.count + 1, self.stored + 1
             table = like(self.table, packed)
-            table[0] = table[self.stored] = packed[0]
+            table[0] = table[self.stored + 1] = packed[0]
+            self.count, self.stored = self.count + 1, self.stored + 1
             return
         packed = torch.as_tensor(packed, dtype=self.table.dtype)
         rest = self._append(packed)
@@ -86,9 +80,9 @@ class Replay(Stateful):
             self._replace(rest)
         self.table[0] = packed[-1]
 
-    def keep_arms(self, kept: Tensor) -> None:
+    def take_arms(self, kept: Kept) -> None:
         """Drops the rows of all but these arms, and numbers those from 0. There is one run."""
-        if not self.stored:
+        if isinstance(kept, slice) or not self.stored:
             return
         _, arm, weight, stands_for, _ = self._split(self.table[1 : 1 + self.stored])
         is_dropped = ~torch.isin(arm[..., 0].long(), kept)
@@ -129,20 +123,17 @@ class Replay(Stateful):
         if newest:
             slot.select(1, 0).zero_()
         index = slot if runs == 1 else self.run.add(slot, alpha=runs)
-        packed = self.rows.index_select(0, index.view(-1))
+        packed = self.table.flatten(0, 1).index_select(0, index.view(-1))
         return self._for_training(self._unpack(packed.view(runs, size, -1), slot))
 
     def everything(self) -> Rows:
         return self._for_training(self.span(0, self.stored))
 
-    def span(self, start: int, stop: int, scaler: Scaler | None = None) -> Rows:
-        """Returns the rows from `start` up to `stop`, in the order of their slots.
-
-        They are in the present scales, or in those of another `scaler`.
-        """
+    def span(self, start: int, stop: int) -> Rows:
+        """Returns the rows from `start` up to `stop`, in the order of their slots."""
         first, last = 1 + start, 1 + min(stop, self.stored)
         slot = torch.arange(first, last, device=self.table.device).expand(len(self.run), -1)
-        return self._unpack(self.table[first:last].transpose(0, 1).contiguous(), slot, scaler)
+        return self._unpack(self.table[first:last].transpose(0, 1).contiguous(), slot)
 
     @property
     def _is_thinned(self) -> bool:
@@ -163,14 +154,14 @@ class Replay(Stateful):
         reward, arm, weight, stands_for = own.permute(2, 0, 1).double().contiguous()
         return reward, arm.long(), weight, stands_for
 
-    def _unpack(self, packed: Tensor, slot: Tensor, scaler: Scaler | None = None) -> Rows:
+    def _unpack(self, packed: Tensor, slot: Tensor) -> Rows:
         table, arm, own, stands_for, noise = self._split(packed)
         weight = own.squeeze(2) if self.has_weights else None
         if self.retention < 1:
             age = (self.count - slot) % self.capacity * (slot > 0)
             faded = torch.exp(math.log(self.retention) * age.to(self.dtype))
             weight = faded if weight is None else weight * faded
-        rows = (scaler or self.scaler).stored_rows(table, arm.squeeze(2).long(), noise, weight)
+        rows = self.loss.scaler.stored_rows(table, arm.squeeze(2).long(), noise, weight)
         if not self._is_thinned:
             return rows
         share = stands_for.squeeze(2) * (self.stored / self.count)
@@ -182,16 +173,16 @@ class Replay(Stateful):
         fitting, old = min(len(rows), self.capacity - self.stored), self.table
         if (slots := 1 + self.stored + fitting) > len(old):
             size = min(max(slots, 2 * len(old)), 1 + self.capacity)
-            self.table = old.new_zeros(size, *rows.shape[1:])
-            self.table[: len(old), :, : old.shape[2]] = old
-            self.restored()
+            longer = old.new_zeros(size, *rows.shape[1:])
+            longer[: len(old), :, : old.shape[2]] = old
+            self.table = longer
         self.table[1 + self.stored : slots] = rows[:fitting]
         self.count, self.stored = self.count + fitting, self.stored + fitting
         return rows[fitting:]
 
     def _thin(self) -> None:
         columns = self._columns()
-        importance = thinning.importance(*columns, self.scaler.head.outputs)
+        importance = thinning.importance(*columns, self.loss.head.outputs)
         uniform, count = self.random.uniform(*importance.shape), self.capacity // _THINNED
         is_dropped, stands_for = thinning.thin(importance, columns[3], uniform, count)
         self.table[1:, :, -1 - self.members] = stands_for

@@ -5,7 +5,7 @@ from typing import Any
 
 from ensemble_torch.agents import ES
 from ensemble_torch.online.agent import OnlineAgent
-from ensemble_torch.online.migrations import version_1, version_2, version_3
+from ensemble_torch.online.migrations import version_1, version_2, version_3, version_4
 from ensemble_torch.storage.state import Fields
 
 
@@ -21,7 +21,7 @@ def header(old: dict[str, Any], saved: Fields, version: int) -> dict[str, Any]:
 def state(old: Fields, version: int, fresh: Callable[[], OnlineAgent], header: Any) -> Fields:
     """Returns a file's state in today's form. `fresh` builds a new agent with its settings."""
     if version >= 4:
-        return old
+        return old if version > 4 else version_4.migrate(old)
     agent: Any = fresh()
     new = _from_1_or_2(old, version, agent, header) if version < 3 else old
     if isinstance(agent.chooser.agent, ES):  # It had as many members as its arms needed.

@@ -74,7 +74,7 @@ def _model(old: Fields, model: Model) -> Fields:
             parts = table[: 1 + min(count, capacity)].split(sizes, 2)
             rows = dict(zip(["x", "arm", "reward", "perturbations"], parts, strict=True))
         solver["replay"] = Fields(rows_seen=count, rows=rows)
-        solver["weights_at_refit"] = model.solver.unpack(solver["flat"])  # type: ignore[attr-defined]
+        solver["weights_at_refit"] = model.solver.unpack(solver["flat"])
     return new
 
 

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from ensemble_torch.agents import ModelAgent
-from ensemble_torch.model.finding import with_exploration
-from ensemble_torch.model.loss import widen
+from ensemble_torch.model.loss import carried
 from ensemble_torch.model.model import Model
 from ensemble_torch.model.settings import History
 from ensemble_torch.model.tuning.posterior import inverse_root
@@ -69,7 +68,7 @@ def overlay(new: Any, old: Any, former_names: dict[str, str]) -> Any:
 
 
 def _migrate_model(new: Fields, old: Fields, model: Model, former_names: dict[str, str]) -> None:
-    has_network, is_found = "hidden_layers" in new["solver"], bool(new["settings"].scales)
+    has_network, is_found = "hidden_layers" in new["solver"], not model.user_units
     if has_network and "curvature" in old["solver"]:
         old["solver"] = _as_last_layer(old["solver"])
     solver, units = old["solver"], old["units"]
@@ -79,7 +78,7 @@ def _migrate_model(new: Fields, old: Fields, model: Model, former_names: dict[st
     _migrate_modules(old["head"])
     _without_buffers(new["solver"])
     if "offset" in units and "origin" not in units:
-        _set(new, base=units["offset"])
+        _set_noise(new, base=units["offset"])
     if has_found:
         _migrate_scales(new, old, model, replays)
     for replay in replays:
@@ -87,8 +86,8 @@ def _migrate_model(new: Fields, old: Fields, model: Model, former_names: dict[st
     overlay(new, old, former_names)
     if readout is not None and old["count"]:
         _migrate_members(new["solver"], readout, solver.get("projection"))
-    if has_network and not model.likelihood.family:
-        _set(new, network_noise_std=solver["network_noise"])
+    if has_network and not model.loss.likelihood.family:
+        _set_noise(new, network_std=solver["network_noise"])
     if has_found:
         summary = _migrate_rows(new, old, model, replays, readout)
         _migrate_tuning(new, old, model, readout, summary)
@@ -98,13 +97,16 @@ def _set(model: Fields, **settings: Any) -> None:
     model["settings"] = model["settings"]._replace(**settings)
 
 
+def _set_noise(model: Fields, **noise: Any) -> None:
+    _set(model, noise=model["settings"].noise._replace(**noise))
+
+
 def _without_projection(solver: Any) -> None:
     """A last layer was solved as it is, however wide."""
-    if solver.is_exact and solver.feature_map.projection is not None:
-        others = solver.recursion.state.shape[2] - solver.hidden_width
-        solver.feature_map.projection = None
+    if solver.is_exact and (layers := solver.layers).feature_map.projection is not None:
+        others, layers.feature_map.projection = layers.width - solver.hidden_width, None
         solver.restored()
-        solver.start_at_prior(solver.hidden_width + others)
+        layers.start_at_prior(solver.hidden_width + others)
 
 
 def _migrate_modules(head: Any) -> None:
@@ -161,9 +163,9 @@ def _migrate_scales(new: Fields, old: Fields, model: Model, replays: list[Fields
 
 def _migrate_replay(replay: Fields, new: Fields, old: Fields, model: Model) -> None:
     x, arm, reward, noise = (replay["rows"][n] for n in ("x", "arm", "reward", "perturbations"))
-    scales = new["settings"].scales
+    scales: Any = getattr(new["settings"], "scales", None)
     if not noise.shape[2]:  # They were drawn afresh at each refit, and not kept.
-        drawn = model.randomness.noise(len(x), afresh=True).transpose(0, 1).to(x.dtype)
+        drawn = model.loss.randomness.noise(len(x), afresh=True).transpose(0, 1).to(x.dtype)
         noise = drawn[..., :1] if scales else drawn
     if scales:
         _, _, centre, gain = (part[..., :-1] for part in scales)
@@ -196,7 +198,7 @@ def _migrate_rows(
 
     def summary(table: Tensor) -> Summary:
         ones = torch.ones_like(table[..., 0])
-        return summarise(Summary.empty(scales.gain), table, ones, retention, model.constants)
+        return summarise(Summary.empty(scales.gain), table, ones, retention, model.loss.constants)
 
     if replays:
         table = replays[0]["rows"]["x_and_reward"][1:].transpose(0, 1)
@@ -235,41 +237,28 @@ def _folded(products: Tensor, units: Fields, solver: Any) -> Tensor:
 
     def moved(rows: Tensor) -> Tensor:
         target = (rows[..., -1:] - units["offset"] * rows[..., -2:-1]) / units["scale"]
-        return torch.cat(
-            [rows[..., : solver.own_width + solver.feature_map.needs_constant], target], 3
-        )
+        return torch.cat([rows[..., : solver.layers.width], target], 3)
 
     return moved(moved(products).mT)
 
 
 def _migrate_tuning(new: Fields, old: Fields, model: Model, readout: Any, summary: Summary) -> None:
-    noise, units, solver, history = (
-        old["noise"],
-        old["units"],
-        new["solver"],
-        new["settings"].history,
-    )
-    record, pooled, temperature = (
-        history.record,
-        history.noise_std,
-        torch.ones_like(history.record.plays),
-    )
+    noise, units, solver = old["noise"], old["units"], new["solver"]
+    record, pooled = new["settings"].history.record, new["settings"].history.noise_std
+    temperature = torch.ones_like(record.plays)
     if "seen" in units:
         low, high = (units["seen"][name] + units["origin"] for name in ("low", "high"))
         record = Record(noise["errors"], noise["rows"], noise["plays"], low, high, record.trials)
-        own = (
-            (noise["errors"] / noise["rows"].clamp(min=1e-12))
-            .sqrt()
-            .maximum(pooled := noise["pooled"])
-        )
+        variance, pooled = noise["errors"] / noise["rows"].clamp(min=1e-12), noise["pooled"]
+        own = variance.sqrt().maximum(pooled)
         std = torch.where(own > 0, own / units["scale"], noise["std"])
         temperature = temperature if readout is None else noise["std"] / std
-        _set(new, noise_std=std.to(model.dtype))
+        _set_noise(new, std=std.to(model.dtype))
     else:
         record = record._replace(plays=units["plays"])
         temperature = temperature if readout is None else readout["click_spread"]
     experience = version_3.experience(record, temperature.amin(1, keepdim=True))
-    solver["former_weights"] = widen(
+    solver["former_weights"] = carried(
         old["solver"].get("weights_at_refit", {}), old["loss"]["anchors"]
     )
     if readout is not None:
@@ -279,9 +268,8 @@ def _migrate_tuning(new: Fields, old: Fields, model: Model, readout: Any, summar
         members.copy_(mean + (members - mean) / narrowing)
         root /= narrowing if "seen" in units else 1
         solver["former_weights"] = {"mean": mean.permute(0, 3, 1, 2)}
-        if model.solver.hidden_width and readout["choice"] is not None:  # type: ignore[attr-defined]
+        if model.solver.hidden_width and readout["choice"] is not None:
             trials = readout["choice"]["errors"].view(1, 4, -1).amin(2)
             record = record._replace(trials=trials[:, [0, 0, 1, 2, 3]])  # The nearest trials.
     rows = old["count"] - version_3.unseen_rows(solver)
     _set(new, history=History(rows, summary, record, pooled, experience))
-    new["settings"] = with_exploration(new["settings"], model.loss)

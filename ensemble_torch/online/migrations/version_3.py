@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ensemble_torch import agents
 from ensemble_torch.exploration import Experience
-from ensemble_torch.model.finding import with_exploration
-from ensemble_torch.model.settings import History
+from ensemble_torch.model.settings import Found, Given, History, Noise, Settings
 from ensemble_torch.model.tuning.priors import Prior
 from ensemble_torch.model.tuning.record import Record
 from ensemble_torch.model.tuning.scales import Scales, Summary
@@ -30,23 +29,22 @@ def migrate(old: Fields, agent: agents.Agent) -> Fields:
         old["inputs"]["arms"]["freed"] = 0
     if not isinstance(agent, agents.ModelAgent):
         return old
-    model, new = old["agent"]["model"], agent.model.settings
+    model = old["agent"]["model"]
     solver, tuner = model["solver"], model.pop("tuner")
     _update_solvers(solver)
     likelihood, networks = model.pop("likelihood"), solver.pop("network_likelihood", {})
     solver.pop("factor_likelihood", None)
-    std = likelihood.get("std", 1.0)
-    new = new._replace(noise_std=std, base=likelihood.get("base", 0.0))
-    gain = agent.model.constants.log_gain if agent.model.likelihood.family else None
-    new = new._replace(network_noise_std=networks.get("std", std), gain=gain)
+    std, loss = likelihood.get("std", 1.0), agent.model.loss
+    gain = loss.constants.log_gain if loss.likelihood.family else None
+    new: Settings = Given(Noise(std, networks.get("std", std), likelihood.get("base", 0.0), gain))
     if tuner is not None:
         solver |= {"unseen_rows": tuner["unseen"], "former_weights": tuner["former"]}
         record, summary = Record(*tuner["record"]), Summary(*tuner["summary"])
         known = summary, record, tuner["noise"], experience(record, tuner["temperature"])
         history = History(model["count"] - unseen_rows(solver), *known)
-        scales, prior = Scales(*model["scaler"].pop("scales")), Prior(*tuner["prior"])
-        new = new._replace(scales=scales, prior=prior, history=history)
-        new = with_exploration(new, agent.model.loss)
+        new = Found(
+            new.noise, Scales(*model["scaler"].pop("scales")), Prior(*tuner["prior"]), history
+        )
     model["settings"] = new
     return old
 
