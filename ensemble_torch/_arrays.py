@@ -48,6 +48,11 @@ def as_array(values: Array | Tensor) -> Array:
     return values if type(values) is ndarray else values.numpy(force=True)  # type: ignore[union-attr]
 
 
+def as_tensor(values: Array | Tensor) -> Tensor:
+    """A tensor stays where it is, whereas torch's own function moves it to the default device."""
+    return values if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values))
+
+
 def cast(array: Any, dtype: torch.dtype) -> Any:
     """In float32 or float64, and not copied if it is so already."""
     if type(array) is not ndarray:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ensemble_torch._arrays import as_tensor
+
 Kept = Tensor | slice
 """The arms that stay when a model's arms change: their indices in rising order, or a full slice."""
 
@@ -67,7 +69,7 @@ def join(pieces: Iterable[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
 def _joined(column: tuple[Any, ...]) -> Tensor:
     if all(isinstance(part, np.ndarray) for part in column):
         return torch.from_numpy(np.concatenate(column, 1))
-    return torch.cat([torch.as_tensor(part) for part in column], 1)
+    return torch.cat([as_tensor(part) for part in column], 1)
 
 
 def of_arms(rows: tuple[Tensor, ...], kept: Kept) -> tuple[Tensor, ...]:

@@ -105,6 +105,23 @@ def linear_runs() -> Iterator[Row]:
         yield name, "bayesianbandits' NormalRegressor TS", mine, peer[0]
 
 
+def many_actions() -> Iterator[Row]:
+    """The NumPy loop plays one run at a time, so its actions stay in the processor's cache."""
+    actions = baselines.linear_problem(np.random.default_rng(0), (10_000, 50))[0]
+    cases = {"fixed actions, 20 runs": (actions, 20), "fixed actions, one run": (actions, 1)}
+    cases["actions that each of 20 runs draws"] = 10_000, 20
+
+    def ours(agent: et.agents.Agent, given: np.ndarray | int, runs: int) -> Work:
+        simulation = et.Simulation(et.environments.Linear(50, given), agent, runs, et.Streams(0))
+        return lambda: runs * len([simulation.step() for _ in range(1000 // runs)])
+
+    for agent in et.agents.ES(), et.agents.LinearTS():
+        loop = partial(baselines.numpy_on_actions, actions, 1000, type(agent) is not et.agents.ES)
+        *times, plain = race(*(ours(agent, *case) for case in cases.values()), loop)
+        for case, mine in zip(cases, times, strict=True):
+            yield f"`{type(agent).__name__}` with 10,000 {case}", "a NumPy loop", mine, plain
+
+
 def largest_of_seven(steps: int) -> tuple[np.ndarray, np.ndarray]:
     """Contexts of nine features, and the seven arms' rewards."""
     xs = np.random.default_rng(0).normal(size=(steps, 9))
@@ -376,6 +393,7 @@ def sweep() -> Iterator[Row]:
 def main() -> None:
     every = (
         linear_runs,
+        many_actions,
         mlp_agent,
         many_arms,
         choosing,

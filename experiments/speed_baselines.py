@@ -6,10 +6,12 @@ import numpy as np
 import torch
 
 
-def linear_problem(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """100 actions on the unit sphere in 10 dimensions, and θ."""
-    actions = rng.normal(size=(100, 10))
-    return actions / np.linalg.norm(actions, axis=1, keepdims=True), rng.normal(size=10)
+def linear_problem(
+    rng: np.random.Generator, shape: tuple[int, int] = (100, 10)
+) -> tuple[np.ndarray, np.ndarray]:
+    """Actions on the unit sphere, by default 100 in 10 dimensions, and θ."""
+    actions = rng.normal(size=shape)
+    return actions / np.linalg.norm(actions, axis=1, keepdims=True), rng.normal(size=shape[1])
 
 
 def numpy_loop(runs: int = 100, steps: int = 1000, members: int = 30) -> int:
@@ -28,6 +30,25 @@ def numpy_loop(runs: int = 100, steps: int = 1000, members: int = 30) -> int:
             cov -= np.outer(gain, direction)
             regret += best - means[choice]
     return runs * steps
+
+
+def numpy_on_actions(actions: np.ndarray, steps: int, is_thompson: bool) -> int:
+    """One run of ensemble sampling with ten members, or of Thompson sampling, on these actions."""
+    rng, size = np.random.default_rng(0), actions.shape[1]
+    means, cov = actions @ rng.normal(size=size), np.eye(size)
+    thetas = np.zeros((1, size)) if is_thompson else rng.normal(size=(10, size))
+    for _ in range(steps):
+        theta = thetas[rng.integers(len(thetas))]
+        if is_thompson:
+            theta = theta + np.linalg.cholesky(cov) @ rng.normal(size=size)
+        choice = (actions @ theta).argmax()
+        action, reward = actions[choice], means[choice] + rng.normal()
+        targets = reward if is_thompson else reward + rng.normal(size=10)
+        direction = cov @ action
+        gain = direction / (1 + action @ direction)
+        thetas += np.outer(targets - thetas @ action, gain)
+        cov -= np.outer(gain, direction)
+    return steps
 
 
 def numpy_linucb(xs: np.ndarray, means: np.ndarray) -> int:

@@ -9,8 +9,9 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 
-from ensemble_torch._arrays import Array, Either, library
+from ensemble_torch._arrays import Array, Either, cast, library
 
 
 def explore(scores: Either, exploring: Either) -> Either:
@@ -26,8 +27,7 @@ def with_exploration(share: Either, epsilon: float, samples: Either) -> Either:
 
 def vote_share(samples: Either, epsilon: float = 0.0) -> Either:
     """(..., actions): each action's chance of coming first, in float64."""
-    arrays = library(samples)
-    votes = arrays.asarray(samples == arrays.amax(samples, -1)[..., None], dtype=arrays.float64)
+    votes = cast(samples == library(samples).amax(samples, -1)[..., None], torch.float64)
     share = (votes / votes.sum(-1)[..., None]).mean(-2)
     if not epsilon:
         return share

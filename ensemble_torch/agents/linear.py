@@ -8,6 +8,7 @@ from torch import Tensor
 from ensemble_torch import _checks
 from ensemble_torch.agents.base import Sampler, only_sample
 from ensemble_torch.agents.model_agent import PointEstimateAgent
+from ensemble_torch.heads.linear import linear_outputs
 from ensemble_torch.model.solvers.layers import Layers
 from ensemble_torch.solvers import ClosedForm
 from ensemble_torch.streams import Stream
@@ -36,13 +37,23 @@ class PosteriorSampler(Sampler, ExactPosterior):
     _default_temperature = 1.0
 
     def _draw(self, x: Tensor, random: Stream, count: int) -> Tensor:
-        mean, (own, common) = self._head_outputs(x), self.loadings(x)
-        if not self.task.candidates:  # An arm has one row, and so needs only one number.
-            own = torch.linalg.vector_norm(own, dim=3, keepdim=True)
-        draws = own @ random.normal(*own.shape[:2], own.shape[3], count).to(own.dtype)
-        if common.numel():
-            draws += common @ random.normal(self.runs, 1, common.shape[3], count)
-        draws = mean + self.scale * draws.flatten(1, 2).mT
+        if self.task.candidates:  # Drawing the weights spares a product with the root for each.
+            last, root = self.layers.recursion.solutions, self.layers.recursion.root
+            unit = random.normal(self.runs, 1, root.shape[3], count).to(root.dtype)
+            weights = last + self.scale * (root @ unit).permute(0, 3, 1, 2)
+            draws = linear_outputs(weights, self.layers.features(self.model.acting.embed(x)))[
+                ..., 0
+            ]
+            if not self._is_tempered:
+                return self.model.acting.to_reward(draws)
+            mean = self._head_outputs(x)
+        else:
+            mean, (own, common) = self._head_outputs(x), self.loadings(x)
+            own = torch.linalg.vector_norm(own, dim=3)  # An arm has one row, and needs one number.
+            draws = own * random.normal(*own.shape[:2], count).to(own.dtype)
+            if common.numel():
+                draws += common[:, :, 0] @ random.normal(self.runs, common.shape[3], count)
+            draws = mean + self.scale * draws.mT
         return self._tempered_draws(draws, mean, lambda: self.scale * self._std(x))
 
 

@@ -130,12 +130,14 @@ class ModelAgent(Agent):
     def batch_estimates(self, x: Tensor, count: int) -> Tensor:
         return self.model.acting.to_reward(self.batch_outputs(x)).mean(2)
 
-    def learn_batch(self, played: Tensor, action: Tensor, reward: Tensor, *others: Any) -> Any:
-        """Takes in a batch. `others` are any further arguments of `Model.learn`."""
-        return self.model.learn(played, action * (not self.task.candidates), reward, *others)
+    def learn_batch(self, played: Tensor, action: Tensor, reward: Tensor, *more: Any) -> Any:
+        """Takes in a batch. `more` are any further arguments of `Model.learn`."""
+        return self.model.learn(
+            played, 0 * action if self.task.candidates else action, reward, *more
+        )
 
     def fit_batch(self, played: Tensor, action: Tensor, reward: Tensor) -> None:
-        self.model.learn(played, action * (not self.task.candidates), reward, converge=True)
+        ModelAgent.learn_batch(self, played, action, reward, None, None, True)
 
     def reward_bounds(self) -> tuple[float, float]:
         return self.model.loss.likelihood.bounds
@@ -171,6 +173,10 @@ class ModelAgent(Agent):
         return self.model.acting.exploration if self.fixed_temperature is None else None
 
     @property
+    def _is_tempered(self) -> bool:
+        return bool(self._exploration) or self._plain_temperature != 1
+
+    @property
     def _plain_temperature(self) -> float:
         return 1.0 if self.fixed_temperature is None else self.fixed_temperature
 
@@ -182,7 +188,7 @@ class ModelAgent(Agent):
         """Narrows (runs, ..., samples, actions) rewards, of which the moments may be known."""
         if (rule := self._exploration) and not self.model.acting.count:
             return 0 * rewards  # Nothing is known, and a tie spreads a first batch most evenly.
-        if not rule and self._plain_temperature == 1:
+        if not self._is_tempered:
             return rewards
         mean = sample_mean(rewards) if mean is None else mean
         if rule:

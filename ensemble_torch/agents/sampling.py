@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _checks, _kinds
-from ensemble_torch._arrays import as_array, like
+from ensemble_torch._arrays import as_array, as_tensor, like
 from ensemble_torch.agents import choice, levels
 from ensemble_torch.agents.base import Sampler
 from ensemble_torch.agents.model_agent import ModelAgent, NetworkAgent
@@ -78,7 +78,7 @@ class ES(ModelAgent):
         if self.uses_levels():
             return ES.score_samples(self, x, self.random, 1).squeeze(1)
         member = self.random.integers(self.members, self.runs)
-        if not self._exploration and self._plain_temperature == 1:
+        if not self._is_tempered:
             return self.outputs(x, member).squeeze(1)  # It needs no mean.
         return self._tempered(self.outputs(x))[self.run, member]
 
@@ -165,7 +165,7 @@ def _gaussian_after_the_mean(random: Stream, shape: tuple[int, ...]) -> Tensor:
 def disagreement(scores: Tensor) -> Tensor:
     """(runs,): the share of members, in (runs, members, actions), outside the largest vote."""
     # On the CPU, NumPy finds the largest entries in half of torch's time.
-    favourite = torch.as_tensor((as_array(scores) if scores.is_cpu else scores).argmax(-1))
+    favourite = as_tensor((as_array(scores) if scores.is_cpu else scores).argmax(-1))
     votes = torch.zeros_like(scores[:, 0]).scatter_add_(
         1, favourite, torch.ones_like(scores[..., 0])
     )

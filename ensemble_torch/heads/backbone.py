@@ -103,8 +103,8 @@ class BackboneHead(Wrapper):
     def last_hidden(self, weights: Weights, x: Tensor) -> Tensor:
         return self.inner.last_hidden(*self._for_inner(weights, x))
 
-    def backprop(self, weights: Weights, gradient: Weights, rows: int) -> Backprop | None:
-        return None if self.trained else self.inner.backprop(weights, gradient, rows)
+    def backprop(self) -> Backprop | None:
+        return None if self.trained else self.inner.backprop()
 
     def default_solver(self) -> str:
         own = self.inner.default_solver()

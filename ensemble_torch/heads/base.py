@@ -5,7 +5,7 @@ as in an experiment. An ordinary agent has one.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -28,23 +28,11 @@ Weights = dict[str, Tensor]
 Arms = int | Sequence[Any] | None
 """A number of arms or their names, or None for candidates."""
 
+Backprop = Callable[[Weights, Weights, Tensor, Tensor, Callable[[Tensor], Tensor]], None]
+"""Adds to the gradients, as `MLPHead._add_gradient` does."""
+
 OUTPUT_STD = 0.3
 """A default prior's deviation of the output, as a share of the rewards' learned scale."""
-
-
-class Backprop(ABC):
-    """A head's forward and backward passes, without autograd."""
-
-    @abstractmethod
-    def forward(self, x: Tensor, arm: Tensor) -> Tensor:
-        """Returns the played arms' outputs for embedded rows, as (runs, members, rows)."""
-
-    @abstractmethod
-    def backward(self, slope: Tensor, scale: float) -> None:
-        """Adds scale · Σ slope · ∂output/∂weight to each weight's gradient.
-
-        `slope` is the loss's derivative with respect to each output of the latest `forward`.
-        """
 
 
 @dataclass
@@ -188,19 +176,8 @@ class Head(Stateful, Described, ABC):
             return library(x).broadcast_to(x[:, None], (x.shape[0], members, *x.shape[1:]))
         raise ValueError(f"this agent needs a last hidden layer, which {type(self).__name__} lacks")
 
-    def backprop(self, weights: Weights, gradient: Weights, rows: int) -> Backprop | None:
-        """Offers hand-written forward and backward passes, in place of autograd.
-
-        The tensors in `weights` and `gradient` are changed in place between steps.
-
-        Args:
-            weights: each weight by name, as (runs, members, *shape).
-            gradient: tensors of the same shapes, to which the backward pass adds.
-            rows: the number of rows in every batch.
-
-        Returns:
-            The passes, or None to use autograd.
-        """
+    def backprop(self) -> Backprop | None:
+        """Returns a hand-written backward pass to use in place of autograd, if the head has one."""
         return None
 
     def draw_builds(self, runs: int, networks: int, random: Stream) -> Weights:

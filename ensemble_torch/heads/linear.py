@@ -135,6 +135,10 @@ def linear_outputs(weight: Tensor, x: Tensor) -> Tensor:
     The result is (runs, members, rows, outputs).
     """
     weight = like(weight, x)
+    if (
+        weight.shape[2] == 1 and len(x) > 1 and isinstance(x, Tensor) and not x.stride(0)
+    ):  # All the runs have the same rows.
+        return (weight.flatten(0, 2) @ x[0].mT).view(len(x), -1, x.shape[1], 1)
     if weight.shape[2] == 1:
         return product(weight[:, :, 0], x.mT)[..., None]
     if library(x) is not torch and weight.shape[2] > weight.shape[1]:

@@ -2,23 +2,40 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ensemble_torch import _checks
 from ensemble_torch._arrays import append_one, like
 from ensemble_torch.gaussian import Gaussian
-from ensemble_torch.heads.backprop import ACTIVATIONS, MLPBackprop
-from ensemble_torch.heads.base import OUTPUT_STD, Arms, Backprop, Head, Weights
+from ensemble_torch.heads.base import OUTPUT_STD, Arms, Backprop, Head, Weights, played
 from ensemble_torch.heads.linear import LinearHead
 from ensemble_torch.streams import Stream
 
 # The hidden units' size under the prior. Below the usual 1, the first layer starts smooth and
 # Adam's steps can reshape it quickly.
 _HIDDEN_SIZE = 0.35
+_NARROW = 16  # MKL is three times slower at a product with fewer columns than at its transpose.
+_aten = torch.ops.aten
+# Each activation in place on a tensor, and on an array.
+_ACTIVATIONS: dict[str, tuple[Any, Any]] = {
+    "relu": (torch.relu_, partial(np.maximum, 0)),
+    "leaky-relu": (torch.nn.functional.leaky_relu_, lambda x: np.maximum(x, 0.01 * x)),
+    "tanh": (torch.tanh_, np.tanh),
+}
+# From the gradient at an activation's output, and that output, to the gradient at its input.
+_BACKWARD: dict[str, Any] = {
+    "relu": partial(_aten.threshold_backward.grad_input, threshold=0),
+    "leaky-relu": partial(
+        _aten.leaky_relu_backward.grad_input, negative_slope=0.01, self_is_result=True
+    ),
+    "tanh": _aten.tanh_backward.grad_input,
+}
 
 
 class MLPHead(Head):
@@ -57,7 +74,7 @@ class MLPHead(Head):
         if isinstance(hidden, str) or not isinstance(hidden, Sequence):
             raise ValueError(f"hidden must be a list of layer widths, such as [64], not {hidden!r}")
         self.hidden = tuple(_checks.whole("a hidden width", width) for width in hidden)
-        self.activation = _checks.choice("activation", activation, ACTIVATIONS)
+        self.activation = _checks.choice("activation", activation, _ACTIVATIONS)
         self.linear = not self.hidden
         if not (self.features or self.linear):
             raise ValueError("with no features there is nothing for hidden layers: use LinearHead")
@@ -107,23 +124,25 @@ class MLPHead(Head):
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
         if self.linear:
             return self.only_layer.forward(weights, x)
-        output = self._layer(len(self.hidden), weights, self._hidden(weights, x))
-        return output.view(x.shape[0], -1, self.outputs, x.shape[1]).mT
+        output = self._layer(len(self.hidden), weights, self._hidden(weights, x)[-1])
+        return output.reshape(x.shape[0], -1, self.outputs, x.shape[1]).mT
 
     def last_hidden(self, weights: Weights, x: Tensor) -> Tensor:
         if self.linear:
             return super().last_hidden(weights, x)
-        hidden = self._hidden(weights, x).reshape(x.shape[0], -1, self.hidden[-1], x.shape[1]).mT
+        hidden = (
+            self._hidden(weights, x)[-1].reshape(x.shape[0], -1, self.hidden[-1], x.shape[1]).mT
+        )
         return append_one(hidden) if self.bias else hidden
 
-    def _hidden(self, weights: Weights, x: Tensor) -> Tensor:
-        """Returns the last hidden layer's output, as (runs × members, units, rows)."""
-        activation, weight = ACTIVATIONS[self.activation], like(weights["weight0"], x)
-        activate = activation.apply if isinstance(x, Tensor) else activation.on_array
-        first = _times(weight.reshape(x.shape[0], -1, x.shape[2]), x.mT)
-        hidden = activate(first.reshape(-1, self.hidden[0], x.shape[1]))
+    def _hidden(self, weights: Weights, x: Tensor) -> list[Tensor]:
+        """Returns each hidden layer's output, as (runs × members, units, rows)."""
+        activate = _ACTIVATIONS[self.activation][not isinstance(x, Tensor)]
+        # The members' first layers are one product, because they get the same rows.
+        first = _times(like(weights["weight0"], x).reshape(x.shape[0], -1, x.shape[2]), x.mT)
+        hidden = [activate(first.reshape(-1, self.hidden[0], x.shape[1]))]
         for layer in range(1, len(self.hidden)):
-            hidden = activate(self._layer(layer, weights, hidden))
+            hidden.append(activate(self._layer(layer, weights, hidden[-1])))
         return hidden
 
     def _layer(self, layer: int, weights: Weights, below: Tensor) -> Tensor:
@@ -136,10 +155,45 @@ class MLPHead(Head):
     def default_solver(self) -> str:
         return "last-layer" if type(self).forward is MLPHead.forward else "adam"
 
-    def backprop(self, weights: Weights, gradient: Weights, rows: int) -> Backprop | None:
-        if self.linear or type(self).forward is not MLPHead.forward:
-            return None
-        return MLPBackprop(weights, gradient, rows, self.activation)
+    def backprop(self) -> Backprop | None:
+        return (
+            None if self.linear or type(self).forward is not MLPHead.forward else self._add_gradient
+        )
+
+    def _add_gradient(
+        self,
+        weights: Weights,
+        gradients: Weights,
+        x: Tensor,
+        arm: Tensor,
+        slope: Callable[..., Any],
+    ) -> None:
+        """Adds the gradient of the rows' mean loss to `gradients`, in a third of autograd's time.
+
+        `slope` gives the loss's derivative at the played arms' (runs, members, rows) outputs.
+        """
+        (runs, rows, inputs), hidden = x.shape, self._hidden(weights, x)
+        delta = self._layer(len(hidden), weights, hidden[-1])
+        output, index = delta.view(runs, -1, self.outputs, rows), arm[:, None, None]
+        own = slope(played(output.mT, arm)).unsqueeze(2)
+        output.zero_().scatter_(2, index.expand_as(own), own)
+        for layer in range(len(hidden), 0, -1):
+            below, weight = hidden[layer - 1], weights[f"weight{layer}"].flatten(0, 1).mT
+            gradients[f"weight{layer}"].flatten(0, 1).baddbmm_(delta, below.mT, alpha=1 / rows)
+            if self.bias:
+                gradients[f"bias{layer}"].flatten(0, 1).add_(delta.sum(2), alpha=1 / rows)
+            backward = partial(_BACKWARD[self.activation], grad_input=below)
+            is_one = weight.shape[2] == 1  # The product is then elementwise, and needs no buffer.
+            delta = (
+                backward(delta, below).mul_(weight)
+                if is_one
+                else backward(weight.bmm(delta), below)
+            )
+        first, delta = gradients["weight0"].flatten(1, 2), delta.view(runs, -1, rows)
+        if inputs < _NARROW:
+            first.add_(x.mT.bmm(delta.mT).mT, alpha=1 / rows)
+        else:
+            first.baddbmm_(delta, x, alpha=1 / rows)
 
 
 def _times(left: Any, right: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ensemble_torch._arrays import Array, like
+from ensemble_torch._arrays import Array, as_tensor, like
 from ensemble_torch._arrays import as_array as to_array
 from ensemble_torch.heads import Head, Weights
 from ensemble_torch.storage.state import Stateful
@@ -74,6 +74,8 @@ class Randomness(Stateful):
         # One run draws on the host, and so goes on in the same way on any device.
         host = replace(streams, device=torch.device("cpu")) if runs == 1 else streams
         self.noise_stream = host.open("perturbations")
+        is_unit = draws.perturbation is gaussian and draws.perturbation_scale == 1
+        self._is_plain = is_unit and self.device.type == "cpu"
         self.centring: tuple[Tensor, ...] = ()
         if 0 < groups < members and draws.perturbation is draws.anchor is gaussian:
             self.centring = _centring(members, groups, self.device)
@@ -86,13 +88,12 @@ class Randomness(Stateful):
         """
         shape, scale = (self.runs, rows, self.members), self.draws.perturbation_scale
         stream = self.anchor_stream.fork() if afresh else self.noise_stream
-        unit: Any
+        if as_array and self._is_plain:
+            return self._centred(stream.numpy.standard_normal(shape))
         if not scale:
             unit = torch.zeros(shape, dtype=torch.float64, device=self.device)
-        elif as_array and self.draws.perturbation is gaussian and self.device.type == "cpu":
-            unit = self._centred(stream.numpy.standard_normal(shape))
         else:
-            unit = torch.as_tensor(self.draws.perturbation(stream, shape))
+            unit = as_tensor(self.draws.perturbation(stream, shape))
             is_users = self.draws.perturbation not in LAWS.values()
             if unit.shape != shape or (is_users and unit.is_cpu and not unit.isfinite().all()):
                 raise ValueError(f"a perturbation law must return finite numbers of shape {shape}")

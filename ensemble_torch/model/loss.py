@@ -97,6 +97,11 @@ class Loss(Stateful):
         terms = self.likelihood.loss(played(self.head.forward(weights, rows.x), rows.arm), rows)
         return terms if rows.share is None else terms * rows.share.unsqueeze(1)
 
+    def slope(self, output: Tensor, rows: Rows) -> Tensor:
+        """Returns the derivative of `data` with respect to the played outputs."""
+        slope = self.likelihood.slope(output, rows)
+        return slope if rows.share is None else slope * rows.share.unsqueeze(1)
+
     def anchor(self, weights: Weights, anchors: Weights | None = None) -> Tensor:
         """Returns the anchor term (θ − θ₀ₘ)ᵀ Σ₀⁻¹ (θ − θ₀ₘ), as (runs, members)."""
         whitened = {}

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ensemble_torch._arrays import cast
+from ensemble_torch._arrays import as_tensor, cast
+from ensemble_torch._kinds import acts_as
+from ensemble_torch.heads import LinearHead
 from ensemble_torch.model import finding
 from ensemble_torch.model.loss import Loss
 from ensemble_torch.model.settings import Found
@@ -33,6 +35,7 @@ class Members:
         loss = loss.copy()
         self.scaler, self.likelihood, self.settings = loss.scaler, loss.likelihood, loss.settings
         self.runs, self.draws, self.exploration = loss.runs, loss.randomness.draws, None
+        self._is_one_product = acts_as(loss.head) is LinearHead and not loss.scaler.initial
         if isinstance(self.settings, Found):
             self.exploration = finding.exploration(self.settings, loss.constants)
 
@@ -54,8 +57,8 @@ class Members:
         Returns:
             (runs, members, rows, outputs), which `to_reward` turns into expected rewards.
         """
-        if x.shape[1] > _AT_ONCE:
-            parts = torch.as_tensor(x).split(_AT_ONCE, 1)
+        if x.shape[1] > _AT_ONCE and not self._is_one_product:
+            parts = as_tensor(x).split(_AT_ONCE, 1)
             return torch.cat([self.outputs(part, member) for part in parts], 2)
         return self.predictor.outputs(self.embed(x), member)
 
@@ -80,6 +83,8 @@ class Members:
 
     def to_reward(self, outputs: Tensor) -> Tensor:
         """Converts the head's (runs, ...) outputs to expected rewards of the same shape."""
+        if not (self.exploration or self.likelihood.family):  # They are rewards already.
+            return cast(outputs, torch.float64)
         flat = cast(outputs, torch.float64).reshape(self.runs, 1, -1)
         return self.scaler.to_reward(self.likelihood.mean(flat)).reshape(outputs.shape)
 

@@ -19,7 +19,7 @@ from ensemble_torch.model.members import Members
 from ensemble_torch.model.settings import Found, Given
 from ensemble_torch.model.solvers.buffer import Buffer
 from ensemble_torch.model.solvers.closed_form import ClosedForm
-from ensemble_torch.model.solvers.gradient import Adam
+from ensemble_torch.model.solvers.gradient import SGD, Adam
 from ensemble_torch.model.solvers.last_layer import LastLayer
 from ensemble_torch.model.tuning import schedule
 from ensemble_torch.nn.draws import mixed, row_keys
@@ -29,7 +29,7 @@ from ensemble_torch.streams import Streams
 _SETTLED, _MOST_SETTLING = 0.25, 8  # A move in log-odds or log rate, and a number of refits.
 _YOUNG, _PARTS = 128, 8  # Up to that many rows, a heavy one comes in up to this many parts.
 _FITTED_ROWS = 8000  # `fit` trains on a shorter log as if it came again until it had this many.
-_TAKE_ARRAYS = {LinearHead, MLPHead, ClosedForm, LastLayer, Adam}
+_TAKE_ARRAYS = {LinearHead, MLPHead, ClosedForm, LastLayer, Adam, SGD}
 
 Batch = tuple[Tensor, ...]
 """Encoded rows, their arms, rewards and perturbations, and any weights."""
@@ -48,23 +48,17 @@ class Model(Stateful):
 
     def __init__(self, head: Head, runs: int, streams: Streams, *given: Any, **named: Any) -> None:
         self.runs, self.device, self.head = runs, streams.device, copy.deepcopy(head)
-        solver, loss = build(self.head, runs, streams, *given, **named)
+        solver, self.loss = build(self.head, runs, streams, *given, **named)
         self.solver: Any = solver
-        self.loss = loss
-        self.members, self.networks, self.dtype = loss.members, loss.randomness.networks, loss.dtype
-        self.user_units, self.refits = (
-            isinstance(loss.settings, Given),
-            solver.refits_per_doubling(),
-        )
-        self.count, self.recent = 0, Buffer(limit=8)
-        kinds = acts_as(self.head, "priors", "setup"), acts_as(solver), acts_as(solver.stepping)
-        is_plain = solver.is_exact and {*kinds} <= _TAKE_ARRAYS and not loss.likelihood.family
-        forgets_each_row, is_one = loss.retention < 1 and not self.refits, runs == 1
-        self.takes_arrays = (
-            is_plain and is_one and not forgets_each_row and self.device.type == "cpu"
-        )
+        self.members, self.networks = self.loss.members, self.loss.randomness.networks
+        self.dtype, self.user_units = self.loss.dtype, isinstance(self.loss.settings, Given)
+        self.count, self.refits, self.recent = 0, solver.refits_per_doubling(), Buffer(limit=8)
+        self._has_store = acts_as(solver) in (ClosedForm, LastLayer)
+        kinds = {acts_as(self.head, "priors", "setup"), acts_as(solver), acts_as(solver.stepping)}
+        is_discounted = solver.is_exact and self.loss.retention < 1 and not self.refits
+        is_plain = kinds <= _TAKE_ARRAYS and not (self.loss.likelihood.family or is_discounted)
+        self.takes_arrays = is_plain and runs == 1 and self.device.type == "cpu"
         """Whether acting, and `learn` for one row, also take NumPy arrays, which are quicker."""
-        self._has_store = kinds[1] in (ClosedForm, LastLayer)
         self.restored()
 
     def restored(self) -> None:

@@ -109,15 +109,16 @@ def triangular(matrix: Tensor, width: int) -> Tensor:
 def by_output(table: Tensor, arm: Tensor, outputs: int) -> Iterator[tuple[int, Tensor]]:
     """Yields each output's index and its own rows of a (runs, rows, columns) table.
 
-    The rows are padded with rows of zeros, and an output that has none may be skipped.
+    The rows are padded with rows of zeros, and an output that has none may be skipped. On a GPU,
+    a few outputs each get a masked copy of all the rows, which needs no wait.
     """
     if outputs == 1:
         yield 0, table
         return
-    if not arm.is_cpu:  # Counting the rows would stall a GPU.
+    if not arm.is_cpu and (outputs <= _FEW or arm.is_meta):  # Counting rows waits for a GPU.
         yield from ((n, table * (arm == n).unsqueeze(2)) for n in range(outputs))
         return
-    run, order = torch.arange(len(arm)).unsqueeze(1), arm.argsort(dim=1, stable=True)
+    run, order = torch.arange(len(arm), device=arm.device)[:, None], arm.argsort(dim=1, stable=True)
     counts = arm.new_zeros(len(arm), outputs).scatter_add_(1, arm, torch.ones_like(arm))
     if len(arm) == 1:  # One run needs no padding.
         parts = enumerate(table[:, order[0]].split(counts[0].tolist(), 1))
@@ -126,7 +127,7 @@ def by_output(table: Tensor, arm: Tensor, outputs: int) -> Iterator[tuple[int, T
     starts = counts.cumsum(1) - counts
     for output, most in enumerate(counts.amax(0).tolist()):
         if most:
-            place = torch.arange(most)
+            place = torch.arange(most, device=arm.device)
             row = order.gather(1, (starts[:, output, None] + place).clamp_(max=arm.shape[1] - 1))
             yield output, table[run, row].mul_((place < counts[:, output, None]).unsqueeze(2))
 

@@ -71,32 +71,29 @@ class Chooser(Stateful):
             none = np.empty((0, k), int)
             return [none, none.astype(float), none if each else none[:, 0]]
         self._own_the_streams()
-        agent, chunks = self.agent, []
+        agent, chunks, by_levels = self.agent, [], self._uses_levels(seen, exploit)
+        rule = _take_turns if each else _rank_levels if by_levels else rank
+        epsilon = 0.0 if exploit else agent.total_exploration()
         random, ties = (self.evaluation,) * 2 if exploit else (agent.random, agent.ties)
         if not exploit:
             self._begin(seen.rows * k)
         elif self.rewards not in self.in_turn:
             self.evaluation.jump(self.rewards)
         for chunk in self._chunks(seen):
-            samples, epsilon = self._samples_and_epsilon(chunk, exploit)
+            samples = self.samples(chunk, exploit, by_levels)
             draws = random.numpy.random((chunk.rows, k, 2) if each else (chunk.rows, 2))
-            rule = (
-                _take_turns if each else _rank_levels if self._uses_levels(chunk, exploit) else rank
-            )
             chunks.append(rule(samples, chunk, k, draws, epsilon, ties.numpy))
-        if len(chunks) == 1:
-            return list(chunks[0])
         return [np.concatenate(column) for column in zip(*chunks, strict=True)]
 
     def choose_one(self, seen: Observation) -> tuple[int, float, int]:
         """`choose` for one row and one place, which needs no ranking unless scores are tied."""
         self._own_the_streams()
         self._begin(1)
-        samples, epsilon = self._samples_and_epsilon(seen, False)
+        by_levels, epsilon = self._uses_levels(seen, False), self.agent.total_exploration()
+        samples = self.samples(seen, False, by_levels)
         uniform, ties = self.agent.random.numpy.random, self.agent.ties
         turn, exploring = uniform(), uniform()
         size = 0.0 if seen.candidates is None else math.sqrt(vdot(samples, samples) / samples.size)
-        by_levels = self._uses_levels(seen, False)
         is_plain = not (epsilon or by_levels) and seen.members is None and size < math.inf
         scores = seen.masked(samples)[0]
         if is_plain and (best := choice.clear_favourites(scores, ROUNDING * size)) is not None:
@@ -112,13 +109,13 @@ class Chooser(Stateful):
     def law(self, seen: Observation, exploit: bool) -> Array:
         """(batch, actions): the chances in the next `choose`."""
         self._own_the_streams()
-        laws = [np.empty((0, self._actions(seen)))]
+        laws, by_levels = [np.empty((0, self._actions(seen)))], self._uses_levels(seen, exploit)
+        epsilon = 0.0 if exploit else self.agent.total_exploration()
         with self._looking():
             if self.rewards not in self.in_turn:
                 self.agent.random.jump(self.rewards)
             for chunk in self._chunks(seen):
-                samples, epsilon = self._samples_and_epsilon(chunk, exploit)
-                samples, by_levels = _eligible(samples, chunk), self._uses_levels(chunk, exploit)
+                samples = _eligible(self.samples(chunk, exploit, by_levels), chunk)
                 share = levels.law(samples) if by_levels else choice.vote_share(samples)
                 is_allowed = samples[:, 0] > -math.inf
                 laws.append(choice.with_exploration(share, epsilon, samples) * is_allowed)
@@ -135,21 +132,18 @@ class Chooser(Stateful):
             parts.append(chunk.comparable(finite_scores(outputs, allow_infinite=False)))
         return np.concatenate(parts)
 
-    def samples(self, seen: Observation, exploit: bool = False) -> Array:
-        """(batch, samples, actions): equally likely scores, or the estimates as one sample."""
+    def samples(self, seen: Observation, exploit: bool, by_levels: bool) -> Array:
+        """Returns (batch, samples, actions) equally likely scores, the levels' or the estimates."""
         # Members score each candidate by itself, so a large pool is never in memory as a whole.
-        if not (self.has_members and self._actions(seen) > _POOL):
-            return self._samples(seen, exploit)
-        return np.concatenate([self._samples(part, exploit) for part in seen.slices(_POOL)], 2)
-
-    def _samples(self, seen: Observation, exploit: bool) -> Array:
+        if self.has_members and seen.candidates is not None and seen.candidates.shape[1] > _POOL:
+            return np.concatenate([self.samples(p, exploit, False) for p in seen.slices(_POOL)], 2)
         agent, x = self.agent, seen.x
         self.show(x)
         scores: Any
         if exploit:
             with self._looking():
                 scores = agent.batch_estimates(self.tensor(x[None]), self.draws).unsqueeze(2)
-        elif self._uses_levels(seen, exploit):
+        elif by_levels:
             scores = agent.level_scores(self.handed(x))  # type: ignore[attr-defined]
         else:
             scores = agent.shortcut("batch_samples")(self.handed(x), self.draws)
@@ -197,9 +191,6 @@ class Chooser(Stateful):
     def _chunks(self, seen: Observation) -> Iterator[Observation]:
         samples = self.agent.members if isinstance(self.agent, ES) else self.draws
         return seen.chunks(max(1, _CHUNK // (self._actions(seen) * samples)))
-
-    def _samples_and_epsilon(self, seen: Observation, exploit: bool) -> tuple[Array, float]:
-        return self.samples(seen, exploit), 0.0 if exploit else self.agent.total_exploration()
 
     @contextmanager
     def _looking(self) -> Iterator[None]:

@@ -189,7 +189,7 @@ class EnsembleSampling(OnlineAgent):
         A saved agent keeps those of the last 100 rows, so a large batch does not swell its file.
         """
         arms, noise = map(self.chooser.tensor, self._teacher.perturbations)
-        return noise * self._model.acting.noise_level(arms[None]).T
+        return noise * self._model.acting.noise_level(arms[None] * bool(self.arms)).T
 
     @property
     def _saved_perturbations(self) -> tuple[Array, Array]:

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any, TypeVar, cast
 
-from torch import is_autocast_enabled, is_grad_enabled, is_inference_mode_enabled
-from torch._C import _len_torch_function_stack
+from torch import is_grad_enabled, is_inference_mode_enabled
+from torch._C import _is_any_autocast_enabled, _len_torch_function_stack
 
 from ensemble_torch import _modes
 from ensemble_torch._locks import rest
@@ -32,9 +32,9 @@ def _guard(method: _Method, learns: bool) -> _Method:
         try:
             lock.callers.add(thread)
             with lock.mutex:
-                is_cast = is_autocast_enabled("cpu") or is_autocast_enabled("cuda")
-                is_special = is_cast or is_inference_mode_enabled() or _len_torch_function_stack()
-                if is_grad_enabled() and not is_special:  # A single step need not pay for a change.
+                # A single step need not pay for a change of modes.
+                is_special = _is_any_autocast_enabled() or is_inference_mode_enabled()
+                if is_grad_enabled() and not (is_special or _len_torch_function_stack()):
                     return method(self, *args, **kwargs)
                 with _modes.on_the_cpu():
                     return method(self, *args, **kwargs)

@@ -31,7 +31,7 @@ class Teacher:
         self.may_refuse = bool(inputs.layouts or has_family)
         """Whether a user's module or likelihood may refuse a row."""
         self.perturbations = np.empty(0, int), np.empty((0, getattr(agent, "members", 0)))
-        """The latest log's (rows,) slots and (rows, members) perturbations, in units of σ."""
+        """The latest log's (rows,) actions and (rows, members) perturbations, in units of σ."""
 
     def weighed(self, log: Log) -> Log:
         """Drops rows without weight and weights that are all 1, and refuses any to no effect."""
@@ -65,7 +65,7 @@ class Teacher:
     def finish(self, log: Log, converge: bool) -> None:
         """Counts a log that has been learned."""
         arms = self.inputs.arms
-        if not converge and self._is_stale(own := self._of_held_arms(log)):
+        if len(log.rewards) > 1 and not converge and self._is_stale(own := self._of_held_arms(log)):
             self.health.examine(self.chooser, arms, own)
         self.chooser.rewards += len(log.rewards)
         self.health.note(log.rewards.tolist())
@@ -87,16 +87,16 @@ class Teacher:
     def _teach_model(self, log: Log, converge: bool) -> Callable[[], None] | None:
         """The perturbations are drawn here, so that they can be read and supplied."""
         model, (played, arms, rewards, weights, noise) = self.agent.model, log
-        arms = arms if self.inputs.arms else np.zeros(len(rewards), int)
         # A row of weight w has the noise σ/√w, and the model takes perturbations in units of that.
         root = None if weights is None else np.sqrt(weights)[:, None]
         if noise is None:
-            noise = model.loss.randomness.noise(len(rewards), as_array=True)[0]
-        elif root is not None:
-            noise = noise * root
-        self.perturbations = arms, noise if root is None else noise / root
-        rows = [p if p is None else p[None] for p in (played, arms, rewards, noise, weights)]
+            noise = model.loss.randomness.noise(len(rewards), as_array=True)
+        else:
+            noise = noise[None] * (1 if root is None else root)
+        self.perturbations = arms, noise[0] if root is None else noise[0] / root
+        rows: list[Any] = [played[None], arms[None], rewards[None], noise, None]
         if converge or weights is not None or len(rewards) > 1 or not model.takes_arrays:
+            rows[4] = weights if weights is None else weights[None]
             rows = [part if part is None else self.chooser.tensor(part) for part in rows]
         return self.agent.learn_batch(*rows, converge, threading.active_count() > 1)
 

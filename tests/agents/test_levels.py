@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 
 import ensemble_torch as et
@@ -91,3 +92,11 @@ def test_a_simulation_draws_from_the_law_that_it_reports():
     actions = agent.score_samples(x, et.Streams(0).open("test"), 10_000)[0].argmax(1)
     assert largest_error(actions.numpy(), law) < 4.5 < largest_error(actions.numpy(), law[::-1])
     assert len({int(agent.act(x)) for _ in range(200)}) > 10
+
+
+def test_a_level_has_the_normal_laws_mass_nearest_to_it():
+    edges = [np.inf, *(3.25 - 0.5 * np.arange(10)), -np.inf]
+    expected = -np.diff(scipy.stats.norm.cdf(edges))
+    drawn = levels.draw((np.arange(10**6) + 0.5) / 10**6)
+    np.testing.assert_allclose(np.bincount(drawn) / 10**6, expected, atol=2e-6)
+    assert levels.DEVIATIONS[drawn].mean() == pytest.approx(0, abs=0.04)  # The tail is cut.

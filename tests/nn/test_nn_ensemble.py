@@ -3,6 +3,7 @@
 import copy
 import io
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -566,9 +567,10 @@ def test_every_tensor_moves_to_a_device_and_a_call_reads_none_back(factory):
 
 
 @needs_cuda
-@pytest.mark.filterwarnings("ignore:RNN module weights")
 @pytest.mark.parametrize("factory", [line, network, lambda: nn.GRU(3, 1)])
 def test_a_gpu_gives_the_same_perturbations_and_gradients(factory):
+    # Not as a mark, which this file's own mark would overrule. pytest restores the filters.
+    warnings.filterwarnings("ignore", "RNN module weights")
     found = []
     for device in ("cpu", "cuda"):
         ensemble = et.nn.Ensemble(factory).to(device, torch.float64)

@@ -15,8 +15,8 @@ from torch import nn
 
 import ensemble_torch as et
 from ensemble_torch.model import finding
-from ensemble_torch.model.solvers.layers import Layers
 from ensemble_torch.model.solvers.last_layer import LastLayer
+from ensemble_torch.model.solvers.layers import Layers
 from ensemble_torch.nn.global_random import seeded
 from ensemble_torch.solvers import Adam
 

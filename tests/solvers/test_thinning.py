@@ -84,3 +84,13 @@ def test_gradient_steps_on_a_thinned_store_find_the_mean_of_all_the_rows():
         agent.fit(np.zeros((4000, 1)), np.zeros(4000), rewards)
         assert agent._model.solver.replay.everything().reward.mean() > 0.1
         assert agent.predict([0]).mean() == pytest.approx(0.05, abs=4 * 0.05 / 800**0.5)
+
+
+def test_each_arm_keeps_rows_in_proportion_to_the_root_of_its_plays():
+    """With equal noise, that is Neyman's allocation for the play-weighted error of arms' means."""
+    arms = (torch.arange(5000) % 10 == 0).long()
+    stored = replay_after((torch.arange(5000) % 20 < 10).float(), arms, Adam(capacity=400), 50)
+    shares = stored.everything().arm.double().mean(1)
+    expected = 0.1**0.5 / (0.1**0.5 + 0.9**0.5)
+    newest = (expected - 0.1) / 16  # Up to a sixteenth of the rows have not been thinned yet.
+    assert abs(shares.mean() - expected) < 4 * shares.std() / 50**0.5 + newest

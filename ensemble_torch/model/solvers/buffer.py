@@ -2,7 +2,6 @@
 
 from collections import deque
 
-import torch
 from torch import Tensor
 
 from ensemble_torch.data import Kept, join, of_arms
@@ -32,7 +31,7 @@ class Buffer(Stateful):
     def rows(self) -> tuple[Tensor, ...]:
         pieces = list(self.pieces)  # Another thread may append meanwhile.
         size = max(map(len, pieces), default=0)
-        whole = (p if len(p) == size else (*p, torch.as_tensor(p[1]) * 0 + 1.0) for p in pieces)
+        whole = (p if len(p) == size else (*p, p[1] * 0 + 1.0) for p in pieces)
         return tuple(part[:, -(self.limit or 0) :] for part in join(whole))
 
     @rows.setter

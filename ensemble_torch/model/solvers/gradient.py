@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ensemble_torch import _checks, _kinds
 from ensemble_torch.data import Rows
-from ensemble_torch.heads.base import Backprop, Weights
+from ensemble_torch.heads.base import Weights
 from ensemble_torch.model.loss import Loss
 from ensemble_torch.model.solvers.iterative import ReplaySolver
 from ensemble_torch.model.solvers.optimizers import Optimizers
@@ -51,7 +52,7 @@ class GradientSolver(ReplaySolver):
     optimizers: Optimizers | None = None
     finds_features = False
     """Whether it trains the networks under an exact last layer, which sets its own rate."""
-    transient = ("gradient", "gradients", "precisions", "backprop", "backprop_rows")
+    transient = ("gradient", "gradients", "precisions")
 
     def __init__(
         self,
@@ -89,8 +90,6 @@ class GradientSolver(ReplaySolver):
         self.gradient = torch.zeros_like(self.flat)
         self.gradients = self.unpack(self.gradient)
         self.precisions = {} if self.autograd else _prior_precisions(self.loss)
-        self.backprop: Backprop | None = None
-        self.backprop_rows = 0
         if self.optimizers:
             trained = (name for name in self.shapes if name not in self.loss.head.traits.untrained)
             self.optimizers.attach({name: self.weights[name] for name in trained})
@@ -154,21 +153,16 @@ class GradientSolver(ReplaySolver):
         self.taken += 1
         if self.optimizers:
             return self.optimizers.step(lambda: self._evaluate(rows))
-        loss, seen, size = self.loss, self.replay.seen, rows.x.shape[1]
-        if self.precisions and size != self.backprop_rows:
-            passes = loss.head.backprop(self.weights, self.gradients, size)
-            self.backprop, self.backprop_rows = passes, size
-        if self.backprop is None:
-            with loss.head.training_mode():
-                self.gradient.copy_(self.pack(loss.gradient(self.weights, rows, seen)))
-        else:
-            slope = loss.likelihood.slope(self.backprop.forward(rows.x, rows.arm), rows)
-            slope = slope if rows.share is None else slope * rows.share.unsqueeze(1)
+        loss, seen = self.loss, self.replay.seen
+        if self.precisions and (backprop := loss.head.backprop()):
             for name, precision in self.precisions.items():
                 factor = self.flat.new_full((), precision / seen)
                 pair = self.weights[name], loss.anchors[name]
                 _squared_error_slope(factor, *pair, 0, grad_input=self.gradients[name])
-            self.backprop.backward(slope, 1 / size)
+            backprop(self.weights, self.gradients, rows.x, rows.arm, partial(loss.slope, rows=rows))
+        else:
+            with loss.head.training_mode():
+                self.gradient.copy_(self.pack(loss.gradient(self.weights, rows, seen)))
         if not self._normalises_steps:
             self._scale_for_noise([*self.gradients.values()])
         names = () if self._has_rate else loss.head.traits.pretrained

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ensemble_torch._arrays import append_one, cast, library, like
+from ensemble_torch._arrays import append_one, as_tensor, cast, library, like
 from ensemble_torch.data import Kept, Rows
 from ensemble_torch.model.loss import Loss
 from ensemble_torch.model.solvers import thinning
@@ -71,7 +71,7 @@ class Replay(Stateful):
             table[0] = table[self.stored + 1] = packed[0]
             self.count, self.stored = self.count + 1, self.stored + 1
             return
-        packed = torch.as_tensor(packed, dtype=self.table.dtype)
+        packed = cast(as_tensor(packed), self.table.dtype)
         rest = self._append(packed)
         while len(rest) and self.thins:
             self._thin()
@@ -91,7 +91,7 @@ class Replay(Stateful):
             weight[is_dropped], self.has_weights = 0, True
             return
         self.count = math.ceil(stands_for[~is_dropped].double().sum())
-        self._drop(is_dropped)
+        self._drop(is_dropped, int(is_dropped.sum()))
 
     @property
     def fields(self) -> dict[str, Tensor]:
@@ -186,12 +186,13 @@ class Replay(Stateful):
         uniform, count = self.random.uniform(*importance.shape), self.capacity // _THINNED
         is_dropped, stands_for = thinning.thin(importance, columns[3], uniform, count)
         self.table[1:, :, -1 - self.members] = stands_for
-        self._drop(is_dropped)
+        self._drop(is_dropped, count)
 
-    def _drop(self, is_dropped: Tensor) -> None:
-        """Removes the rows of a (rows, runs) mask, and moves the last rows into their slots."""
-        rows, size = self.table[1 : 1 + self.stored].swapaxes(0, 1), int((~is_dropped[:, 0]).sum())
-        rows[:, :size][is_dropped[:size].T] = rows[:, size:][~is_dropped[size:].T]
+    def _drop(self, is_dropped: Tensor, count: int) -> None:
+        """Removes the `count` rows of a (rows, runs) mask, and moves the last into their slots."""
+        rows, size, marks = self.table[1:], self.stored - count, is_dropped.byte()
+        holes = marks.argsort(dim=0, descending=True, stable=True)[:count]
+        rows[holes, self.run.T] = rows[size + marks[size:].argsort(dim=0, stable=True), self.run.T]
         self.stored = size
 
     def _replace(self, rows: Tensor) -> None:

@@ -29,7 +29,8 @@ class Prior(NamedTuple):
 def groups_of(data: Condensed, hidden: int) -> Tensor:
     """Returns a (width, groups) matrix with a 1 in each feature's group."""
     groups = data.mean.new_zeros(data.mean.shape[1], 3)
-    groups[:hidden, HIDDEN] = groups[hidden:-1, INPUTS] = groups[-1, INTERCEPT] = 1
+    # Slices are filled on the device, whereas setting one element would wait for it.
+    groups[:hidden, HIDDEN] = groups[hidden:-1, INPUTS] = groups[-1:, INTERCEPT] = 1
     return groups
 
 
