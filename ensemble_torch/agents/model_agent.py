@@ -132,9 +132,8 @@ class ModelAgent(Agent):
 
     def learn_batch(self, played: Tensor, action: Tensor, reward: Tensor, *more: Any) -> Any:
         """Takes in a batch. `more` are any further arguments of `Model.learn`."""
-        return self.model.learn(
-            played, 0 * action if self.task.candidates else action, reward, *more
-        )
+        arm = 0 * action if self.task.candidates else action
+        return self.model.learn(played, arm, reward, *more)
 
     def fit_batch(self, played: Tensor, action: Tensor, reward: Tensor) -> None:
         ModelAgent.learn_batch(self, played, action, reward, None, None, True)
@@ -148,14 +147,11 @@ class ModelAgent(Agent):
     def bytes_per_run(self, task: Task, steps: int) -> int:
         model = self.make_model(task, 1, Streams(0))
         widest = max(max(prior.mean.shape) for prior in model.loss.priors.values())
-        rows = getattr(model.solver.stepping, "batch_size", 1) + (
-            task.actions if task.candidates else 1
-        )
+        batch = getattr(model.solver.stepping, "batch_size", 1)
+        rows = 0 if model.head.linear else batch + (task.actions if task.candidates else 1)
         # An exact last layer copies each network's hidden units, and into float64.
         copies = 2 * model.members if model.solver.stepping is model.solver else 8 * model.networks
-        activations = 3 * model.members * task.actions + copies * rows * widest * (
-            not model.head.linear
-        )
+        activations = 3 * model.members * task.actions + copies * rows * widest
         unseen = 4 * steps * (widest + model.members) * bool(model.refits)
         return model.solver.bytes_per_run(steps) + 8 * activations + unseen
 
@@ -163,7 +159,8 @@ class ModelAgent(Agent):
         """Returns the diagnostics that need no x."""
         found, rule = figures.figures(self.model), self._exploration
         if self._has_temperature and self.model.acting.count:
-            given = torch.ones_like(self.run, dtype=torch.float64) * self._plain_temperature
+            fixed = 1.0 if self.fixed_temperature is None else self.fixed_temperature
+            given = torch.full_like(self.run, fixed, dtype=torch.float64)
             found["temperature"] = rule.temperature[:, 0] if rule else given
         return found
 
@@ -174,11 +171,7 @@ class ModelAgent(Agent):
 
     @property
     def _is_tempered(self) -> bool:
-        return bool(self._exploration) or self._plain_temperature != 1
-
-    @property
-    def _plain_temperature(self) -> float:
-        return 1.0 if self.fixed_temperature is None else self.fixed_temperature
+        return self.fixed_temperature not in (None, 1) or bool(self._exploration)
 
     def _head_outputs(self, x: Tensor, member: Tensor | None = None) -> Tensor:
         """`outputs` in the head's own units, in which a posterior is Gaussian."""
@@ -193,7 +186,7 @@ class ModelAgent(Agent):
         mean = sample_mean(rewards) if mean is None else mean
         if rule:
             return explored(rewards, rule, self.model.loss.constants, mean, variance)
-        return mean + self._plain_temperature * (rewards - mean)
+        return mean + self.fixed_temperature * (rewards - mean)
 
     def _tempered_draws(self, draws: Tensor, mean: Tensor, std: Callable[[], Tensor]) -> Tensor:
         """Returns scores for (runs, count, actions) draws from a law in the head's own units.

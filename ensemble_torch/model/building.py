@@ -57,17 +57,13 @@ def build(
     """
     if _checks.number("forgetting", forgetting, 0, 1) == 1:
         raise ValueError("forgetting must be below 1: it is the share that each step forgets")
-    user_units, family = (
-        noise_std is not None or head.traits.has_prior,
-        likelihoods.find_family(likelihood),
-    )
-    constants = AS_GIVEN if user_units else constants
-    solver = build_solver(solver, _default_solver(head, family, user_units, optimizer is not None))
+    user_units = noise_std is not None or head.traits.has_prior
+    family, constants = likelihoods.find_family(likelihood), AS_GIVEN if user_units else constants
+    solver = build_solver(solver, _default_solver(head, family, user_units, optimizer))
     if optimizer is not None:
         solver.stepping.use_optimizer(optimizer)
-    dtype = _DTYPES[
-        _checks.choice("dtype", str(dtype or solver.dtype).removeprefix("torch."), _DTYPES)
-    ]
+    name = str(dtype or solver.dtype).removeprefix("torch.")
+    dtype = _DTYPES[_checks.choice("dtype", name, _DTYPES)]
     members = _checks.whole("members", members)
     if networks is not None and members < _checks.whole("networks", networks):
         raise ValueError(f"networks must be at most members, {members}, not {networks}")
@@ -76,12 +72,15 @@ def build(
     networks = _networks(head, solver, members, networks)
     size = _bytes_without_rows(head, solver, members, networks, constants)
     _memory.require("this model", runs * size, streams.device)
-    first = torch.full(
-        (runs, head.outputs), constants.first_noise, dtype=dtype, device=streams.device
-    )
-    likelihood = _likelihood(head, solver, family, noise_std, first, draws, constants)
-    if family:  # The likelihood turns unit draws into weights, and applies their scale.
-        draws = replace(draws, perturbation_scale=1.0)
+    if family:
+        if noise_std is not None or draws.perturbation is not gaussian:
+            raise ValueError("only the Gaussian likelihood has noise_std and a perturbation law")
+        gain = constants.log_gain if family.link or solver.is_exact or _ends_linearly(head) else 1.0
+        likelihood = likelihoods.Weighted(family, gain, draws.perturbation_scale)
+        draws = replace(draws, perturbation_scale=1.0)  # The likelihood applies that scale.
+    else:
+        ones = torch.ones(runs, head.outputs, dtype=dtype, device=streams.device)
+        likelihood = _gaussian(head, noise_std, constants.first_noise * ones, draws)
     if draws.prior_scale is None:
         draws = replace(draws, prior_scale=float(not (head.linear or solver.is_exact)))
     groups = 0 if user_units else networks if solver.is_exact else int(not family)
@@ -95,15 +94,13 @@ def build(
     return solver, loss
 
 
-def _default_solver(
-    head: Head, family: Family | None, user_units: bool, has_optimizer: bool
-) -> str:
-    if (has_optimizer and head.linear) or (family and not likelihoods.is_curved(family)):
+def _default_solver(head: Head, family: Family | None, user_units: bool, optimizer: Any) -> str:
+    if (optimizer is not None and head.linear) or (family and not likelihoods.is_curved(family)):
         return "adam"
     if family and not (family.link or _ends_linearly(head)):
         return "adam"  # The user's function expects the module's output, and not a layer on it.
     if (default := head.default_solver()) == "closed-form":
-        return "last-layer" if family else default  # The others need their rows again.
+        return "last-layer" if family else default  # Only the Gaussian has a closed form.
     return "adam" if user_units else default
 
 
@@ -121,20 +118,7 @@ def _networks(head: Head, solver: Solver, members: int, wanted: int | None) -> i
     return 1 if head.linear or not own_hidden else wanted or min(NETWORKS, members)
 
 
-def _likelihood(
-    head: Head,
-    solver: Solver,
-    family: Family | None,
-    noise_std: float | None,
-    first_std: torch.Tensor,
-    draws: Draws,
-    constants: Constants,
-) -> likelihoods.Likelihood:
-    if family and (noise_std is not None or draws.perturbation is not gaussian):
-        raise ValueError("only the Gaussian likelihood has noise_std and a perturbation law")
-    if family:
-        gain = constants.log_gain if family.link or solver.is_exact or _ends_linearly(head) else 1.0
-        return likelihoods.Weighted(family, gain, draws.perturbation_scale)
+def _gaussian(head: Head, noise_std: Any, first_std: Any, draws: Draws) -> likelihoods.Likelihood:
     kind = likelihoods.Reweighted if draws.weigh_rows else None
     if noise_std is not None:
         return (kind or likelihoods.KnownNoise)(_checks.positive("noise_std", noise_std))

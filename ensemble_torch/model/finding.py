@@ -141,9 +141,8 @@ def first_settings(loss: Loss) -> Settings:
     none = zeros[:, :1]
     empty = scales.Summary.empty(initial.gain), record.Record.empty(zeros, constants)
     prior = priors.Prior(*zeros.new_full((2, loss.runs, 3), constants.deviations**-2))
-    return Found(
-        noise, initial, prior, History(0, *empty, none, Experience(none + 1, none + 1, none))
-    )
+    experience = Experience(none + 1, none + 1, none)
+    return Found(noise, initial, prior, History(0, *empty, none, experience))
 
 
 def take_arms(settings: Found, kept: Kept, added: int, constants: Constants) -> Found:
@@ -203,20 +202,16 @@ def _with_noise(settings: Found, loss: Loss, mean: Tensor, variance: Tensor) -> 
         rows = history.record.plays.sum(1)[:, None, None]
         if link := likelihood.family.link:
             noise = noise._replace(base=link((rows * mean + 1) / (rows + 2)).to(loss.dtype))
-        pooled, own = (
-            torch.full_like(variance, likelihood.gain**-2),
-            torch.ones_like(history.record.rows),
-        )
-        return Measured(settings._replace(noise=noise), pooled, own)
+        pooled = torch.full_like(variance, likelihood.gain**-2)
+        return Measured(settings._replace(noise=noise), pooled, torch.ones_like(history.record.low))
     pooled, own = record.find_noise(history.record, variance, constants)
     history = history._replace(noise_std=pooled.sqrt())
     pooled, own, least = (
         torch.where(variance > 0, part / unit**2, constants.first_noise**2)
         for part in (pooled, own, torch.minimum(pooled, variance))
     )
-    noise = Noise(
-        own.sqrt().to(loss.dtype), (constants.network_noise * least.sqrt()).to(loss.dtype)
-    )
+    stds = own.sqrt(), constants.network_noise * least.sqrt()
+    noise = Noise(stds[0].to(loss.dtype), stds[1].to(loss.dtype))
     return Measured(settings._replace(noise=noise, history=history), pooled, own)
 
 

@@ -1,6 +1,7 @@
 """The one loss: perturbed targets, and an anchor to each member's own prior draw."""
 
 import math
+from functools import partial
 from typing import Self
 
 import torch
@@ -69,15 +70,12 @@ class Loss(Stateful):
 
         Each network has the perturbations of its first member, and starts nearer the prior's mean.
         """
-        is_whole = (
-            self.head.traits.keeps_initialisation or self.randomness.draws.given_anchors is not None
-        )
+        has_anchors = self.randomness.draws.given_anchors is not None
+        is_whole = self.head.traits.keeps_initialisation or has_anchors
         share = 1.0 if is_whole else self.constants.network_start
         anchors = {n: p.mean.lerp(self.prior_draws[n], share) for n, p in self.priors.items()}
         own = {"anchors": anchors, "prior_draws": self.prior_draws | anchors}
-        return replaced(
-            self, members=self.randomness.networks, likelihood=replaced(self.likelihood), **own
-        )
+        return replaced(self.copy(), members=self.randomness.networks, **own)
 
     def example_row(self) -> Tensor:
         """Returns a valid embedded row, as (runs, 1, width), with which to find shapes."""
@@ -104,13 +102,9 @@ class Loss(Stateful):
 
     def anchor(self, weights: Weights, anchors: Weights | None = None) -> Tensor:
         """Returns the anchor term (θ − θ₀ₘ)ᵀ Σ₀⁻¹ (θ − θ₀ₘ), as (runs, members)."""
-        whitened = {}
-        for name, prior in self.priors.items():
-            pair = weights[name], (anchors or self.anchors)[name]
-            whitened[name] = prior.whiten(
-                torch.sub(*(for_each_member(w, self.members) for w in pair))
-            )
-        return self.flatten(whitened).square().sum(2)
+        each, anchors = partial(for_each_member, members=self.members), anchors or self.anchors
+        gaps = {n: p.whiten(each(weights[n]) - each(anchors[n])) for n, p in self.priors.items()}
+        return self.flatten(gaps).square().sum(2)
 
     def gradient(self, weights: Weights, rows: Rows, seen: int) -> Weights:
         """Returns the gradient of `self(weights, rows, seen)`, by autograd."""

@@ -21,7 +21,7 @@ from ensemble_torch.model.solvers.buffer import Buffer
 from ensemble_torch.model.solvers.closed_form import ClosedForm
 from ensemble_torch.model.solvers.gradient import SGD, Adam
 from ensemble_torch.model.solvers.last_layer import LastLayer
-from ensemble_torch.model.tuning import schedule
+from ensemble_torch.model.tuning.schedule import LARGE_BATCH, Schedule, sparse_refits
 from ensemble_torch.nn.draws import mixed, row_keys
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Streams
@@ -65,7 +65,8 @@ class Model(Stateful):
         self.solver.read_settings(self.loss.settings)
         self.acting = Members(self.loss)
         """The members as of the latest `publish`. Acting reads nothing else that changes."""
-        self._plan_refit()
+        self.schedule = Schedule(self.refits, self.loss.retention, self.solver.shortest_refit_gap())
+        self._next_refit = self.schedule.after(self.count)
         self.publish()
 
     def learn(
@@ -127,7 +128,7 @@ class Model(Stateful):
             solver.refresh()
         # One assignment, so that an interruption leaves either the old solver or the new one.
         self.solver, self.loss = solver, solver.loss
-        self._plan_refit()
+        self._next_refit = self.schedule.after(self.count)
 
     def take_arms(self, kept: Kept, added: int) -> None:
         """Keeps some arms, frees the others' weights and rows, and appends new ones at the prior.
@@ -166,10 +167,8 @@ class Model(Stateful):
         if converge and may_rearrange:
             order = _shuffled(x, arm, reward, weight)
             x, arm = x.take_along_dim(order[..., None], 1), arm.gather(1, order)
-            reward, weight = (
-                reward.gather(1, order),
-                weight if weight is None else weight.gather(1, order),
-            )
+            reward = reward.gather(1, order)
+            weight = None if weight is None else weight.gather(1, order)
         batch = loss.scaler.encode(x), arm, cast(reward, torch.float64)
         if weight is not None and may_rearrange:
             # The noise is measured between refits, of which a few heavy rows would give too few.
@@ -188,9 +187,14 @@ class Model(Stateful):
         if converge and self.user_units:
             passes = 0  # The solver trains when it has all the rows.
         elif converge:  # The noise is measured on rows that the members have not yet seen.
-            passes, due = max(1, _FITTED_ROWS // total), self._few_refits(start + total)
+            passes, due = max(1, _FITTED_ROWS // total), self.schedule.few(start, start + total)
         elif start + total >= self._next_refit:
-            due = self._refits_of_batch(total)
+            due = self.schedule.between(start, start + total)
+            # Only an exact layer's refits cost much, and gradient steps need them all to keep up.
+            if due and total >= LARGE_BATCH and self.solver.is_exact:
+                is_plain = isinstance(self.solver, ClosedForm) and self.loss.retention == 1
+                thinned = self.schedule.few(start, due[-1])
+                due = sparse_refits(start, start + total) if is_plain else thinned
         before = self._parameter(batch) if self._must_settle(batch) else None
         for stop in due if start + total in due else [*due, start + total]:
             part = slice(self.count - start, stop - start)
@@ -207,7 +211,7 @@ class Model(Stateful):
 
     def _is_brief(self, batch: Batch) -> bool:
         """Returns whether exact last layers can take these rows at once, with no refit between."""
-        most = min(schedule.LARGE_BATCH - 1, self._next_refit - self.count)
+        most = min(LARGE_BATCH - 1, self._next_refit - self.count)
         return self._has_store and batch[0].shape[1] <= most and not self._must_settle(batch)
 
     def _store(self, batch: Batch, rows: Rows) -> None:
@@ -229,7 +233,7 @@ class Model(Stateful):
 
     def _parameter(self, batch: Batch) -> Tensor:
         """Returns the mean log-odds or log rate of a batch's heaviest rows."""
-        heaviest = batch[4].amax(0).argsort(descending=True)[: schedule.LARGE_BATCH]
+        heaviest = batch[4].amax(0).argsort(descending=True)[:LARGE_BATCH]
         (x, arm), loss = (part[:, heaviest] for part in batch[:2]), self.loss
         mean = played(self.solver.outputs(loss.scaler.embed_played(x)), arm).mean(1)
         return loss.likelihood.base + loss.likelihood.gain * mean[:, None]
@@ -249,27 +253,6 @@ class Model(Stateful):
                 self.solver.unseen.append((row.raw, row.arm, row.noise, 0 * row.reward))
             self.refit()
             before = after
-
-    def _plan_refit(self) -> None:
-        rule = self.refits, self.loss.retention, self.solver.shortest_refit_gap()
-        self._next_refit = schedule.next_refit(self.count, *rule) if self.refits else math.inf
-
-    def _refits_of_batch(self, rows: int) -> list[int]:
-        due = self._refits_in(rows, self.refits)
-        # Only an exact layer's refits cost much, and a gradient solver needs them all to keep up.
-        if not (due and rows >= schedule.LARGE_BATCH and self.solver.is_exact):
-            return due
-        is_plain = isinstance(self.solver, ClosedForm) and self.loss.retention == 1
-        return schedule.sparse_refits(self.count, rows) if is_plain else self._few_refits(due[-1])
-
-    def _few_refits(self, last: int) -> list[int]:
-        """Returns a thinner schedule of refits for a batch, which ends with one at `last` rows."""
-        refits = min(self.refits, schedule.REFITS_IN_A_BATCH)
-        return [*self._refits_in(last - 1 - self.count, refits), last]
-
-    def _refits_in(self, rows: int, refits: int) -> list[int]:
-        shortest = self.solver.shortest_refit_gap()
-        return schedule.refits_in(self.count, rows, refits, self.loss.retention, shortest)
 
 
 def _shuffled(x: Tensor, *columns: Tensor | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
@@ -16,7 +17,7 @@ from ensemble_torch.agents.arms import ArmsAgent
 from ensemble_torch.data import Task
 from ensemble_torch.online import datasets, description, labels, saving
 from ensemble_torch.online.chooser import Chooser
-from ensemble_torch.online.decision import Decision, from_arrays
+from ensemble_torch.online.decision import Decision
 from ensemble_torch.online.guards import exclusive, learning, reading
 from ensemble_torch.online.inputs import Inputs, Log, split_frame
 from ensemble_torch.online.observation import Observation
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class OnlineAgent(state.Stateful):
-    """A copy of one of `ensemble_torch.agents`, or of your own, with checked inputs and decisions.
+    """Serves a copy of one of `ensemble_torch.agents`, or of your own, and checks all its input.
 
     x is (features,) with `arms`, and (actions, features) without. One more leading axis makes a
     batch. Bad input raises ValueError and leaves the agent as it was. Threads may share an agent.
@@ -142,9 +143,7 @@ class OnlineAgent(state.Stateful):
 
         ranking, chances, members = chooser.choose(seen, k, exploit)
         ranking = arms.held[ranking] if arms else ranking
-        rows = slice(None) if seen.batched else 0
-        index = (rows, 0 if top_k is None else slice(None))
-        members = members[:, index[1]] if each else members
+        members = members[:, 0] if each and top_k is None else members
         kept = {"member": members if chooser.has_members and not exploit else None}
         if keep_candidates:
             mask, offsets = seen.mask, seen.offsets
@@ -152,15 +151,8 @@ class OnlineAgent(state.Stateful):
                 mask = np.ones((seen.rows, len(arms.held)), bool) if mask is None else mask
                 mask, offsets = (p if p is None else arms.spread(p, 0) for p in (mask, offsets))
             kept |= {"candidates": seen.candidates, "mask": mask, "offsets": offsets}
-        return from_arrays(
-            ranking[index],
-            chances[index],
-            seen.played(ranking)[index],
-            arm=arms.named(ranking[index]) if arms else None,
-            top_k=top_k and k,
-            columns=columns,
-            **{name: part[rows].copy() for name, part in kept.items() if part is not None},
-        )
+        decision = seen.decision(ranking, chances, top_k and k, kept, columns=columns)
+        return replace(decision, arm=arms.named(np.asarray(decision.action))) if arms else decision
 
     @learning
     def update(
@@ -189,7 +181,13 @@ class OnlineAgent(state.Stateful):
     ) -> None:
         """Learns from data that did not come from `act`, exactly as `update` would.
 
-        Without arms, `action` may be None. Each row of x is then the candidate that was played.
+        Args:
+            x: the context or the candidates, as `act` takes them.
+            action: the index or the name of what was played. Without arms it may be None, and
+                each row of x is then the candidate that was played.
+            reward: one for each action.
+            perturbations, weight: as in `update`.
+            context: as in `act`.
         """
         self._learn(partial(self._logged, [(x, context, action, reward)], weight), perturbations)
 
@@ -230,7 +228,11 @@ class OnlineAgent(state.Stateful):
         offsets: Any = None,
         member: Any = None,
     ) -> Tensor:
-        """(actions,): the exact law of the next `act` with these arguments, in float64."""
+        """Computes each action's exact chance in the next `act` with these arguments.
+
+        Returns:
+            An (actions,) tensor in float64, after any batch axis.
+        """
         seen = self._observe(x, context, mask, offsets, member, exploit)
         law = self.chooser.law(seen, exploit)
         law = self.input_parser.arms.spread(law, 0) if self.input_parser.arms else law
@@ -255,7 +257,7 @@ class OnlineAgent(state.Stateful):
 
     @reading
     def diagnostics(self) -> dict[str, float]:
-        """The counts of rewards learned, and the agent's figures, some on the latest decision."""
+        """Returns the counts of rewards learned, and the agent's figures on its latest decision."""
         agent, chooser, arms = self._agent, self.chooser, self.input_parser.arms
         figures = agent.model_figures() if isinstance(agent, ModelAgent) else {}
         if chooser.latest is not None:
@@ -273,20 +275,23 @@ class OnlineAgent(state.Stateful):
 
     @property
     def features(self) -> int:
+        """The number of features in a row of x."""
         return self.input_parser.features
 
     @property
     def arms(self) -> int | None:
-        """How many arms there have ever been, retired ones included."""
+        """The number of arms that there have ever been, or None for candidates."""
         return len(self.input_parser.arms.rewards) if self.input_parser.arms else None
 
     @property
     def arm_names(self) -> tuple[Any, ...] | None:
+        """The arms' names, or None if they have only their indices."""
         arms = self.input_parser.arms
         return tuple(arms.names) if arms and arms.names else None
 
     @property
     def exploration_floor(self) -> float:
+        """The chance of choosing uniformly among the allowed actions. It can be set."""
         return self._agent.uniform_floor
 
     @exploration_floor.setter
@@ -299,7 +304,7 @@ class OnlineAgent(state.Stateful):
 
     @exclusive
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, because torch would share the tensors' memory with another process."""
+        """Copies the state, because torch would share the tensors' memory with another process."""
         return copy.deepcopy(vars(self), {id(self): self})
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
@@ -317,7 +322,7 @@ class OnlineAgent(state.Stateful):
         return Task(width, actions, not shape["arms"], conjugate=conjugate, context=context)
 
     def _fresh_agent(self, task: Task) -> Agent:
-        """For a simulation. Like this agent, it will not be told the problem's true model."""
+        """Builds an agent for a simulation. Like this one, it is not told the true model."""
         features, arms = self._agent.task.features, self._shape["arms"]
         if arms != task.arms or features not in (task.features, 0):
             raise ValueError(

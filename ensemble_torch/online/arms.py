@@ -41,6 +41,7 @@ class Arms(Stateful):
         self.restored()
 
     def retire(self, arms: Array) -> None:
+        """Marks these arms as retired, in this order."""
         self.retired = [*dict.fromkeys([*self.retired, *arms.ravel().tolist()])]
         self.restored()
 
@@ -64,24 +65,24 @@ class Arms(Stateful):
 
     @property
     def labels(self) -> list[Any]:
-        """The names, or else the indices."""
+        """The arms' names or, if they have none, their indices."""
         return self.names or list(range(len(self.rewards)))
 
     def with_name(self, name: Any) -> list[Any] | None:
-        """The names, were one more arm to be added."""
+        """Returns the names that the arms would have with one more, or None if none has a name."""
         if name is None and self.names is None:
             return None
         name = _placeholder(len(self.labels)) if name is None else name
         return _checks.names([*self.labels, name])
 
     def named(self, action: Array) -> Any:
-        """A name, or nested lists of them, for an array of indices."""
+        """Returns a name, or nested lists of names, for an array of indices."""
         if self.names is None or not action.ndim:
             return self.names and self.names[action]
         return np.array(self.names, dtype=object)[action].tolist()
 
     def allowed(self, mask: Any) -> Any:
-        """True and false for a list of the allowed arms' names, or for lists of such."""
+        """Turns a list of the allowed arms' names, or lists of such, into a mask."""
         if self.names is None or not isinstance(mask, list | tuple | Set | np.ndarray):
             return mask
         if getattr(mask, "ndim", 1) != 1 or not (items := list(mask)):
@@ -97,7 +98,7 @@ class Arms(Stateful):
         return np.isin(range(len(places)), arms)
 
     def find(self, what: str, given: Any, prefer_names: bool = False) -> Array:
-        """The indices of arms that are given either all by name or all by index.
+        """Returns the indices of arms that are given either all by name or all by index.
 
         Numbers can be both. If both readings fit and they disagree, the input is refused. With
         `prefer_names` they are names, and one stray number does not turn the rest into indices.
@@ -129,7 +130,7 @@ def _placeholder(index: int) -> str:
 
 
 def _distinct(given: Any) -> tuple[list[Any], Array]:
-    """The distinct values, and each entry's place among them."""
+    """Returns the distinct values, and each entry's place among them."""
     values = np.asarray(given.tolist() if hasattr(given, "tolist") else given, dtype=object)
     places: dict[Any, int] = {}
     try:

@@ -58,13 +58,16 @@ class Chooser(Stateful):
         self.process = None
 
     def reseed(self, key: int) -> None:
+        """Moves the streams that make choices to unrelated sequences, which depend on `key`."""
         for stream in (self.agent.random, self.agent.ties, self.evaluation):
             stream.jump(key)
 
     def choose(self, seen: Observation, k: int, exploit: bool) -> list[Array]:
-        """The (batch, k) best actions and their probabilities, and the (batch,) samples played.
+        """Chooses the best k actions for each row of a batch.
 
-        If members take turns, every place has its own sample, and those are (batch, k).
+        Returns:
+            The (batch, k) actions, their probabilities, and the (batch,) samples that were played.
+            If members take turns, every place has its own sample, and those are (batch, k).
         """
         each = seen.in_turns
         if not seen.rows:
@@ -86,7 +89,7 @@ class Chooser(Stateful):
         return [np.concatenate(column) for column in zip(*chunks, strict=True)]
 
     def choose_one(self, seen: Observation) -> tuple[int, float, int]:
-        """`choose` for one row and one place, which needs no ranking unless scores are tied."""
+        """Does `choose` for one row and one place, which needs no ranking unless scores tie."""
         self._own_the_streams()
         self._begin(1)
         by_levels, epsilon = self._uses_levels(seen, False), self.agent.total_exploration()
@@ -107,7 +110,7 @@ class Chooser(Stateful):
         return ranking.item(), chances.item(), members.item()
 
     def law(self, seen: Observation, exploit: bool) -> Array:
-        """(batch, actions): the chances in the next `choose`."""
+        """Returns each action's chance in the next `choose`, as (batch, actions)."""
         self._own_the_streams()
         laws, by_levels = [np.empty((0, self._actions(seen)))], self._uses_levels(seen, exploit)
         epsilon = 0.0 if exploit else self.agent.total_exploration()
@@ -123,7 +126,7 @@ class Chooser(Stateful):
         return np.concatenate(laws)
 
     def outputs(self, seen: Observation) -> Array:
-        """(batch, members, actions) at their full spread, for an agent that `has_members`."""
+        """Returns an ensemble's (batch, members, actions) outputs, at their full spread."""
         assert isinstance(self.agent, ES)
         parts = [np.empty((0, self.agent.members, self._actions(seen)), np.float32)]
         for chunk in self._chunks(seen):
@@ -156,17 +159,18 @@ class Chooser(Stateful):
         return samples if seen.offsets is None else samples + seen.offsets[:, None]
 
     def show(self, x: Array) -> None:
-        """The number of candidates may differ at each call."""
+        """Tells the agent the number of candidates in x, which may differ at each call."""
         task = self.agent.task
         if task.candidates and task.actions != x.shape[1]:
             self.agent.task = replace(task, actions=x.shape[1])
 
     def handed(self, batch: Array) -> Any:
-        """A batch as the agent takes it, with an axis for the one run."""
+        """Converts a batch to what the agent takes, with a first axis for its one run."""
         suits_numpy = self.takes_arrays and len(batch) == 1 and batch.size <= _FEW
         return batch[None] if suits_numpy else self.tensor(batch[None])
 
     def tensor(self, array: Array) -> Tensor:
+        """Converts an array to a tensor on the agent's device."""
         tensor, device = torch.from_numpy(array), self.agent.device
         return tensor if device.type == "cpu" else tensor.to(device)
 
@@ -204,7 +208,7 @@ class Chooser(Stateful):
 
 
 def _eligible(samples: Array, seen: Observation) -> Array:
-    """The samples that may be played: all of them, or the one that the caller holds."""
+    """Returns the samples that may be played: all of them, or the one that the caller holds."""
     if seen.members is not None:
         samples = samples[np.arange(seen.rows), seen.members, None]
     return seen.comparable(samples)
@@ -213,7 +217,7 @@ def _eligible(samples: Array, seen: Observation) -> Array:
 def _take_turns(
     samples: Array, seen: Observation, k: int, draws: Array, epsilon: float, ties: Generator
 ) -> tuple[Array, Array, Array]:
-    """As `rank`, with two `draws` for each place."""
+    """Ranks as `rank` does, but draws a sample for each place, from two `draws` for each."""
     turns = (draws[..., 0] * samples.shape[1]).astype(int)
     draws = np.stack([draws[..., 1], ties.random((seen.rows, k))], 2)
     rows = zip(seen.comparable(samples), turns, draws, strict=True)
@@ -224,7 +228,7 @@ def _take_turns(
 def _rank_levels(
     scores: Array, seen: Observation, k: int, draws: Array, epsilon: float, ties: Generator
 ) -> tuple[Array, Array, Array]:
-    """As `rank`, for the scores of each arm's levels. No member plays, so any one is named."""
+    """Ranks as `rank` does, on the scores of each arm's levels. The member named is arbitrary."""
     scores, arms = seen.masked(scores), scores.shape[2]
     uniform, exploring = ties.random((seen.rows, k + arms)), draws[:, 1:] < epsilon
     own = scores[np.arange(seen.rows)[:, None], levels.draw(uniform[:, k:]), np.arange(arms)]

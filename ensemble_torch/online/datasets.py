@@ -14,7 +14,7 @@ _KEPT_OPTIONS += ["timeout", "prefetch_factor"]
 
 
 def batches(source: Any, has_context: bool) -> list[tuple[Any, Any, Any, Any]]:
-    """(x, context, actions, rewards) for each batch."""
+    """Reads a `Dataset` or a `DataLoader` into batches of (x, context, actions, rewards)."""
     if not isinstance(source, data.Dataset | data.DataLoader):
         raise ValueError(
             "fit needs actions and rewards, unless it is given a Dataset or DataLoader"
@@ -28,7 +28,10 @@ def batches(source: Any, has_context: bool) -> list[tuple[Any, Any, Any, Any]]:
 
 
 def _each_row_once(loader: data.DataLoader[Any]) -> Iterator[Any]:
-    """A row that came twice would count as two observations, and `drop_last` would lose some."""
+    """Iterates over a loader's rows exactly once each, whatever its sampler.
+
+    A row that came twice would count as two observations, and `drop_last` would lose some.
+    """
     options = {name: getattr(loader, name) for name in _KEPT_OPTIONS}
     batched = loader.batch_sampler is not None
     if not isinstance(loader.dataset, data.IterableDataset):
@@ -40,7 +43,7 @@ def _each_row_once(loader: data.DataLoader[Any]) -> Iterator[Any]:
 
 
 def _rows(sampler: Any) -> list[int]:
-    """All those that a sampler may draw."""
+    """Lists all the rows that a sampler may draw."""
     if type(sampler) is data.BatchSampler:
         return _rows(sampler.sampler)
     if isinstance(sampler, data.RandomSampler):

@@ -8,7 +8,7 @@ import torch
 from ensemble_torch import _checks
 from ensemble_torch._arrays import Array
 from ensemble_torch.online.chooser import rank
-from ensemble_torch.online.decision import Decision, from_arrays
+from ensemble_torch.online.decision import Decision
 from ensemble_torch.online.inputs import as_mask, require_allowed
 from ensemble_torch.online.observation import Observation
 
@@ -55,16 +55,8 @@ def decide(
     random = _numpy_generator(generator)
     draws = random.random((seen.rows, 2))
     ranking, chances, members = rank(_checks.array("scores", samples), seen, k, draws, 0.0, random)
-    rows = slice(None) if seen.batched else 0
-    index = rows, 0 if top_k is None else slice(None)
     kept = {"member": members, "mask": seen.mask, "candidates": seen.candidates}
-    return from_arrays(
-        ranking[index],
-        chances[index],
-        seen.played(ranking)[index],
-        top_k=top_k and k,
-        **{name: part[rows].copy() for name, part in kept.items() if part is not None},
-    )
+    return seen.decision(ranking, chances, top_k and k, kept)
 
 
 def _observation(samples: Array, mask: Any, x: Any, least: int) -> Observation:

@@ -18,7 +18,7 @@ Columns = dict[str, list[str]]
 
 @dataclass(frozen=True, eq=False)
 class Decision:
-    """A choice, with all that is needed to learn from its reward at any later time.
+    """Records a choice, with all that is needed to learn from its reward at any later time.
 
     `action` and `probability` are an int and a float for one choice. They are CPU tensors when
     there is a batch axis (first) or a top-k axis (last); `decision[i]` indexes the first axis.
@@ -60,14 +60,14 @@ class Decision:
         return from_arrays(action, probability, self.x[index].copy(), **others)
 
     def __eq__(self, other: object) -> bool:
-        """The same choice, with the same probability, on the same features."""
+        """Compares the actions, the probabilities and the features, and nothing else."""
         return isinstance(other, Decision) and all(
             np.array_equal(getattr(self, name), getattr(other, name))
             for name in ("action", "probability", "x")
         )
 
     def to_json(self, reward: Any = None) -> str:
-        """One line. With its `reward`, it is a line of a log that `evaluate` reads."""
+        """Writes the decision as one line. With a `reward`, `evaluate` can read it in a log."""
         fields = {name: value for name, value in vars(self).items() if value is not None}
         if reward is not None:
             fields["reward"] = rewards_in_shape(reward, self.x.shape[:-1])
@@ -75,6 +75,7 @@ class Decision:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Decision":
+        """Reads a line that `to_json` wrote, and raises ValueError for anything else."""
         try:
             return cls.from_fields(json.loads(text))
         except (KeyError, TypeError, ValueError, RecursionError) as error:
@@ -83,6 +84,7 @@ class Decision:
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "Decision":
+        """Builds a decision from parsed JSON, after checking that its fields agree."""
         if _checks.whole("format_version", fields["format_version"]) > _VERSION:
             raise ValueError("its format is newer than this release; upgrade ensemble_torch")
         action, probability, x = (
@@ -116,7 +118,7 @@ class Decision:
         return from_arrays(action.astype(np.int64), probability, x, **others)
 
     def in_order_of(self, columns: Columns) -> "Decision":
-        """With its features in the order of these labels, where it has labels of its own."""
+        """Returns the decision with its features in the order of these labels, if it has any."""
         if not self.columns or (wanted := self.columns | columns) == self.columns:
             return self
         order = np.arange(self.x.shape[-1])
@@ -132,7 +134,7 @@ class Decision:
 
 
 def rewards_in_shape(value: Any, shape: tuple[int, ...], name: str = "reward") -> Array:
-    """One for each of the actions of this shape. They may come as a column."""
+    """Checks that there is a reward for each action of this shape. They may come as a column."""
     rewards = _checks.array(name, value)
     if rewards.shape not in (shape, (*shape, 1)) and (rewards.size or 0 not in shape):
         raise ValueError(f"{name} must have the action's shape, {shape}, not {rewards.shape}")

@@ -7,7 +7,7 @@ from ensemble_torch.model.solvers.kinds import KINDS
 
 
 def parts(agent: Agent, arms: int | None) -> list[str]:
-    """With the defaults that it took."""
+    """Lists an agent's settings for its `repr`, with the defaults that it took."""
     found = [] if type(agent) is ES else [type(agent).__name__]
     if not isinstance(agent, ModelAgent):
         return [*found, f"features={agent.task.features}", f"arms={arms}"]
@@ -15,9 +15,7 @@ def parts(agent: Agent, arms: int | None) -> list[str]:
     settings: dict[str, object] = {"members": model.members, "networks": model.networks}
     settings |= {"solver": names.get(type(model.solver), type(model.solver).__name__)}
     if optimizers := getattr(model.solver.stepping, "optimizers", None):
-        settings["optimizer"] = ", ".join(
-            type(part).__name__ for part in optimizers.each[0].stateful
-        )
+        settings["optimizer"] = ", ".join(type(p).__name__ for p in optimizers.each[0].stateful)
     family = model.loss.likelihood.family
     settings["likelihood"] = family.name if family else "gaussian"
     if not family:

@@ -102,10 +102,8 @@ class EnsembleSampling(OnlineAgent):
             perturbation=perturbation,
         )
         options: dict[str, Any] = {"exploration_floor": exploration_floor, "encoding": encoding}
-        features, arms = head.features - head.traits.context, head.traits.arm_names or head.arms
-        super().__init__(
-            agent, features, arms, seed, device, context=head.traits.context, **options
-        )
+        shape = head.features - head.traits.context, head.traits.arm_names or head.arms
+        super().__init__(agent, *shape, seed, device, context=head.traits.context, **options)
 
     @reading
     def predict(self, x: Any = None, *, context: Any = None) -> Tensor:
@@ -121,7 +119,11 @@ class EnsembleSampling(OnlineAgent):
     def interval(
         self, x: Any = None, level: float = 0.9, *, context: Any = None
     ) -> tuple[Tensor, Tensor]:
-        """(low, high), each (actions,): where the expected rewards lie with chance `level`."""
+        """Estimates where each action's expected reward lies, with the chance `level`.
+
+        Returns:
+            The lower and the upper ends, each as (actions,) after any batch axis.
+        """
         if _checks.number("level", level, 0, 1) in (0, 1) or self._model.members < 2:
             raise ValueError("an interval needs a level between 0 and 1, and two members or more")
         seen = self.input_parser.observation(x, context, self.encoding)
@@ -131,7 +133,7 @@ class EnsembleSampling(OnlineAgent):
 
     @exclusive
     def member(self, index: int) -> nn.Module:
-        """A differentiable copy of one, in your units: `member(x)` is `predict(x)[:, index]`."""
+        """Copies one member as a differentiable module, whose output is that member's `predict`."""
         index = int(_checks.indices("member", index, self._model.members))
         arms = self.input_parser.arms
         slots = arms.spread(np.arange(len(arms.held)), -1) if arms and arms.freed else None
@@ -168,13 +170,13 @@ class EnsembleSampling(OnlineAgent):
     @property
     @reading
     def anchors(self) -> Tensor:
-        """(members, size): a copy of each member's prior draw, laid out like `weights`."""
+        """A copy of each member's prior draw, as (members, size), laid out like `weights`."""
         return self._flat(self._model.solver.current_anchors())
 
     @property
     @reading
     def weights(self) -> Tensor:
-        """(members, size): a copy of each member's weights; for a linear head, arm after arm.
+        """A copy of each member's weights, as (members, size). A linear head's go arm after arm.
 
         Without `noise_std`, they are for standardised inputs and rewards. An exact last layer on a
         network then has more weights than the head, so this raises ValueError: use `member`.
@@ -184,7 +186,7 @@ class EnsembleSampling(OnlineAgent):
     @property
     @reading
     def perturbations(self) -> Tensor:
-        """(rows, members): those of the latest `update` or `observe`, in reward units.
+        """The (rows, members) perturbations of the latest `update` or `observe`, in reward units.
 
         A saved agent keeps those of the last 100 rows, so a large batch does not swell its file.
         """
@@ -205,7 +207,8 @@ class EnsembleSampling(OnlineAgent):
         return self._agent.model
 
     def _flat(self, weights: Weights) -> Tensor:
-        if not self._model.solver.weights_are_whole():
+        solver = self._model.solver
+        if solver.is_exact and solver.layers.own_width < solver.layers.width:
             raise ValueError(
                 "this agent's last layer has weights beyond the head's own, so those alone are not "
                 "the model; agent.member(m) is all of one member, as a torch module"
@@ -230,7 +233,7 @@ class EnsembleSampling(OnlineAgent):
         self.restored()
 
     def _outputs(self, seen: Observation) -> Tensor:
-        """(batch, members, actions) in the head's own units, with NaN for padding."""
+        """Returns (batch, members, actions) outputs in the head's units, with NaN for padding."""
         outputs = self.chooser.outputs(seen)
         outputs[np.isinf(outputs)] = np.nan
         return self._for_all_arms(outputs)

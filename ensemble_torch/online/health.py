@@ -33,11 +33,12 @@ _FADING = 0.98  # At each check, so that the coverage is that of about the last 
 
 
 def remedy(trouble: str, user_units: bool) -> str:
+    """Returns the advice for a trouble, with that for given settings first if they apply."""
     return "; or ".join(REMEDIES[trouble][: 1 + user_units][::-1])
 
 
 class EnsembleWarning(UserWarning):
-    """The ensemble has collapsed, explores without learning, or its training has diverged."""
+    """Warns that an ensemble has collapsed, explores without learning, or has diverged."""
 
 
 class Health(Stateful):
@@ -74,6 +75,7 @@ class Health(Stateful):
         self.warned: list[str] = []
 
     def note(self, rewards: list[float], stands_for: int = 1) -> None:
+        """Adds rewards to the running `moments`, each as often as it `stands_for`."""
         count, mean, squares = self.moments
         for reward in rewards:
             count, gap = count + stands_for, reward - mean
@@ -129,10 +131,14 @@ class Health(Stateful):
 
     @property
     def is_between_windows(self) -> bool:
+        """Whether a verdict has just been given, and no check has been made since."""
         return not self.checks
 
     def _check_untried(self, predictions: Array, arms: Arms, noise_std: float) -> str | None:
-        """From (members, arms) predictions. Members that are all one model were meant to be."""
+        """Checks that (members, arms) predictions differ for the arms that were hardly tried.
+
+        Members that agree on every arm were meant to be one model, and pass.
+        """
         untried = (np.array(arms.rewards)[arms.held] <= 2) & arms.is_live
         if self.moments[0] < 3 * self.interval or not (
             untried.any() and np.ptp(predictions, 0).any()
@@ -144,6 +150,7 @@ class Health(Stateful):
         return self._once("the ensemble has collapsed", sign)
 
     def check_weights(self, strayed: bool) -> str | None:
+        """Returns a message the first time that the weights have `strayed` from their prior."""
         sign = "the weights are far outside their prior"
         return self._once("training has diverged", sign) if strayed else None
 

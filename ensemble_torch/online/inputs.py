@@ -18,12 +18,12 @@ from ensemble_torch.online.decision import Columns, Decision, rewards_in_shape
 from ensemble_torch.online.observation import Observation
 from ensemble_torch.storage.state import Stateful
 
-_LARGE = 2**20  # Numbers in a pool of candidates.
+_LARGE = 2**17  # Numbers in a pool of candidates.
 _HEAVIEST = 1e12
 
 
 class Log(NamedTuple):
-    """Checked rows to learn from. Each part begins with an axis of rows."""
+    """Holds checked rows to learn from. Each part begins with an axis of rows."""
 
     played: Array
     """(rows, features): the contexts, or the chosen candidates."""
@@ -58,9 +58,8 @@ class Inputs(Stateful):
             self.layouts = dict(zip(("x", "context"), traits.layouts, strict=False))
             self.shape = self.shape if task.context and not self.layouts else head.input_shape
             is_single = model.dtype is torch.float32
-            is_rounded = not traits.is_users_network or (
-                is_single and (model.user_units or not head.standardize)
-            )
+            is_scaled = head.standardize and not model.user_units
+            is_rounded = not traits.is_users_network or (is_single and not is_scaled)
             self.rounds = bool(self.layouts and traits.layouts[0].is_real.all() and is_rounded)
             # Unless the agent rescales them, the squares of inputs and rewards must stay finite.
             self.limit = 1e15 if model.user_units and is_single else self.limit
@@ -70,17 +69,18 @@ class Inputs(Stateful):
         self.new_columns: Columns = {}
 
     def observation(self, x: Any, context: Any, encoding: Any) -> Observation:
+        """Checks x and any context, and gives them a batch axis."""
         self.new_columns = {}
-        self._require_context(context)
         if x is None and self.features:
             raise ValueError(f"this agent needs x, with {self.features} features")
         x = self._in_order("x", np.empty(0) if x is None else x, encoding)
         if self.arms:
             x = self._rows(x, axes=0)
-            return Observation(x.ndim > 1, x if x.ndim > 1 else x[None])
-        x, present = self._padded(x) if _is_ragged(x) else (self._rows(x, axes=1), None)
-        seen = Observation(x.ndim > 2, None, x if x.ndim > 2 else x[None], present)
-        return seen if context is None else self._with_context(seen, context)
+            seen = Observation(x.ndim > 1, x if x.ndim > 1 else x[None])
+        else:
+            x, present = self._padded(x) if _is_ragged(x) else (self._rows(x, axes=1), None)
+            seen = Observation(x.ndim > 2, None, x if x.ndim > 2 else x[None], present)
+        return self._with_context(seen, context)
 
     def keep_columns(self) -> None:
         """Holds all later input to the labels of this one, which was found good."""
@@ -118,6 +118,7 @@ class Inputs(Stateful):
         return seen
 
     def actions(self, seen: Observation) -> int:
+        """Returns the number of actions, retired arms included."""
         return len(self.arms.rewards) if self.arms else seen.candidates.shape[1]  # type: ignore[union-attr]
 
     def decided(self, decision: Any, reward: Any, weight: Any) -> Log:
@@ -147,17 +148,23 @@ class Inputs(Stateful):
     ) -> tuple[Array, ...]:
         """Checks (x, context, actions, rewards), and returns the first three parts of a `Log`."""
         x, context, action, reward = batch
-        if action is None:
-            if self.arms:
-                raise ValueError("an agent with arms needs the action of each row")
-            return self._measured(x, context, reward, encoding)
-        if self.arms:
+        if action is None and self.arms:
+            raise ValueError("an agent with arms needs the action of each row")
+        if action is None:  # Each row of x is the candidate that was played.
+            reward, self.new_columns = labels.aligned("reward", reward, labels.index_of(x)), {}
+            rows = self._rows(self._in_order("x", x, encoding), axes=0)
+            seen = Observation(rows.ndim > 1, None, rows.reshape(-1, 1, self.features))
+            seen = self._with_context(seen, context)
+            action = np.zeros(seen.rows, int) if seen.batched else 0
+        elif not self.arms:
+            seen = self.observation(x, context, encoding)
+        else:
             action = labels.aligned("action", action, labels.index_of(x))
             reward = labels.aligned("reward", reward, labels.index_of(x))
             actions = self.arms.find("action", action, prefer_names)
             if not self.features and (x is None or hasattr(x, "columns")):
                 x = np.empty((*actions.shape[:1], 0))
-        seen = self.observation(x, context, encoding)
+            seen = self.observation(x, context, encoding)
         if not self.arms:
             actions = _checks.indices("action", action, self.actions(seen))
         shape = (seen.rows,) if seen.batched else ()
@@ -168,27 +175,8 @@ class Inputs(Stateful):
             raise ValueError("an action is beyond the number of candidates in its row")
         return seen.played(actions[:, None])[:, 0], actions, self.rewards(reward, shape)
 
-    def _measured(self, x: Any, context: Any, reward: Any, encoding: Any) -> Any:
-        """As `logged`, where each row of x is the candidate that was played."""
-        reward, self.new_columns = labels.aligned("reward", reward, labels.index_of(x)), {}
-        rows = self._rows(self._in_order("x", x, encoding), axes=0)
-        seen = Observation(rows.ndim > 1, None, rows.reshape(-1, 1, self.features))
-        self._require_context(context)
-        seen = seen if context is None else self._with_context(seen, context)
-        actions = np.zeros(seen.rows, int)
-        rewards = self.rewards(reward, (seen.rows,) if seen.batched else ())
-        return seen.played(actions[:, None])[:, 0], actions, rewards
-
-    def _require_context(self, context: Any) -> None:
-        if (context is None) != (not self.context):
-            raise ValueError(
-                f"this agent needs context=, of {self.context} numbers"
-                if self.context
-                else "context= is for candidates, with a head that was built with context="
-            )
-
     def rewards(self, value: Any, shape: tuple[int, ...]) -> Array:
-        """One reward for each of the actions of this shape, flattened."""
+        """Checks that there is a reward for each action of this shape, and flattens them."""
         if isinstance(value, float) and not shape and self.lowest <= value <= self.highest:
             return np.array([value])
         rewards = rewards_in_shape(_checks.array("reward", value, self.limit), shape)
@@ -209,14 +197,14 @@ class Inputs(Stateful):
         return np.full(math.prod(shape), weights)
 
     def perturbations(self, value: Any, rows: int, members: int) -> Array:
-        """(rows, members)"""
+        """Checks the caller's perturbations, and returns them as (rows, members)."""
         given = _checks.array("perturbations", value, self.limit)
         if given.shape[-1:] != (members,) or given.size != rows * members:
             raise ValueError(f"perturbations must be {members} for each of {rows} rewards")
         return given.reshape(rows, -1)
 
     def _in_order(self, what: str, value: Any, encoding: Any = None) -> Any:
-        """Labelled input, or a list of such, as numbers in the agent's order."""
+        """Converts labelled input, or a list of such, to numbers in the agent's order."""
         if (layout := self.layouts.get(what)) and encoding is None:
             value = _flattened(layout, what, value)
         if type(value) is np.ndarray:
@@ -233,18 +221,15 @@ class Inputs(Stateful):
         return _without_categories(what, labels.select(what, value, wanted))
 
     def _rows(self, value: Any, axes: int) -> Array:
-        """An array with this many axes before the features, or one more for a batch."""
+        """Checks x, which has this many axes before its features, or one more in a batch."""
         shape, x = self.shape, _as_pool(value, self.limit) if axes else None
         x = _checks.array("x", value, self.limit) if x is None else x
         if len(shape) > 1 and x.shape[-len(shape) :] == shape:
             x = x.reshape(*x.shape[: -len(shape)], self.features)
         if x.shape == (0,) and self.features and not axes:  # An empty list.
             x = x.reshape(0, self.features)
-        if (
-            x.ndim - axes not in (1, 2)
-            or x.shape[-1] != self.features
-            or (axes and not x.shape[-2])
-        ):
+        has_axes = x.ndim - axes in (1, 2)
+        if not has_axes or x.shape[-1] != self.features or (axes and not x.shape[-2]):
             form = "actions, " * axes + ", ".join(map(str, shape))
             raise ValueError(f"x must have shape ({form}) or (batch, {form}), not {x.shape}")
         if "x" in self.layouts:
@@ -257,7 +242,7 @@ class Inputs(Stateful):
         return x
 
     def _padded(self, batch: Any) -> tuple[Array, Array]:
-        """(batch, most actions, features) candidates, and which of them are really there."""
+        """Pads a ragged batch to (batch, actions, features), and marks the real candidates."""
         rows = [self._rows(candidates, axes=1) for candidates in batch]
         if any(candidates.ndim != 2 for candidates in rows):
             raise ValueError("each row of a ragged batch must be (actions, features)")
@@ -270,8 +255,13 @@ class Inputs(Stateful):
         return x, present
 
     def _with_context(self, seen: Observation, value: Any) -> Observation:
-        """One context may serve a batch of candidates, and one set of candidates a batch."""
-        assert seen.candidates is not None
+        """Adds any context. One may serve a batch, and so may one set of candidates."""
+        if value is None and not self.context:
+            return seen
+        if value is None:
+            raise ValueError(f"this agent needs context=, of {self.context} numbers")
+        if not self.context or seen.candidates is None:
+            raise ValueError("context= is for candidates, with a head that was built with context=")
         context = _checks.array("context", self._in_order("context", value), self.limit)
         rows = len(context) if context.ndim == 2 and not seen.batched else seen.rows
         if context.shape not in ((self.context,), (rows, self.context)):
@@ -286,7 +276,7 @@ class Inputs(Stateful):
         )
 
     def _by_action(self, what: str, value: Any, x: Any, seen: Observation) -> Any:
-        """Labelled values, or a list of such, in the order of the arms or of x's candidates."""
+        """Orders labelled values, or a list of such, like the arms or like x's candidates."""
         if labels.has_labels_inside(value):
             each = x if isinstance(x, list | tuple) and len(x) == len(value) else [x] * len(value)
             return [self._by_action(what, *pair, seen) for pair in zip(value, each, strict=True)]
@@ -303,7 +293,7 @@ class Inputs(Stateful):
         return labels.select(what, value, range(len(given))) if is_by_index else value
 
     def _for_each_action(self, what: str, value: Any, seen: Observation, kind: str) -> Array:
-        """(batch, actions), from one row for all, or a row for each, which may be ragged."""
+        """Returns (batch, actions) values, from one row for all or from a row for each."""
         shape = seen.rows, self.actions(seen)
         if isinstance(value, list | tuple) and len(set(lengths := _lengths(value))) > 1:
             if seen.mask is None or lengths != seen.mask.sum(1).tolist():
@@ -325,7 +315,7 @@ def split_frame(x: Any, *parts: Any) -> tuple[Any, ...]:
 
 
 def _flattened(layout: Layout, what: str, value: Any) -> Any:
-    """A module's inputs, or lists of them, as flat rows. Anything else stays as it is."""
+    """Flattens a module's inputs, or lists of them, to rows. Anything else stays as it is."""
     if layout.matches(value) or (what == "context" and len(layout.shape) > 1):
         return as_array(layout.rows(what, value))
     is_number = not (layout.is_nested or layout.example.ndim)
@@ -338,7 +328,10 @@ def _flattened(layout: Layout, what: str, value: Any) -> Any:
 
 
 def _without_categories(what: str, table: Any) -> Any:
-    """Shops 10, 20 and 30 are not amounts. Two values are the same as their one-hot code."""
+    """Refuses a categorical column, since shops 10, 20 and 30 are not amounts.
+
+    One with two values passes, because it is the same as its one-hot code.
+    """
     for name, kind in table.dtypes.items() if hasattr(table, "columns") else ():
         if len(getattr(kind, "categories", ())) > 2:
             raise ValueError(
@@ -349,12 +342,9 @@ def _without_categories(what: str, table: Any) -> Any:
 
 
 def _as_pool(value: Any, limit: float) -> Array | None:
-    """A large array or tensor of good numbers, without a copy. For anything else, None."""
-    if (
-        isinstance(value, Tensor)
-        and value.layout is torch.strided
-        and value.dtype != torch.bfloat16
-    ):
+    """Returns a large array or tensor of good numbers without a copy, and None for all else."""
+    is_dense = isinstance(value, Tensor) and value.layout is torch.strided
+    if is_dense and value.dtype != torch.bfloat16:
         value = as_array(value) if value.numel() > _LARGE else None
     if type(value) is not np.ndarray or value.size <= _LARGE or value.dtype.kind not in "biuf":
         return None
@@ -374,27 +364,28 @@ def _has_sparse_inside(value: Any) -> bool:
 
 
 def _is_ragged(x: Any) -> bool:
-    """Whether this is a list of tables of candidates, of different lengths."""
+    """Returns whether this is a list of tables of candidates, of different lengths."""
     if not isinstance(x, (list, tuple)) or len(set(_lengths(x))) < 2:
         return False
     return any(hasattr(row, "columns") or any(_lengths(row)) for row in x)
 
 
 def _lengths(rows: Any) -> list[int]:
-    """0 stands for a number."""
+    """Returns the length of each item, with 0 for an item that is a number."""
     if not getattr(rows, "ndim", hasattr(rows, "__len__")):
         return []
     return [len(row) if getattr(row, "ndim", hasattr(row, "__len__")) else 0 for row in rows]
 
 
 def as_mask(given: Array) -> Array:
-    """Booleans, from numbers that must each be 0 or 1."""
+    """Converts numbers that must each be 0 or 1 to booleans."""
     if ((given != 0) & (given != 1)).any():
         raise ValueError("mask must be one true or false for each action")
     return given == 1
 
 
 def require_allowed(fewest: int, least: int) -> None:
+    """Refuses a batch whose row with the `fewest` allowed actions has fewer than `least`."""
     if fewest == 0:
         raise ValueError("every action is masked or retired")
     if fewest < least:

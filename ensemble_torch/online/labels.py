@@ -8,7 +8,7 @@ from ensemble_torch import _checks
 
 
 def labels_of(value: Any) -> list[Any] | None:
-    """None for plain numbers."""
+    """Returns a table's column labels or a mapping's keys, or None for plain numbers."""
     if hasattr(value, "columns"):
         return list(value.columns)
     is_dict = isinstance(value, Mapping) and not hasattr(value, "toarray")  # One sparse kind is.
@@ -16,19 +16,19 @@ def labels_of(value: Any) -> list[Any] | None:
 
 
 def has_labels_inside(value: Any) -> bool:
-    """Whether this is a list, or a list of lists, of labelled things."""
+    """Returns whether this is a list, or a list of lists, of labelled things."""
     if not (isinstance(value, list | tuple) and value):
         return False
     return labels_of(value[0]) is not None or has_labels_inside(value[0])
 
 
 def are_positions(labels: list[Any]) -> bool:
-    """Whether these are 0, 1, 2, ... in any order, as pandas gives to unlabelled data."""
+    """Returns whether these are 0, 1, 2, ... in any order, as pandas gives unlabelled data."""
     return set(labels) == set(range(len(labels)))
 
 
 def select(what: str, value: Any, wanted: Sequence[Any]) -> Any:
-    """The entries or columns with the `wanted` labels, in that order. Others are passed over."""
+    """Selects the entries or columns with the `wanted` labels, in that order."""
     given = labels_of(value) or []
     found = {_checks.spelling(label): label for label in given}
     if len(found) < len(given):
@@ -48,7 +48,7 @@ def select(what: str, value: Any, wanted: Sequence[Any]) -> Any:
 
 
 def aligned(what: str, value: Any, index: Sequence[Any] | None) -> Any:
-    """A dict, or a Series with the labels of `index`, in that order. Others stay as they are."""
+    """Orders a dict, or a Series with the labels of `index`, like that. Others stay as they are."""
     if index is None or hasattr(value, "columns") or (given := labels_of(value)) is None:
         return value
     if isinstance(value, Mapping):
@@ -67,5 +67,5 @@ def aligned(what: str, value: Any, index: Sequence[Any] | None) -> Any:
 
 
 def index_of(x: Any) -> Any:
-    """The labels of a DataFrame's rows."""
+    """Returns the labels of a DataFrame's rows, or None for anything else."""
     return x.index if hasattr(x, "columns") else None

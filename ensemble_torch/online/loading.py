@@ -30,7 +30,7 @@ def load(
     optimizer: Any = None,
     seed: int | None = None,
 ) -> Any:
-    """The `EnsembleSampling` or `OnlineAgent` that `save` wrote, on `device` (the CPU by default).
+    """Opens the `EnsembleSampling` or `OnlineAgent` that `save` wrote, by default on the CPU.
 
     A file holds no code. If the agent's head, solver, perturbation law, likelihood or optimizer, or
     the agent itself, was your own or was built on your own module, pass one built as it was at
@@ -64,7 +64,7 @@ def load(
 
 
 def _build(header: dict[str, Any], parts: dict[str, Any], device: torch.device) -> OnlineAgent:
-    """An agent with the saved settings, that has learned nothing."""
+    """Builds an agent that has the saved settings, and has learned nothing."""
     settings, parts, sizes = dict(header["settings"]), dict(parts), header["sizes"] or {}
     agent = parts.pop("agent")
     options: dict[str, Any] = {"seed": settings.pop("seed"), "device": device}
@@ -76,9 +76,8 @@ def _build(header: dict[str, Any], parts: dict[str, Any], device: torch.device) 
         parts["head"] = build_head(parts["head"])
     if header["online"] is not None:
         if isinstance(agent, str):
-            agent = getattr(agents, _checks.choice("agent", agent, agents.__all__))(
-                **settings, **parts
-            )
+            kind = getattr(agents, _checks.choice("agent", agent, agents.__all__))
+            agent = kind(**settings, **parts)
         if sizes and isinstance(agent, agents.ModelAgent):
             agent = agent.with_sizes(**sizes)
         return OnlineAgent(agent, **header["online"], **options)

@@ -17,7 +17,7 @@ from ensemble_torch.nn.buffers import Uncast
 
 
 class Member(nn.Module):
-    """A copy, which later updates do not change. It is differentiable in x and in its parameters.
+    """Copies one member, as a module that is differentiable in x and in its parameters.
 
     It maps (..., features) to (..., arms) expected rewards, or (..., actions, features) candidates
     to (..., actions). An x that is a dict or a tuple may also be given as the arguments themselves.
@@ -27,7 +27,7 @@ class Member(nn.Module):
     def __init__(self, model: Model, index: int, slots: Array | None) -> None:
         super().__init__()
         self.slots = slots
-        weights, function = model.solver.member(index)
+        weights, function = model.acting.predictor.member(index)
         parts: Any = copy.deepcopy((function, model.acting.scaler, model.acting.likelihood))
         self.parts = _, scaler, likelihood = parts
         """What `forward` needs besides the weights. Their tensors are the buffers of `fixed`."""
@@ -56,6 +56,7 @@ class Member(nn.Module):
         _use_buffers(self)
 
     def forward(self, *args: Any, context: Any = None, **kwargs: Any) -> Tensor:
+        """Returns the expected rewards for x, in the user's units."""
         x = kwargs or (args[0] if len(args) == 1 else args or torch.empty(0))
         rows, (function, scaler, likelihood) = self._rows(x, context), self.parts
         weights = {
@@ -77,7 +78,7 @@ class Member(nn.Module):
         return self
 
     def _rows(self, x: Any, context: Any) -> Tensor:
-        """(..., features): any context follows each of its candidates."""
+        """Flattens x to (..., features) rows, in which any context follows each candidate."""
         if (context is None) != (len(self.layouts) == 1):
             raise ValueError("context= must be given if, and only if, the head was built with one")
         rows = self.layouts[0].rows("x", x)
@@ -131,5 +132,5 @@ def _compact(tensor: Tensor) -> Tensor:
 
 
 def _flat(name: str) -> str:
-    """A module's own tensors cannot have dots in their names."""
+    """Replaces the dots in a name, which a module's own tensors cannot have."""
     return name.replace(".", "/")

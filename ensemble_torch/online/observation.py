@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ensemble_torch._arrays import Array
+from ensemble_torch.online.decision import Decision, from_arrays
 
 ROUNDING = 1e-4
 """Scores that differ by less than this share may differ by rounding alone."""
 
 
 class Observation(NamedTuple):
-    """A batch of decisions to make. It has a context, candidates or both."""
+    """Holds a batch of decisions to make. It has a context, candidates or both."""
 
     batched: bool
     """Whether the caller gave the batch axis."""
@@ -35,26 +36,45 @@ class Observation(NamedTuple):
 
     @property
     def rows(self) -> int:
+        """The number of decisions."""
         return len(self.context if self.candidates is None else self.candidates)  # type: ignore[arg-type]
 
     @property
     def x(self) -> Array:
-        """As an `Agent` takes it: the context, or each candidate followed by any context."""
+        """The input as an `Agent` takes it: the context, or each candidate and then any context."""
         return self.context if self.candidates is None else self._with_context(self.candidates)  # type: ignore[return-value]
 
     def played(self, action: Array) -> Array:
-        """(batch, k, features): what is learned from, for (batch, k) actions."""
+        """Returns the (batch, k, features) rows that are learned from, for (batch, k) actions."""
         if self.candidates is None:
             return self.x[:, None].repeat(action.shape[1], 1)
         return self._with_context(self.candidates[np.arange(self.rows)[:, None], action])
 
+    def decision(
+        self, ranking: Array, chances: Array, top_k: int | None, kept: dict[str, Any], **others: Any
+    ) -> Decision:
+        """Builds a decision without the axes that the caller did not ask for.
+
+        Args:
+            ranking, chances: the (batch, k) actions and their probabilities.
+            top_k: the length of the list, or None for one action.
+            kept: optional fields that begin with the batch axis. Those that are None are left out.
+            others: further fields, as they are.
+        """
+        rows = slice(None) if self.batched else 0
+        index = rows, 0 if top_k is None else slice(None)
+        others |= {name: part[rows].copy() for name, part in kept.items() if part is not None}
+        played = self.played(ranking)[index]
+        return from_arrays(ranking[index], chances[index], played, top_k=top_k, **others)
+
     def row(self, action: int) -> Array:
-        """`played`, for one action in a batch of one."""
+        """Does `played` for one action in a batch of one."""
         if self.candidates is not None and self.context is not None:
             return np.concatenate([self.candidates[0, action], self.context[0]])
         return (self.x[0] if self.candidates is None else self.candidates[0, action]).astype(float)
 
     def chunks(self, rows: int) -> Iterator["Observation"]:
+        """Splits the batch into parts with at most this many rows."""
         if 0 < self.rows <= rows:
             yield self
             return
@@ -63,7 +83,7 @@ class Observation(NamedTuple):
             yield Observation(self.batched, *parts, self.in_turns)  # type: ignore[arg-type, call-arg]
 
     def slices(self, actions: int) -> Iterator["Observation"]:
-        """With at most this many candidates each, and only for finding scores."""
+        """Splits the candidates into parts with at most this many, which serve only for scoring."""
         if self.candidates is None or self.candidates.shape[1] <= actions:
             yield self
             return
@@ -73,11 +93,11 @@ class Observation(NamedTuple):
             yield Observation(self.batched, self.context, self.candidates[part], None, offsets)
 
     def masked(self, samples: Array) -> Array:
-        """(batch, samples, actions) scores, with −∞ for the actions that are not allowed."""
+        """Sets (batch, samples, actions) scores to −∞ for the actions that are not allowed."""
         return samples if self.mask is None else np.where(self.mask[:, None], samples, -np.inf)
 
     def comparable(self, samples: Array) -> Array:
-        """`masked`, and with equal scores for equal candidates where rounding parts them.
+        """Masks the scores, and makes those of equal candidates equal where rounding parts them.
 
         A matrix product may round a row differently according to where it stands.
         """
@@ -99,14 +119,14 @@ class Observation(NamedTuple):
 
 
 def _keys(seen: Observation) -> Array:
-    """(batch, actions): sums that are equal for equal candidates, and hardly ever for others."""
+    """Returns (batch, actions) sums that are equal for equal candidates, and seldom for others."""
     assert seen.candidates is not None
     keys = (seen.candidates * np.sin(np.arange(1, seen.candidates.shape[2] + 1))).sum(2)
     return keys if seen.offsets is None else keys + seen.offsets
 
 
 def finite_scores(samples: Array, allow_infinite: bool) -> Array:
-    """An agent's scores as floats, leaving −∞ free to stand for a masked action."""
+    """Checks an agent's scores, and makes them finite so that −∞ can stand for a masked action."""
     if samples.dtype.kind == "f" and math.isfinite(np.vdot(samples, samples)):
         return samples
     if np.isnan(samples).any() or (not allow_infinite and np.isinf(samples).any()):

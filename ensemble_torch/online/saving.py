@@ -31,7 +31,10 @@ def write(
     encoding: Any,
     saved: state.Fields,
 ) -> None:
-    """`online` holds an `OnlineAgent`'s own arguments, and is None for `EnsembleSampling`."""
+    """Writes an agent's settings and its `saved` state to a path or a binary file.
+
+    `online` holds an `OnlineAgent`'s own arguments, and is None for `EnsembleSampling`.
+    """
     tree, tensors = trees.encode(saved, "state")
     kind = next((name for name in agents.__all__ if getattr(agents, name) is type(agent)), None)
     # A user's own agent is passed whole to `load`, with its settings.
@@ -58,7 +61,7 @@ def write(
 
 
 def settings_of(agent: agents.Agent) -> dict[str, Any]:
-    """A started agent's arguments, with the defaults that it took."""
+    """Returns a started agent's arguments, with the defaults that it took."""
     settings = _kinds.settings_of(agent) | {"seed": agent.streams.seed}
     if isinstance(agent, agents.ModelAgent):
         settings |= {"head": agent.model.head, "solver": agent.solver_setting()}
@@ -67,27 +70,28 @@ def settings_of(agent: agents.Agent) -> dict[str, Any]:
 
 
 def shapes(agent: agents.Agent) -> dict[str, Any]:
+    """Returns the features, the arms and the weights' shapes, which a loaded agent must match."""
     priors = agent.model.head.priors() if isinstance(agent, agents.ModelAgent) else {}
     weights = {name: list(prior.mean.shape) for name, prior in priors.items()}
     return {"features": agent.task.features, "arms": agent.task.arms, "weights": weights}
 
 
 def _sizes(agent: agents.Agent) -> dict[str, int] | None:
-    """They are written out even for a user's own agent, since their defaults may change."""
+    """Returns the numbers of members and networks, whose defaults a later release may change."""
     if not isinstance(agent, agents.ModelAgent):
         return None
     return {"members": agent.model.members, "networks": agent.model.networks}
 
 
 def names_code(setting: Any) -> bool:
-    """Whether a setting, or one nested in it, has the form "file.py:name" or "module:name"."""
+    """Returns whether a setting, or one in it, has the form "file.py:name" or "module:name"."""
     if isinstance(setting, dict):
         return any(names_code(nested) for nested in setting.values())
     return isinstance(setting, str) and ":" in setting
 
 
 def _describe(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
-    """A setting as JSON. Arrays go into `tensors`, since a header's size is limited."""
+    """Converts a setting to JSON. Arrays go into `tensors`, since a header's size is limited."""
     if isinstance(value, _kinds.Described):
         value = _kind_and_settings(value)
     if isinstance(value, Mapping):
@@ -104,7 +108,7 @@ def _describe(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
 
 
 def _kind_and_settings(part: _kinds.Described) -> dict[str, Any]:
-    """Defaults are written out, an inner head's too, so that a later release may change them."""
+    """Describes a head or a solver, with its defaults, so that a later release may change those."""
     kinds: dict[str, type] = {**HEADS, **SOLVERS}
     kind = next((name for name, cls in kinds.items() if type(part) is cls), None)
     if kind is None:

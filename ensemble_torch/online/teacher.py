@@ -81,11 +81,11 @@ class Teacher:
         return log._replace(actions=np.searchsorted(arms.held, log.actions))
 
     def _is_stale(self, log: Log) -> bool:
-        """Members that have seen fewer rows than a log holds are judged after they learn it."""
+        """Returns whether the members know too little to be judged on a log before learning it."""
         return len(log.rewards) > Health.interval and len(log.rewards) > self.chooser.rewards
 
     def _teach_model(self, log: Log, converge: bool) -> Callable[[], None] | None:
-        """The perturbations are drawn here, so that they can be read and supplied."""
+        """Hands a log to the model, with perturbations that can afterwards be read."""
         model, (played, arms, rewards, weights, noise) = self.agent.model, log
         # A row of weight w has the noise σ/√w, and the model takes perturbations in units of that.
         root = None if weights is None else np.sqrt(weights)[:, None]
@@ -101,7 +101,7 @@ class Teacher:
         return self.agent.learn_batch(*rows, converge, threading.active_count() > 1)
 
     def _require_learnable(self, log: Log) -> None:
-        """A row that the user's code refuses must not reach replay, and fail every later update."""
+        """Refuses rows that the user's code refuses, which in replay would fail every update."""
         members, tensor = self.agent.model.acting, self.chooser.tensor
         if not all(layout.is_real.all() for layout in self.inputs.layouts.values()):
             try:

@@ -9,7 +9,7 @@ from torch import nn
 import ensemble_torch as et
 from ensemble_torch.model.solvers import thinning
 from ensemble_torch.model.solvers.layers import Layers
-from ensemble_torch.model.tuning.schedule import next_refit
+from ensemble_torch.model.tuning.schedule import Schedule
 from ensemble_torch.solvers import LastLayer
 
 
@@ -196,10 +196,10 @@ def test_refits_cost_a_constant_time_for_each_row():
     """A refit reads every row so far. Eight for each doubling read 12 rows for each new one."""
     count = read = 0
     while count < 2**17:
-        count = next_refit(count, 8, 1.0)
+        count = Schedule(8).after(count)
         read += count
     assert 11 < read / count < 13
-    assert next_refit(10**6, 8, retention=0.999) - 10**6 <= 125
+    assert Schedule(8, retention=0.999).after(10**6) - 10**6 <= 125
 
 
 @pytest.mark.parametrize("head", [et.LinearHead(4, 3), et.MLPHead(4, 3, (6, 5), "leaky-relu")])

@@ -6,7 +6,7 @@ import torch
 
 import ensemble_torch as et
 from ensemble_torch.model.tuning.constants import Constants
-from ensemble_torch.model.tuning.schedule import LARGE_BATCH, refits_in
+from ensemble_torch.model.tuning.schedule import LARGE_BATCH, Schedule
 
 NOISE = 0.3
 
@@ -60,7 +60,10 @@ def test_refits_are_left_out_only_where_nothing_needs_them(monkeypatch):
         in_batches(et.EnsembleSampling(head, seed=0, **options), 300, 300)
         return counts
 
-    refit, (of_steps, every) = et.Model.refit, (refits_in(0, 300, n, 1) for n in Constants.refits)
+    refit, (of_steps, every) = (
+        et.Model.refit,
+        (Schedule(n).between(0, 300) for n in Constants.refits),
+    )
     assert refits(et.LinearHead(3, 2), solver=et.solvers.SGD(0.003)) == of_steps
     assert refits(et.LinearHead(3, 2)) == [37, 300]
     some = refits(et.MLPHead(3, 2))

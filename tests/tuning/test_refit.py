@@ -14,7 +14,7 @@ from ensemble_torch.model import draws, finding
 from ensemble_torch.model.solvers import closed_form
 from ensemble_torch.model.solvers.layers import Layers
 from ensemble_torch.model.tuning import condensed, priors
-from ensemble_torch.model.tuning.schedule import refits_in
+from ensemble_torch.model.tuning.schedule import Schedule
 from ensemble_torch.solvers import ClosedForm, LastLayer
 from ensemble_torch.storage import state, trees
 
@@ -43,7 +43,7 @@ def side_by_side(head, rows, data=log, members=4, **settings):
     def hidden(layer):
         return lambda z: np.maximum(np.c_[z, np.ones(len(z))] @ layer.mT.numpy(), 0)
 
-    for stop in refits_in(0, rows, model.refits, model.loss.retention):
+    for stop in Schedule(model.refits, model.loss.retention).between(0, rows):
         new = [column[model.count : stop] for column in (x, arm, reward)]
         agent.observe(*new)
         reference.refit(

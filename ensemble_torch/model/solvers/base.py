@@ -143,10 +143,6 @@ class Solver(Stateful, Described, ABC):
         """
         return pick(self.weights, torch.tensor([index])), self.loss.head.forward
 
-    def weights_are_whole(self) -> bool:
-        """Returns whether the head's `forward` on `weights` gives the members' `outputs`."""
-        return True
-
     def current_anchors(self) -> Weights:
         """Returns the anchors, laid out like `weights`."""
         return self.loss.anchors
@@ -213,8 +209,8 @@ class Solver(Stateful, Described, ABC):
             effective number of parameters.
         """
         self.read_settings(measured.settings)
-        new, self.unseen = self.unseen.rows, Buffer()
-        self.refit(self.loss.scaler.stored_rows(*new))
+        self.refit(self.loss.scaler.stored_rows(*self.unseen.rows))
+        self.unseen = Buffer()
         return self._solve_with(measured)
 
     def refresh(self) -> None:
@@ -234,11 +230,9 @@ class Solver(Stateful, Described, ABC):
         Args:
             new: the rows since the last refit.
         """
-        if new.raw is None or self._held is None:
+        if self._held is None:
             return
-        self._held.append(
-            tuple(p for p in (new.raw, new.arm, new.noise, new.weight) if p is not None)
-        )
+        self._held.append((new.raw, new.arm, new.noise, new.weight))
         self.clear()
         self.add(self.loss.scaler.stored_rows(*self._held.rows))
         if self._held.count >= CAPACITY:

@@ -1,6 +1,7 @@
 """Rows that wait to be used together."""
 
 from collections import deque
+from typing import Any
 
 from torch import Tensor
 
@@ -12,7 +13,7 @@ class Buffer(Stateful):
     """Collects tuples of (runs, rows, ...) tensors, and joins them only when they are read.
 
     With `limit`, only that many of the latest rows are kept. A tuple that lacks the last tensor,
-    the rows' weights, has ones for it.
+    the rows' weights, or that has None there, has ones for it.
     """
 
     _saved = {"rows": "rows"}
@@ -20,8 +21,8 @@ class Buffer(Stateful):
     def __init__(self, limit: int | None = None) -> None:
         self.limit, self.rows = limit, ()
 
-    def append(self, rows: tuple[Tensor, ...]) -> None:
-        count = rows[0].shape[1]
+    def append(self, rows: tuple[Any, ...]) -> None:
+        count, rows = rows[0].shape[1], rows[:-1] if rows[-1] is None else rows
         if self.limit and count > self.limit:  # A copy, so as not to hold on to a whole batch.
             rows = tuple(part[:, -self.limit :].clone() for part in rows)
         self.pieces.append(rows)

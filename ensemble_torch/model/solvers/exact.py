@@ -1,7 +1,6 @@
 """The base of the solvers that keep each member's last layer at its exact minimum."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from typing import Self
 
 from torch import Tensor
@@ -44,9 +43,6 @@ class ExactSolver(Solver):
     def weights(self) -> Weights:
         return self.layers.weights
 
-    def weights_are_whole(self) -> bool:
-        return self.layers.own_width == self.layers.width
-
     def current_anchors(self) -> Weights:
         drawn = self.layers.drawn.anchors
         if not drawn.numel() or self.loss.randomness.draws.given_anchors is not None:
@@ -58,9 +54,6 @@ class ExactSolver(Solver):
 
     def frozen(self) -> Layers:
         return self.layers.frozen()
-
-    def member(self, index: int) -> tuple[Weights, Callable[[Weights, Tensor], Tensor]]:
-        return self.layers.member(index)
 
     def add(self, rows: Rows) -> None:
         self.layers.update(rows)

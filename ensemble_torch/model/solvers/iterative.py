@@ -39,9 +39,7 @@ class ReplaySolver(Solver):
         self.shapes = {name: list(anchor.shape) for name, anchor in self.loss.anchors.items()}
         self.flat = self.pack(self._starting_weights())
         built = self.loss.prior_draws.items()
-        self.buffers = {
-            name: own.contiguous().clone() for name, own in built if name not in self.shapes
-        }
+        self.buffers = {n: own.contiguous().clone() for n, own in built if n not in self.shapes}
         self.clear()
         self.restored()
 

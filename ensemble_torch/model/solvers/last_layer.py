@@ -72,8 +72,8 @@ class LastLayer(ExactSolver):
         self.refreshes = _checks.whole("refreshes", refreshes)
 
     def setup(self) -> None:
-        loss, head = self.loss, self.loss.head
-        may_project = head.traits.is_users_network and loss.constants.adds_features
+        loss, head, is_found = self.loss, self.loss.head, self.loss.constants.adds_features
+        may_project = head.traits.is_users_network and is_found
         is_solvable = loss.likelihood.squared_error or loss.likelihood.family
         if not (readout_names(loss) or may_project) or not is_solvable:
             raise ValueError(
@@ -92,9 +92,7 @@ class LastLayer(ExactSolver):
         if may_project and not 0 < layers.own_width <= _WIDEST + 1:
             features.projection = self._projection(features.with_outputs(layers.snapshot, row))
         self.restored()
-        features.sees_inputs = bool(
-            loss.constants.adds_features and self.hidden and head.standardize
-        )
+        features.sees_inputs = is_found and head.standardize and bool(self.hidden)
         inputs = features.inputs(row).shape[2]
         # A module that takes several tensors decides how they combine, as when one masks another.
         if features.sees_inputs and any(len(each.leaves) > 1 for each in head.traits.layouts):

@@ -256,7 +256,7 @@ class Layers:
         members, shared = posterior.members(noise, own, shared)
 
         plain = data.uncentre
-        self.recursion = Potter(None, plain(members.add_(shared)))
+        self.recursion = Potter(own.new_zeros(()), plain(members.add_(shared)))
         for arms, root in posterior.roots():
             self.recursion.root[:, arms] = plain(root)
         coupling = posterior.shared_root() / posterior.own

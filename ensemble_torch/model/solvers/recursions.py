@@ -26,15 +26,14 @@ class Potter(Stateful):
     _saved = {"root_and_members": "state"}
     transient = ("root", "solutions")
 
-    def __init__(self, root: Tensor | None, start: Tensor) -> None:
+    def __init__(self, root: Tensor, start: Tensor) -> None:
         stack, _, width, members = start.shape
         self.extend(start.new_empty(stack, 0, width, width + members), root, start)
 
-    def extend(self, state: Tensor, root: Tensor | None, start: Tensor) -> None:
+    def extend(self, state: Tensor, root: Tensor, start: Tensor) -> None:
         """Sets the state to that of some outputs, followed by new ones.
 
-        Many outputs get some spare room, so that one more needs no copy. With no `root`, the
-        caller is to write it.
+        Many outputs get some spare room, so that one more needs no copy.
         """
         stack, known, width, columns = (old := state).shape
         total = known + start.shape[1]
@@ -43,9 +42,7 @@ class Potter(Stateful):
             state = old.new_empty(stack, total + total // 32, columns, width).mT
             state[:, :known] = old
         self.state = state.as_strided((stack, total, width, columns), state.stride())
-        self.state[:, known:, :, width:] = start
-        if root is not None:
-            self.state[:, known:, :, :width] = root
+        self.state[:, known:, :, :width], self.state[:, known:, :, width:] = root, start
         self.restored()
 
     def restored(self) -> None:

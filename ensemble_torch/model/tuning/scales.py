@@ -179,9 +179,8 @@ def keep_masks(scales: Scales, summary: Summary, channels: Sequence[Tensor]) -> 
     is_mask = is_binary & (summary.values == 1).any(1, keepdim=True)
     for columns in channels:
         is_mask[..., columns] = is_binary[..., columns].all(2, keepdim=True)
-    return Scales(
-        *(part.masked_fill(is_mask, n) for part, n in zip(scales, (0, 1, 0, 1), strict=True))
-    )
+    as_they_are = zip(scales, (0, 1, 0, 1), strict=True)
+    return Scales(*(part.masked_fill(is_mask, number) for part, number in as_they_are))
 
 
 def _limits(

@@ -27,7 +27,7 @@ _NOISE = 0.1  # Without noise_std, σ was this share of the rewards' scale.
 
 
 def as_version_2(old: Fields, model: Model) -> Fields:
-    """`model` is new, and has the same settings."""
+    """Renames and regroups an old state. `model` is new, and has the same settings."""
     count = old["_model"]["count"]
     agent = Fields(model=_model(old["_model"], model))
     agent |= {"choice_stream": _stream(old["_choice"]), "tie_stream": _stream(old["_ties"])}
@@ -93,7 +93,10 @@ def _units_and_noise(old: Fields, count: int, outputs: int) -> tuple[dict[str, A
 
 
 def _readout(saved: Tensor, old: Fields, model: Model) -> Fields:
-    """The columns were the members with no rewards, the rewards alone, and a constant."""
+    """Recovers an exact solver's members and sums from its recursion.
+
+    Its columns were the members with no rewards, the rewards alone, and a constant.
+    """
     loss, units = model.loss, old["likelihood"]
     root, solutions = saved.double().tensor_split([saved.shape[2]], 3)
     if loss.retention < 1:

@@ -28,7 +28,7 @@ _UNSCALED = 1e100  # The gain of a column that had never varied.
 
 
 def sizes(old: Fields) -> dict[str, int] | None:
-    """The numbers of members and networks, for an agent with a model."""
+    """Returns the numbers of members and networks, or None for an agent without a model."""
     if not isinstance(model := old["agent"].get("model"), Fields):
         return None
     members = max(anchor.shape[1] for anchor in model["loss"]["anchors"].values())
@@ -37,7 +37,7 @@ def sizes(old: Fields) -> dict[str, int] | None:
 
 
 def migrate(old: Fields, agent: OnlineAgent, former_names: dict[str, str]) -> Fields:
-    """The old state in today's form. `agent` is new, on the CPU, and has the same settings."""
+    """Returns the old state in today's form. `agent` is new, on the CPU, and has its settings."""
     if model := own.model if isinstance(own := agent.chooser.agent, ModelAgent) else None:
         _without_projection(model.solver)
     new = state.capture(agent)
@@ -47,7 +47,7 @@ def migrate(old: Fields, agent: OnlineAgent, former_names: dict[str, str]) -> Fi
 
 
 def overlay(new: Any, old: Any, former_names: dict[str, str]) -> Any:
-    """`new`, with whatever `old` has under the same name or a former one."""
+    """Overwrites `new` with whatever `old` has under the same name or a former one."""
     if old is state.REBUILT:
         return new
     if isinstance(new, Fields) and isinstance(old, Fields):
@@ -102,7 +102,7 @@ def _set_noise(model: Fields, **noise: Any) -> None:
 
 
 def _without_projection(solver: Any) -> None:
-    """A last layer was solved as it is, however wide."""
+    """Removes any projection, since version 2 solved a last layer as it was, however wide."""
     if solver.is_exact and (layers := solver.layers).feature_map.projection is not None:
         others, layers.feature_map.projection = layers.width - solver.hidden_width, None
         solver.restored()
@@ -110,7 +110,7 @@ def _without_projection(solver: Any) -> None:
 
 
 def _migrate_modules(head: Any) -> None:
-    """A head held its module whole, and what it learned relies on evaluation mode throughout."""
+    """Keeps a head's saved module whole, and in the evaluation mode in which it learned."""
     if isinstance(head, Fields):
         if isinstance(head.get("module"), Contents):
             tensors = dict(head["module"])
@@ -119,14 +119,14 @@ def _migrate_modules(head: Any) -> None:
 
 
 def _without_buffers(solver: Any) -> None:
-    """All the members had the module's."""
+    """Removes the members' own buffers, since all the members had the module's."""
     if isinstance(solver, Fields):
         solver |= {"buffers": {}} if "buffers" in solver else {}
         _without_buffers(solver.get("network"))
 
 
 def _as_last_layer(solver: Fields) -> Fields:
-    """`LogisticTS` kept its mode and the curvature there."""
+    """Converts the mode and the curvature that `LogisticTS` kept to an exact last layer."""
     root = inverse_root(solver["curvature"])
     saved = torch.cat([root, solver["weights"].view(*root.shape[:3], 1)], 3)
     readout = Fields(recursion={"root_and_members": saved}, click_spread=torch.ones(root.shape[:2]))
@@ -134,7 +134,7 @@ def _as_last_layer(solver: Fields) -> Fields:
 
 
 def _replays(solver: Any) -> list[Fields]:
-    """Those with rows, in a solver and in any that it holds."""
+    """Lists the replays that have rows, in a solver and in any that it holds."""
     if not isinstance(solver, Fields):
         return []
     if "rows_seen" in solver:
@@ -176,7 +176,7 @@ def _migrate_replay(replay: Fields, new: Fields, old: Fields, model: Model) -> N
 
 
 def _migrate_members(solver: Fields, readout: Fields, projection: Tensor | None) -> None:
-    """The features that version 2 lacked come last, and start with no weight."""
+    """Appends to the members the features that version 2 lacked, which start with no weight."""
     saved, width = readout["recursion"]["root_and_members"], solver["members"]["root_and_members"]
     added = 1 if projection is not None else width.shape[2] - saved.shape[2]
     root, members = saved.tensor_split([saved.shape[2]], 3)
@@ -219,7 +219,7 @@ def _table(rows: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 
 def _summary_like(scales: Scales, old: Fields) -> Summary:
-    """Of rows that are gone, which are taken to have led to these scales."""
+    """Invents a summary of rows that are gone, such that it would lead to these scales."""
     empty, units = Summary.empty(scales.gain), old["units"]
     spread = torch.where(scales.gain < _UNSCALED**0.1 / scales.centre.abs(), 1 / scales.gain, 0)
     steps = torch.linspace(0, 1, empty.values.shape[1], dtype=torch.float64).unsqueeze(1)
@@ -233,7 +233,7 @@ def _summary_like(scales: Scales, old: Fields) -> Summary:
 
 
 def _folded(products: Tensor, units: Fields, solver: Any) -> Tensor:
-    """From the products of [Φ | 1 | r − origin]."""
+    """Converts the products of [Φ | 1 | r − origin] to those of today's features and target."""
 
     def moved(rows: Tensor) -> Tensor:
         target = (rows[..., -1:] - units["offset"] * rows[..., -2:-1]) / units["scale"]

@@ -15,7 +15,7 @@ from ensemble_torch.storage.state import Fields
 
 
 def settings(header: dict[str, Any]) -> dict[str, Any]:
-    """Up to version 3, a baseline that was given no temperature chose its own."""
+    """Returns the agent's settings. A baseline that was given no temperature had "auto"."""
     saved: dict[str, Any] = header["settings"]
     kind = getattr(agents, str(header["agent"]), None)
     if getattr(kind, "_has_temperature", False) and saved.get("temperature") is None:
@@ -42,14 +42,14 @@ def migrate(old: Fields, agent: agents.Agent) -> Fields:
         record, summary = Record(*tuner["record"]), Summary(*tuner["summary"])
         known = summary, record, tuner["noise"], experience(record, tuner["temperature"])
         history = History(model["count"] - unseen_rows(solver), *known)
-        new = Found(
-            new.noise, Scales(*model["scaler"].pop("scales")), Prior(*tuner["prior"]), history
-        )
+        scales = Scales(*model["scaler"].pop("scales"))
+        new = Found(new.noise, scales, Prior(*tuner["prior"]), history)
     model["settings"] = new
     return old
 
 
 def unseen_rows(solver: Fields) -> int:
+    """Counts the rows that a saved solver has learned since its last refit."""
     return rows[1].shape[1] if (rows := solver["unseen_rows"]["rows"]) else 0
 
 
@@ -64,7 +64,7 @@ def _update_solvers(solver: Any) -> None:
 
 
 def experience(record: Record, temperature: Tensor) -> Experience:
-    """An estimate from the record and the (runs, 1) temperature, which was 0.7 / ∛parameters."""
+    """Estimates the `Experience` from the (runs, 1) temperature, which was 0.7 / ∛parameters."""
     parameters = ((0.7 / temperature) ** 3).clamp(min=1)
     total = record.plays.minimum(parameters).sum(1, keepdim=True).clamp(min=1)
     span = record.high.amax(1, keepdim=True) - record.low.amin(1, keepdim=True)

@@ -7,10 +7,8 @@ from ensemble_torch.storage.state import Fields
 def migrate(old: Fields) -> Fields:
     """Sorts the settings into today's types, and drops those that follow from the others."""
     if isinstance(model := old["agent"].get("model"), Fields):
-        saved = model["settings"]
-        noise = Noise(
-            saved.noise_std, saved.network_noise_std, saved.base, getattr(saved, "gain", None)
-        )
+        saved, gain = model["settings"], getattr(model["settings"], "gain", None)
+        noise = Noise(saved.noise_std, saved.network_noise_std, saved.base, gain)
         found = Found(noise, saved.scales, saved.prior, saved.history)
         model["settings"] = found if saved.scales else Given(noise)
     return old
