@@ -79,25 +79,28 @@ def measure(evidence: Evidence, old: Found, loss: Loss) -> Measured:
 
 def find_posterior(
     data: Condensed, prior: priors.Prior, measured: Measured, hidden: int, loss: Loss
-) -> tuple[priors.Prior, Posterior]:
-    """Estimates the last layer's prior, starting from `prior`, and returns it with its posterior.
+) -> tuple[priors.Prior, Tensor, Posterior]:
+    """Estimates the last layer's prior, starting from `prior`, and its posterior.
 
     The prior is found on the first network's features, and serves all the networks. The first
     `hidden` features are hidden units.
+
+    Returns:
+        The prior, the extra variances of the weights that stand out, and the posterior.
     """
     (settings, pooled, own), constants = measured, loss.constants
     networks, groups = loss.randomness.networks, priors.groups_of(data, hidden)
     hidden_variance = record.find_hidden_variance(settings.history.record, constants)
     prior = prior.with_hidden(hidden_variance * pooled)
     inputs = data.select(slice(None, None, networks), hidden)
-    prior = priors.find_prior(inputs, prior, groups[hidden:], pooled, constants)
+    prior, standouts = priors.find_prior(inputs, prior, groups[hidden:], pooled, constants)
     if not loss.likelihood.family:
         prior = priors.allow_for_noisy_arms(prior, pooled, own, constants)
-    return prior, priors.posterior(data, prior.repeated(networks), groups)
+    return prior, standouts, priors.posterior(data, prior.repeated(networks), groups, standouts)
 
 
 def trial_means(
-    data: Condensed, prior: priors.Prior, hidden: int, noise: Tensor, constants: Constants
+    data: Condensed, prior: priors.Prior, standouts: Tensor, noise: Tensor, constants: Constants
 ) -> Tensor:
     """Returns the posterior mean under each candidate prior in `hidden_variances`.
 
@@ -107,7 +110,8 @@ def trial_means(
     runs, count = variances.shape
     data = data.select(torch.arange(runs * count, device=noise.device) // count)
     prior = prior.repeated(count).with_hidden(variances.view(-1, 1))
-    means = priors.posterior(data, prior, priors.groups_of(data, hidden)).plain_mean()
+    groups = priors.groups_of(data, data.mean.shape[1] - standouts.shape[2])
+    means = priors.posterior(data, prior, groups, standouts).plain_mean()
     return means.view(runs, count, *means.shape[1:3])
 
 
@@ -171,8 +175,9 @@ def _errors(
     """
     scaler, likelihood, weight = loss.scaler, loss.likelihood, evidence.weight
     given, trials = evidence.table[..., -1], torch.zeros_like(history.record.trials)
-    if not evidence.forecasts:
-        return torch.zeros_like(given), trials, torch.zeros_like(given)
+    if not evidence.forecasts:  # Nothing has been explained yet, so all the variation is noise.
+        centre, low, high = (part[..., -1] for part in (new.centre, new.low, new.high))
+        return weight * (given.clamp(low, high) - centre).square(), trials, torch.zeros_like(given)
     rewards = given.unsqueeze(1), new.low[..., -1:], new.high[..., -1:]
     given, low, high = ((part - scaler.offset) / scaler.size for part in rewards)
     reward = given.clamp(low, high)

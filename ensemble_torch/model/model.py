@@ -1,7 +1,6 @@
 """The model of an agent, which takes in rows and refits on a schedule."""
 
 import copy
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,9 +10,10 @@ from torch import Tensor
 
 from ensemble_torch._arrays import cast
 from ensemble_torch._kinds import acts_as
-from ensemble_torch.data import Kept, Rows, join
+from ensemble_torch.data import Kept, Rows
 from ensemble_torch.heads import Head, LinearHead, MLPHead, played
-from ensemble_torch.model import finding
+from ensemble_torch.model import batches, finding
+from ensemble_torch.model.batches import Batch
 from ensemble_torch.model.building import build
 from ensemble_torch.model.members import Members
 from ensemble_torch.model.settings import Found, Given
@@ -22,17 +22,14 @@ from ensemble_torch.model.solvers.closed_form import ClosedForm
 from ensemble_torch.model.solvers.gradient import SGD, Adam
 from ensemble_torch.model.solvers.last_layer import LastLayer
 from ensemble_torch.model.tuning.schedule import LARGE_BATCH, Schedule, sparse_refits
-from ensemble_torch.nn.draws import mixed, row_keys
 from ensemble_torch.storage.state import Stateful
 from ensemble_torch.streams import Streams
 
-_SETTLED, _MOST_SETTLING = 0.25, 8  # A move in log-odds or log rate, and a number of refits.
-_YOUNG, _PARTS = 128, 8  # Up to that many rows, a heavy one comes in up to this many parts.
+_FAR = 0.25  # A move in log-odds or log rate.
+_MOSTLY_NEW = 3  # A batch with this many times all the earlier weight is learned as a whole log.
 _FITTED_ROWS = 8000  # `fit` trains on a shorter log as if it came again until it had this many.
+_MOST_REPEATED = 32_000  # Heavy rows are trained on as if repeated, until there would be this many.
 _TAKE_ARRAYS = {LinearHead, MLPHead, ClosedForm, LastLayer, Adam, SGD}
-
-Batch = tuple[Tensor, ...]
-"""Encoded rows, their arms, rewards and perturbations, and any weights."""
 
 
 class Model(Stateful):
@@ -45,6 +42,7 @@ class Model(Stateful):
     _saved = {"count": "count", "head": "head", "scaler": "loss.scaler"}
     _saved |= {"randomness": "loss.randomness", "settings": "loss.settings", "loss": "loss"}
     _saved |= {"solver": "solver", "recent_rows": "recent"}
+    _saved |= {"excess_weight": "_excess", "weight_at_refit": "_refitted_at"}
 
     def __init__(self, head: Head, runs: int, streams: Streams, *given: Any, **named: Any) -> None:
         self.runs, self.device, self.head = runs, streams.device, copy.deepcopy(head)
@@ -53,6 +51,7 @@ class Model(Stateful):
         self.members, self.networks = self.loss.members, self.loss.randomness.networks
         self.dtype, self.user_units = self.loss.dtype, isinstance(self.loss.settings, Given)
         self.count, self.refits, self.recent = 0, solver.refits_per_doubling(), Buffer(limit=8)
+        self._excess = self._refitted_at = 0.0
         self._has_store = acts_as(solver) in (ClosedForm, LastLayer)
         kinds = {acts_as(self.head, "priors", "setup"), acts_as(solver), acts_as(solver.stepping)}
         is_discounted = solver.is_exact and self.loss.retention < 1 and not self.refits
@@ -128,7 +127,7 @@ class Model(Stateful):
             solver.refresh()
         # One assignment, so that an interruption leaves either the old solver or the new one.
         self.solver, self.loss = solver, solver.loss
-        self._next_refit = self.schedule.after(self.count)
+        self._next_refit, self._refitted_at = self.schedule.after(self.count), self._weight
 
     def take_arms(self, kept: Kept, added: int) -> None:
         """Keeps some arms, frees the others' weights and rows, and appends new ones at the prior.
@@ -161,41 +160,25 @@ class Model(Stateful):
     def _batch(
         self, x: Tensor, arm: Tensor, reward: Tensor, noise: Any, weight: Any, converge: bool
     ) -> Batch:
-        loss = self.loss
-        # Then no row's age matters, nor its own perturbation, which a refit draws again.
-        may_rearrange = not self.user_units and loss.retention == 1
-        if converge and may_rearrange:
-            order = _shuffled(x, arm, reward, weight)
-            x, arm = x.take_along_dim(order[..., None], 1), arm.gather(1, order)
-            reward = reward.gather(1, order)
-            weight = None if weight is None else weight.gather(1, order)
-        batch = loss.scaler.encode(x), arm, cast(reward, torch.float64)
-        if weight is not None and may_rearrange:
-            # The noise is measured between refits, of which a few heavy rows would give too few.
-            parts = min(math.ceil(weight.max()), _PARTS, (_YOUNG - self.count) // x.shape[1])
-            if parts > 1:
-                *batch, weight = join([(*batch, weight / parts)] * parts)  # type: ignore[assignment]
-                noise = None
-        noise = loss.randomness.noise(batch[0].shape[1]) if noise is None else noise
-        return (*batch, noise) if weight is None else (*batch, noise, weight)
+        rows: Batch = (x, arm, cast(reward, torch.float64))
+        rows += () if weight is None else (weight,)
+        # A row's age may matter, or in a model with given settings its own perturbation.
+        if (converge or weight is not None) and not self.user_units and self.loss.retention == 1:
+            # The noise is measured between refits, so one that is mostly new needs several.
+            is_new = weight is not None and _excess(weight) > _MOSTLY_NEW * self._weight
+            if is_new and x.shape[1] > 1:
+                rows, noise, converge = batches.split(*rows), None, True
+            rows = batches.shuffled(*rows) if converge else rows
+        noise = self.loss.randomness.noise(rows[0].shape[1]) if noise is None else noise
+        return self.loss.scaler.encode(rows[0]), rows[1], rows[2], noise, *rows[3:]
 
     def _learn(self, batch: Batch, converge: bool) -> None:
         """Cuts a batch where refits are due, and learns each piece."""
         if not (total := batch[0].shape[1]):
             return
-        start, passes, due = self.count, 1, []
-        if converge and self.user_units:
-            passes = 0  # The solver trains when it has all the rows.
-        elif converge:  # The noise is measured on rows that the members have not yet seen.
-            passes, due = max(1, _FITTED_ROWS // total), self.schedule.few(start, start + total)
-        elif start + total >= self._next_refit:
-            due = self.schedule.between(start, start + total)
-            # Only an exact layer's refits cost much, and gradient steps need them all to keep up.
-            if due and total >= LARGE_BATCH and self.solver.is_exact:
-                is_plain = isinstance(self.solver, ClosedForm) and self.loss.retention == 1
-                thinned = self.schedule.few(start, due[-1])
-                due = sparse_refits(start, start + total) if is_plain else thinned
-        before = self._parameter(batch) if self._must_settle(batch) else None
+        start, (due, passes) = self.count, self._plan(batch, converge)
+        may_stray = len(batch) > 4 and self.loss.likelihood.family and self.solver.is_exact
+        before = self._parameter(batch) if may_stray and start + total not in due else None
         for stop in due if start + total in due else [*due, start + total]:
             part = slice(self.count - start, stop - start)
             piece = batch if stop - self.count == total else tuple(a[:, part] for a in batch)
@@ -204,15 +187,52 @@ class Model(Stateful):
             self._note(piece, rows)
             if stop in due:
                 self.refit()
+        # Laplace's approximation holds only near the mean at which it was taken.
+        if before is not None and (self._parameter(batch) - before).abs().max() > _FAR:
+            self.refit()
         if converge:
             self.solver.converge()
-        if before is not None:
-            self._settle(batch, before)
+
+    def _plan(self, batch: Batch, converge: bool) -> tuple[list[int], int]:
+        """Returns the counts at which a batch is refitted, and the factor on its training.
+
+        Both go by weight as well as by rows, since a heavy row stands for many.
+        """
+        rows, excess = batch[0].shape[1], _excess(batch[4]) if len(batch) > 4 else 0.0
+        start, stop, due = self.count, self.count + rows, []
+        if converge and self.user_units:
+            return [], 0  # The solver trains when it has all the rows.
+        if converge:  # The noise is measured on rows that the members have not yet seen.
+            due = self.schedule.few(start, stop)
+        elif stop >= self._next_refit:
+            due = self.schedule.between(start, stop)
+            # Only an exact layer's refits cost much, and gradient steps need them all to keep up.
+            if due and rows >= LARGE_BATCH and self.solver.is_exact:
+                is_plain = isinstance(self.solver, ClosedForm) and self.loss.retention == 1
+                due = sparse_refits(start, stop) if is_plain else self.schedule.few(start, due[-1])
+        passes = max(1, _FITTED_ROWS // rows) if converge else 1
+        if not excess:
+            return due, passes
+        # A few heavy rows, such as a day's clicks and its misses, mean nothing apart.
+        cuts = [count for count in due if count < stop and rows >= LARGE_BATCH]
+        has_grown = self._weight + rows + excess > self._refitted_at * (1 + 1 / max(1, self.refits))
+        is_due = self.refits and (has_grown or len(cuts) < len(due))
+        repeats = min(int(1 + excess / rows), _MOST_REPEATED // stop)
+        return [*cuts, stop] if is_due else cuts, max(passes, repeats)
+
+    @property
+    def _weight(self) -> float:
+        """The weight of all the rows so far, in which none counts for less than 1."""
+        return self.count + self._excess
 
     def _is_brief(self, batch: Batch) -> bool:
         """Returns whether exact last layers can take these rows at once, with no refit between."""
         most = min(LARGE_BATCH - 1, self._next_refit - self.count)
-        return self._has_store and batch[0].shape[1] <= most and not self._must_settle(batch)
+        if not (self._has_store and batch[0].shape[1] <= most):
+            return False
+        return len(batch) == 4 or not (
+            self.refits and (self.loss.likelihood.family or _excess(batch[4]))
+        )
 
     def _store(self, batch: Batch, rows: Rows) -> None:
         """Ends the learning of a few rows that the last layers already have."""
@@ -226,10 +246,8 @@ class Model(Stateful):
             self.solver.unseen.append((rows.raw, batch[1], *batch[3:]))
         self.recent.append(batch)
         self.count += batch[0].shape[1]
-
-    def _must_settle(self, batch: Batch) -> bool:
-        is_expanded = len(batch) > 4 and self.loss.likelihood.family and self.solver.is_exact
-        return bool(is_expanded and (batch[4] > 1).any())
+        if len(batch) > 4:
+            self._excess += _excess(batch[4])
 
     def _parameter(self, batch: Batch) -> Tensor:
         """Returns the mean log-odds or log rate of a batch's heaviest rows."""
@@ -238,25 +256,7 @@ class Model(Stateful):
         mean = played(self.solver.outputs(loss.scaler.embed_played(x)), arm).mean(1)
         return loss.likelihood.base + loss.likelihood.gain * mean[:, None]
 
-    def _settle(self, batch: Batch, before: Tensor) -> None:
-        """Refits after heavy rows, until the mean rests.
 
-        Laplace's approximation holds only near the mean at which it was taken. The schedule counts
-        rows, so it would not take it again soon enough.
-        """
-        for _ in range(_MOST_SETTLING):
-            if ((after := self._parameter(batch)) - before).abs().max() < _SETTLED:
-                break
-            # A refit needs a new row, and one without weight tells it nothing.
-            row = self.loss.scaler.rows(*(part[:, :1] for part in batch))
-            if row.raw is not None:
-                self.solver.unseen.append((row.raw, row.arm, row.noise, 0 * row.reward))
-            self.refit()
-            before = after
-
-
-def _shuffled(x: Tensor, *columns: Tensor | None) -> Tensor:
-    """Returns a (runs, rows) order that looks random, and is the same however the rows came."""
-    key = row_keys(torch.cat([x, *(part.unsqueeze(2) for part in columns if part is not None)], 2))
-    # Sorting puts equal rows together, and their places part them again.
-    return key.argsort(1)[:, mixed(torch.arange(x.shape[1], device=x.device)).argsort()]
+def _excess(weight: Tensor) -> float:
+    """Returns how much more (runs, rows) weights count for than their rows, in the heaviest run."""
+    return float((weight - 1).clamp(min=0).sum(1).max())

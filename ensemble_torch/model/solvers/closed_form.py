@@ -11,7 +11,8 @@ from ensemble_torch.heads.linear import with_products
 from ensemble_torch.model.scaler import FollowingScaler
 from ensemble_torch.model.solvers.base import CAPACITY
 from ensemble_torch.model.solvers.exact import ExactSolver
-from ensemble_torch.model.solvers.layers import as_table
+from ensemble_torch.model.solvers.expansion import Expansion
+from ensemble_torch.model.solvers.layers import as_errors, as_table
 from ensemble_torch.model.tuning import schedule
 from ensemble_torch.model.tuning.condensed import Block, condense, cross_products
 from ensemble_torch.model.tuning.scales import Scales, fading, horizon, remembered
@@ -25,10 +26,12 @@ class ClosedForm(ExactSolver):
     With `noise_std` it stores no rows. Without, a refit needs them in its new scales. The latest
     rows are then `kept` as a table, arms and weights, and so are the outliers, which later scales
     may no longer clip. The others are `folded` into each arm's Gram matrix, in the scales
-    `folded_in`.
+    `folded_in`. `folded_errors` is the same, with each row multiplied by its error.
     """
 
     _saved = {"kept_rows": "kept", "folded": "folded", "folded_in": "folded_in"}
+    _saved |= {"folded_errors": "folded_errors"}
+    _just_folded: Rows | None = None
 
     def setup(self) -> None:
         loss = self.loss
@@ -42,6 +45,7 @@ class ClosedForm(ExactSolver):
         self.layers.start_at_prior(self.own_width + self.layers.feature_map.needs_constant)
         self.kept: tuple[Tensor, ...] = ()
         self.folded: Tensor | None = None
+        self.folded_errors: Any = None
         self.folded_in: tuple[Tensor, ...] = ()
         traits = loss.head.traits
         self.context = 0 if traits.layouts else traits.context  # Or a backbone takes it.
@@ -57,15 +61,24 @@ class ClosedForm(ExactSolver):
     def shortest_refit_gap(self) -> int:
         return max(super().shortest_refit_gap(), schedule.shortest_gap(self.own_width))
 
-    def condensed(self, step: int, mean: Tensor | None = None) -> list[Block]:
-        return condense([self._embedded(*self.kept)], self.loss.head.outputs, self.folded)
+    def condensed(self, expansion: Expansion, mean: Tensor | None = None) -> list[Block]:
+        rows = self._embedded(*self.kept)
+        return condense([(as_table(rows), rows.arm)], self.loss.head.outputs, self.folded)
+
+    def condensed_errors(self, mean: Tensor) -> list[Block]:
+        outputs, rows = self.loss.head.outputs, self._embedded(*self.kept)
+        if old := self._just_folded:  # Only now are their errors known.
+            products = cross_products(as_errors(old, mean), old.arm, outputs)
+            self.folded_errors, self._just_folded = self.folded_errors + products, None
+        return condense([(as_errors(rows, mean), rows.arm)], outputs, self.folded_errors)
 
     def grow(self) -> None:
-        self.layers.take_arms(self.loss.kept)
-        self.kept = of_arms(self.kept, self.loss.kept)
+        self.layers.take_arms(kept := self.loss.kept)
+        self.kept = of_arms(self.kept, kept)
         if self.folded is not None:
-            added = self.loss.head.outputs - (folded := self.folded[:, self.loss.kept]).shape[1]
-            self.folded = torch.constant_pad_nd(folded, (0, 0, 0, 0, 0, added))
+            both = torch.stack([self.folded, self.folded_errors])[:, :, kept]
+            added = self.loss.head.outputs - both.shape[2]
+            self.folded, self.folded_errors = torch.constant_pad_nd(both, (0, 0, 0, 0, 0, added))
 
     def bytes_per_run(self, steps: int) -> int:
         rows = min(steps, self._most_kept() + steps // 8) if self.refits_per_doubling() else 0
@@ -81,14 +94,20 @@ class ClosedForm(ExactSolver):
         older = [(*self.kept[:2], fade * self.kept[2])] if self.kept else []
         table, arm, weight = join([*older, (new.raw, new.arm, weight)])
         weight = weight * remembered(weight, given, loss.retention, loss.constants)
-        kept, folded = (table, arm, weight), self.folded
+        kept, folded, errors = (table, arm, weight), self.folded, self.folded_errors
         if folded is not None:
-            folded = fade * self._rescaled(folded, Scales(*self.folded_in), scales)
+            before = Scales(*self.folded_in)
+            folded, errors = (fade * self._rescaled(p, before, scales) for p in (folded, errors))
+            errors *= (scales.gain / before.gain)[..., -1:, None].square()
         if (surplus := arm.shape[1] - self._most_kept()) > 0:
-            old, kept = _split(kept, surplus, scales)
-            products = cross_products(*self._embedded(*old), loss.head.outputs)
-            folded = products if folded is None else products + folded
-        self.kept, self.folded, self.folded_in = kept, folded, tuple(scales)
+            oldest, kept = _split(kept, surplus, scales)
+            self._just_folded = old = self._embedded(*oldest)
+            products = cross_products(as_table(old), old.arm, loss.head.outputs)
+            folded, errors = (
+                (products, 0 * products) if folded is None else (products + folded, errors)
+            )
+        self.kept, self.folded, self.folded_errors = kept, folded, errors
+        self.folded_in = tuple(scales)
 
     def _most_kept(self) -> int:
         """Returns how many rows are kept whole before the oldest are folded.
@@ -102,9 +121,9 @@ class ClosedForm(ExactSolver):
         weights = self.loss.head.outputs * self.own_width
         return min(max(_FEWEST_KEPT, weights), CAPACITY) if self.is_affine else CAPACITY
 
-    def _embedded(self, table: Tensor, arm: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    def _embedded(self, table: Tensor, arm: Tensor, weight: Tensor) -> Rows:
         rows = self.loss.scaler.stored_rows(table, arm, table[..., :0])
-        return as_table(self.layers.design(rows._replace(weight=weight))), arm
+        return self.layers.design(rows._replace(weight=weight))
 
     def _rescaled(self, products: Tensor, old: Scales, new: Scales) -> Tensor:
         """Converts Gram matrices of [Φ | y] from the `old` scales to the `new`.

@@ -1,8 +1,10 @@
 """The base of the solvers that keep each member's last layer at its exact minimum."""
 
+import math
 from abc import abstractmethod
-from typing import Self
+from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from ensemble_torch.data import Rows
@@ -10,10 +12,13 @@ from ensemble_torch.heads.base import Weights
 from ensemble_torch.model import finding
 from ensemble_torch.model.settings import Found
 from ensemble_torch.model.solvers.base import Solver
+from ensemble_torch.model.solvers.expansion import Expansion
 from ensemble_torch.model.solvers.layers import Layers, played_outputs
 from ensemble_torch.model.solvers.recursions import Discounted
 from ensemble_torch.model.tuning import schedule
 from ensemble_torch.model.tuning.condensed import Block, Condensed
+from ensemble_torch.model.tuning.priors import Prior
+from ensemble_torch.model.tuning.sandwich import noise_root
 from ensemble_torch.storage.state import replaced
 
 
@@ -30,7 +35,7 @@ class ExactSolver(Solver):
     hidden_width = 0
     """How many of the features, at the start, are hidden units."""
     steps_to_minimum = 1
-    """How many of Newton's steps a refit takes, each on newly `condensed` rows."""
+    """The fewest of Newton's steps that a refit takes, each on newly `condensed` rows."""
 
     def setup(self) -> None:
         self.layers = Layers(self.loss, bool(self.refits_per_doubling()))
@@ -76,16 +81,20 @@ class ExactSolver(Solver):
         return replaced(self, loss=loss, layers=replaced(self.layers, loss=loss))
 
     @abstractmethod
-    def condensed(self, step: int, mean: Tensor | None = None) -> list[Block]:
+    def condensed(self, expansion: Expansion, mean: Tensor | None = None) -> list[Block]:
         """Compresses all the rows that the solver has, for a refit.
 
         Args:
-            step: the number of this Newton step, from 0. A Gaussian likelihood needs only one.
-            mean: (stack, 1, outputs, width): the weights at which to linearise any other.
+            expansion: the state of Newton's method, for a likelihood that is not Gaussian.
+            mean: (stack, 1, outputs, width): the solution of its last step, if there was one.
 
         Returns:
             Blocks of arms, with each arm's features and targets.
         """
+
+    @abstractmethod
+    def condensed_errors(self, mean: Tensor) -> list[Block]:
+        """Does `condensed` on the rows' features times their errors under the weights `mean`."""
 
     def inflation(self) -> Tensor | None:
         """Returns the (stack, outputs) factor by which dropping rows has raised the variance."""
@@ -94,27 +103,49 @@ class ExactSolver(Solver):
     def _solve_with(self, measured: finding.Measured) -> tuple[Found, Tensor]:
         """Finds the last layer's prior, and draws the members from its posterior."""
         loss, layers, hidden = self.loss, self.layers, self.hidden_width
-        prior, mean, first = measured.settings.prior, None, slice(None, None, layers.networks)
-        for step in range(steps := self.steps_to_minimum):
-            data = Condensed.of(self.condensed(step, mean), layers.stacked(measured.own.sqrt()))
-            prior, posterior = finding.find_posterior(data, prior, measured, hidden, loss)
-            mean = posterior.plain_mean().permute(0, 3, 1, 2) if step + 1 < steps else None
-        layers.redraw(posterior, self.inflation())
+        first, variance = slice(None, None, layers.networks), layers.stacked(measured.own)
+        expansion, mean = Expansion(loss, self.steps_to_minimum), None
+        start = prior = measured.settings.prior
+        for _ in expansion:
+            start = Prior(*map(torch.where, [expansion.is_done] * 2, start, prior))
+            data = Condensed.of(blocks := self.condensed(expansion, mean), variance.sqrt())
+            prior, standouts, posterior = finding.find_posterior(
+                data, start, measured, hidden, loss
+            )
+            mean = posterior.plain_mean().permute(0, 3, 1, 2)
+        layers.redraw(posterior, self._noise_roots(blocks, mean, variance))
         self._former = {"mean": layers.mean()}
         if hidden:
-            trials = data.select(first), prior, hidden, measured.pooled, loss.constants
+            trials = data.select(first), prior, standouts, measured.pooled, loss.constants
             self._former["trials"] = finding.trial_means(*trials)
         return measured.settings._replace(prior=prior), posterior.parameters()[first]
+
+    def _noise_roots(self, blocks: list[Block], mean: Any, variance: Tensor) -> list[Tensor]:
+        """Returns the factors on each block's perturbations, for noisy rows and for dropped ones.
+
+        A row that stands for several has one perturbation for them all, since it tells no more
+        than one row does.
+        """
+        roots = [torch.eye(t.shape[2], dtype=t.dtype, device=t.device) for _, t in blocks]
+        if not self.loss.likelihood.family and self.loss.constants.chance_noise < math.inf:
+            pairs = zip(blocks, self.condensed_errors(mean), strict=True)
+            roots = [noise_root(*pair, variance, self.loss.constants) for pair in pairs]
+        if (inflation := self.inflation()) is None:
+            return roots
+        return [
+            r * inflation[:, b.arms, None, None].sqrt() for r, b in zip(roots, blocks, strict=True)
+        ]
 
     def _weights_to_score(self) -> Weights:
         mean, trials = self.layers.mean(), len(self.loss.constants.hidden_variances)
         return {"mean": mean, "trials": mean[:: self.layers.networks].expand(-1, trials, -1, -1)}
 
     def _forecasts(self, rows: Rows) -> list[Tensor]:
-        layers = self.layers
-        phi, arm, count = layers.features(rows.x), layers.stacked(rows.arm), layers.networks
-        means = (played_outputs(mean, phi, arm) for mean in (self._former["mean"], layers.mean()))
-        forecasts = [outputs.view(len(rows.x), count, -1) for outputs in means]
+        layers, count = self.layers, self.layers.networks
+        phi = layers.features(rows.x)
+        forecasts = [
+            layers.played(mean, phi, rows.arm) for mean in (self._former["mean"], layers.mean())
+        ]
         if "trials" in self._former:  # Only the first network has them.
             forecasts.append(played_outputs(self._former["trials"], phi[::count], rows.arm))
         return forecasts

@@ -1,6 +1,8 @@
 """The paper's exact update, on features that networks learn."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +14,16 @@ from ensemble_torch.model.loss import carried
 from ensemble_torch.model.settings import Settings
 from ensemble_torch.model.solvers.base import CAPACITY, Solver
 from ensemble_torch.model.solvers.exact import ExactSolver
+from ensemble_torch.model.solvers.expansion import Expansion
 from ensemble_torch.model.solvers.gradient import Adam
 from ensemble_torch.model.solvers.iterative import ReplaySolver
-from ensemble_torch.model.solvers.layers import Layers, as_table, readout_names, readout_prior
+from ensemble_torch.model.solvers.layers import (
+    Layers,
+    as_errors,
+    as_table,
+    readout_names,
+    readout_prior,
+)
 from ensemble_torch.model.solvers.recursions import Potter
 from ensemble_torch.model.tuning.condensed import Block, condense, cross_products
 from ensemble_torch.model.tuning.constants import Constants
@@ -24,7 +33,6 @@ from ensemble_torch.storage.state import replaced
 
 _RATE = 0.02
 _CHUNK = 2**20  # Numbers in the features that a refit holds at once.
-_DAMPING = 0.1  # Its decay for each Newton step. Full damping would underestimate the variance.
 _SAMPLE = 2048  # Rows from which the inputs' main directions are found.
 _WIDEST = 256  # Solving a last layer costs the cube of its width at each refit.
 _PROJECTED = 128, 64  # What is left of more hidden units than that, and of a network's outputs.
@@ -137,8 +145,7 @@ class LastLayer(ExactSolver):
             return
         if self.hidden:
             self.network.converge()
-        for _ in range(3 if self.loss.likelihood.family else 1):
-            self.refresh()
+        self.refresh()
 
     def refit(self, new: Rows) -> None:
         """Takes a new snapshot of the networks, and finds the inputs' main directions again."""
@@ -158,20 +165,22 @@ class LastLayer(ExactSolver):
         layers = replaced(self.layers, snapshot=self._new_snapshot())
         std, outputs, width = self.loss.likelihood.std, self.loss.head.outputs, layers.width
         ridge = std**2 * torch.cholesky_inverse(readout_prior(self.loss, layers.names).root())
-        for step in range(self.steps_to_minimum):
+        for _ in (expansion := Expansion(self.loss, self.steps_to_minimum)):
             sums: Tensor = self.repeats * sum(  # type: ignore[assignment]
                 cross_products(torch.cat([as_table(rows), rows.noise], 2), rows.arm, outputs, width)
-                for rows in self._stored(layers, step)
+                for rows in self._stored(layers, expansion)
             )
             gram, phi_y, noise = sums.tensor_split([width, width + 1], 3)
             root, pull = inverse_root(gram + ridge), ridge @ layers.given_anchors(width) + phi_y
             layers.recursion = Potter(std * root, root @ (root.mT @ (pull + std * noise)))
         self.layers = layers
 
-    def condensed(self, step: int, mean: Tensor | None = None) -> list[Block]:
-        size, designs = self.repeats**0.5, self._stored(self.layers, step, mean)
-        pieces = ((as_table(rows).mul_(size), rows.arm) for rows in designs)
-        return condense(pieces, self.loss.head.outputs)
+    def condensed(self, expansion: Expansion, mean: Tensor | None = None) -> list[Block]:
+        return self._condensed(as_table, self._stored(self.layers, expansion, mean))
+
+    def condensed_errors(self, mean: Tensor) -> list[Block]:
+        designs = self._stored(self.layers, Expansion(self.loss, 1))
+        return self._condensed(partial(as_errors, mean=mean), designs)
 
     def grow(self) -> None:
         layers, kept = self.layers, self.loss.kept
@@ -194,19 +203,32 @@ class LastLayer(ExactSolver):
             return None
         return self.layers.stacked(self.network.replay.inflation(self.loss.head.outputs))
 
-    def _stored(self, layers: Layers, step: int, at: Tensor | None = None) -> Iterator[Rows]:
-        """Yields the `design` of all the rows in replay, in chunks, for this step of Newton's."""
+    def _condensed(self, table: Callable[[Rows], Tensor], designs: Iterator[Rows]) -> list[Block]:
+        pieces = ((table(rows).mul_(self.repeats**0.5), rows.arm) for rows in designs)
+        return condense(pieces, self.loss.head.outputs)
+
+    def _stored(self, layers: Layers, expansion: Expansion, mean: Any = None) -> Iterator[Rows]:
+        """Yields the `design` of all the rows in replay, in chunks, for a step of Newton's."""
         loss, replay = self.loss, self.network.replay
+
+        def points(phi: Tensor) -> Tensor:
+            # The members suit the old features, so the first step starts at the networks' outputs.
+            if self.hidden and not expansion.step:
+                outputs = played(loss.head.forward(layers.snapshot, rows.x), rows.arm)
+            else:
+                outputs = layers.played(layers.mean() if mean is None else mean, phi, rows.arm)
+            return expansion.move(start, outputs.double())
+
         size = max(256, _CHUNK // (loss.runs * layers.networks * layers.width))
         for start in range(0, replay.stored, size):
             rows = replay.span(start, start + size)
             if (share := rows.share) is not None:  # Its copies would all have one perturbation.
                 weight = share if rows.weight is None else share * rows.weight
                 rows = rows._replace(weight=weight, noise=rows.noise * share.sqrt().unsqueeze(2))
-            # The members suit the old features, so the first step starts at the networks' outputs.
-            if loss.likelihood.family and self.hidden and not step:
-                at = played(loss.head.forward(layers.snapshot, rows.x), rows.arm)
-            yield layers.design(rows, at, damping=_DAMPING**step)
+            # Damping helps a first step from far away, but would underestimate the variance.
+            yield (design := layers.design(rows, points, damping=not expansion.step))
+            if loss.likelihood.family and design.weight is not None:
+                expansion.note(self.repeats * design.weight)
 
     def _projection(self, both: Tensor) -> Tensor:
         """Draws the matrix that narrows a network's hidden units and outputs, if they are many.

@@ -1,6 +1,6 @@
 """The members' exact last layers, and the features on which they are solved."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -74,7 +74,7 @@ class Features(Stateful):
 
 
 class Drawn(NamedTuple):
-    """What is kept of the latest `redraw`. Each is (stack, 1, width, any), except the anchors."""
+    """What is kept of the latest `redraw`. Each is (stack, 1 or outputs, width, any)."""
 
     anchors: Tensor
     """The members' anchors, as (stack, outputs, width, columns)."""
@@ -173,6 +173,10 @@ class Layers:
         shares = shares.repeat(self.loss.runs, 1)[..., None, None]
         return (shares * self.recursion.solutions).sum(1, keepdim=True)
 
+    def played(self, mean: Tensor, phi: Tensor, arm: Tensor) -> Tensor:
+        """Returns the (runs, networks, rows) outputs of weights like `mean` for the played arms."""
+        return played_outputs(mean, phi, self.stacked(arm)).view(len(arm), self.networks, -1)
+
     def loadings(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the factors that turn unit normals into the posterior's deviations in output.
 
@@ -216,28 +220,26 @@ class Layers:
             std = std * rows.weight.rsqrt().unsqueeze(1)
         self.recursion.update(rows.x, rows.arm, rows.reward, rows.noise, std)
 
-    def design(self, rows: Rows, at: Tensor | None = None, damping: float = 1.0) -> Rows:
+    def design(self, rows: Rows, at: Any = None, damping: float = 1.0) -> Rows:
         """Returns the rows as features and Gaussian targets, for the stack.
 
-        Other likelihoods are linearised `at` (runs, networks, rows) outputs, or at those of weights
-        that are laid out like `mean`, which is the default.
+        Other likelihoods are linearised at the members' mean, or at the (runs, networks, rows)
+        outputs that the function `at` gives for the features.
         """
         phi, arm, weight = self.features(rows.x), self.stacked(rows.arm), self.stacked(rows.weight)
         noise = cast(rows.noise, phi.dtype)
         noise = self.by_network(noise) if noise.shape[2] == self.loss.members else phi[..., :0]
         if not (likelihood := self.loss.likelihood).family:
             return Rows(phi, arm, self.stacked(rows.reward), noise, weight)
-        if (at := self.mean() if at is None else at).ndim == 4:
-            at = played_outputs(at, phi, arm).view(len(rows.x), self.networks, -1)
-        target, precision = likelihood.linearised(at.double(), rows.reward, damping)
+        outputs = self.played(self.mean(), phi, rows.arm) if at is None else at(phi)
+        target, precision = likelihood.linearised(outputs.double(), rows.reward, damping)
         precision = precision.flatten(0, 1) * (1 if weight is None else weight)
         return Rows(phi, arm, target.flatten(0, 1), likelihood.spread * noise, precision)
 
-    def redraw(self, posterior: Posterior, inflation: Tensor | None = None) -> None:
+    def redraw(self, posterior: Posterior, roots: Sequence[Tensor] = ()) -> None:
         """Draws new members, with new anchors and new perturbations of the condensed rows.
 
-        A row that stands for several has one perturbation for them all, since it tells no more
-        than one row does. `inflation` is the (stack, outputs) factor on their variance.
+        Any `roots` multiply those perturbations, as a (stack, arms, rows, rows) for each block.
         """
         data, randomness = posterior.data, self.loss.randomness
         outputs, width = data.outputs, data.mean.shape[1]
@@ -246,9 +248,7 @@ class Layers:
         spread = self.loss.likelihood.spread
         unit = spread * self.by_network(randomness.noise(sum(sizes), afresh=True))
         noise = [w.unflatten(1, s) for w, s in zip(unit.split(sizes, 1), shapes, strict=True)]
-        if inflation is not None:
-            for block, part in zip(data.blocks, noise, strict=True):
-                part *= inflation[:, block.arms, None, None].sqrt()
+        noise = [*map(torch.matmul, roots, noise)] or noise
         own = posterior.own.sqrt() * self.by_network(randomness.unit_anchors(outputs, width))
         shared = posterior.shared.sqrt() * self.by_network(randomness.unit_anchors(1, width))
         if randomness.draws.given_anchors is not None:
@@ -259,9 +259,11 @@ class Layers:
         self.recursion = Potter(own.new_zeros(()), plain(members.add_(shared)))
         for arms, root in posterior.roots():
             self.recursion.root[:, arms] = plain(root)
-        coupling = posterior.shared_root() / posterior.own
-        coupling = coupling + data.mean[:, None, :, None] * coupling[..., -1:, :]
-        own_root = torch.diag_embed(posterior.own[..., 0].sqrt())
+        coupling = own[:, :0]
+        if self.loss.members == 1:  # Only a baseline that draws from the posterior itself needs it.
+            coupling = posterior.shared_root() / posterior.own
+            coupling = coupling + data.mean[:, None, :, None] * coupling[..., -1:, :]
+        own_root = torch.diag_embed(posterior.usual.sqrt()).unsqueeze(1)
         self.drawn = Drawn(plain(shared + own), plain(shared), plain(own_root), coupling)
 
     def take_arms(self, kept: Kept) -> None:
@@ -349,3 +351,9 @@ def as_table(rows: Rows) -> Tensor:
     """Joins rows whose x is Φ into √weight · [Φ | y], as (runs, rows, width + 1) in float64."""
     table = torch.cat([rows.x.double(), rows.reward.unsqueeze(2)], 2)
     return table if rows.weight is None else table.mul_(rows.weight.sqrt().unsqueeze(2))
+
+
+def as_errors(rows: Rows, mean: Tensor) -> Tensor:
+    """Returns `as_table`, with each row multiplied by its error under the weights `mean`."""
+    errors = rows.reward - played_outputs(mean, rows.x, rows.arm)[:, 0]
+    return as_table(rows).mul_(errors.unsqueeze(2))

@@ -60,6 +60,8 @@ class Constants(Rule):
 
     Such an arm gets a noise of its own twice as soon.
     """
+    chance_noise: float = 0.5
+    """The excess of some rows' squared errors, as a share of σ², that is put down to chance."""
     first_noise: float = 0.1
     """The noise's deviation until two rewards have differed, in units of output."""
     least_noise: float = 1e-3
@@ -83,6 +85,8 @@ class Constants(Rule):
 
     It allows for effects of the inputs that have yet to show.
     """
+    standouts: float = 0.1
+    """The expected number of a last layer's weights that lie far outside their group's prior."""
     updates: int = 2
     """The number of MacKay's updates at a refit, each of which goes on from the last."""
 

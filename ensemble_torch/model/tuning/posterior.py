@@ -1,6 +1,7 @@
 """The posterior of a last layer in which each arm's weights are shared ones plus its own."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,19 +13,21 @@ class Posterior:
     """The Gaussian posterior of the weights θₐ = μ + εₐ, where μ is shared and εₐ is arm a's own.
 
     The priors of μ and of each εₐ have the (runs, width) variances `shared` and `own`.
+    Single weights of the εₐ may have an `extra` variance, as (runs, outputs, width).
 
     Given μ, an arm's targets y have the covariance I + Φ · own · Φᵀ = UᵀU. So B = U⁻ᵀΦ and U⁻ᵀy are
     rows with unit noise for μ alone, and the work for an arm grows with its rows.
     """
 
-    def __init__(self, data: Condensed, own: Tensor, shared: Tensor) -> None:
-        self.data = data
-        self.own, self.shared = own[:, None, :, None], shared[:, None, :, None]
+    def __init__(self, data: Condensed, own: Tensor, shared: Tensor, extra: Any = 0.0) -> None:
+        self.data, self.usual, self.shared = data, own, shared[:, None, :, None]
+        self.own = (own[:, None] + extra)[..., None].expand(-1, data.outputs, -1, -1)
+        self.owns = [self.own[:, block.arms] for block in data.blocks]
         self.factors, self.rows, self.targets = [], [], []
         precision = torch.diag_embed(1 / shared)
-        for _, table in data.blocks:
+        for (_, table), own in zip(data.blocks, self.owns, strict=True):
             phi = table[..., :-1]
-            self.factors.append(factorise(_plus_identity(phi * self.own.mT @ phi.mT)))
+            self.factors.append(factorise(_plus_identity(phi * own.mT @ phi.mT)))
             white = _whitened(self.factors[-1], table).contiguous()
             self.rows.append(rows := white[..., :-1])
             self.targets.append(white[..., -1:])
@@ -37,8 +40,7 @@ class Posterior:
 
     def mean(self) -> tuple[Tensor, Tensor]:
         """Returns the means of εₐ, as (runs, outputs, width, 1), and of μ, with one output."""
-        zeros = torch.zeros_like(self.own)
-        return self._minimum(self.targets, zeros.repeat(1, self.data.outputs, 1, 1), zeros)
+        return self._minimum(self.targets, self.own.new_zeros(self.own.shape), 0 * self.shared)
 
     def plain_mean(self) -> Tensor:
         """Returns the (runs, outputs, width, 1) mean of θₐ, for features that are not centred."""
@@ -56,32 +58,32 @@ class Posterior:
 
     def roots(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields each block's arms, with roots of their covariances given μ (Andrews, 1968)."""
-        std = self.own.sqrt().mT
-        for block, factor, rows in zip(self.data.blocks, self.factors, self.rows, strict=True):
+        parts = zip(self.data.blocks, self.owns, self.factors, self.rows, strict=True)
+        for block, own, factor, rows in parts:
+            std = own.sqrt().mT
             right = _whitened(_plus_identity(factor.clone()), block.table[..., :-1] * std)
-            root = (right.mT @ (-self.own.mT * rows)).mT
+            root = (right.mT @ (-own.mT * rows)).mT
             root.diagonal(dim1=2, dim2=3).add_(std[:, :, 0])
             yield block.arms, root
 
     def learned(self) -> tuple[Tensor, Tensor]:
         """Returns the share of each weight's prior variance that the data have removed.
 
-        These are MacKay's γ. The first is summed over all the εₐ, and the second is μ's. Both are
-        (runs, width).
+        These are MacKay's γ: the εₐ's as (runs, outputs, width), and μ's as (runs, 1, width).
         """
-        own, shared = self.own.new_zeros(2, *self.data.mean.shape)
-        for rows in self.rows:
+        own, shared = self.own.new_empty(self.own.shape[:3]), torch.zeros_like(self.shared[..., 0])
+        for block, rows in zip(self.data.blocks, self.rows, strict=True):
             gain = torch.cholesky_solve(rows.flatten(1, 2).mT, self.shared_factor, upper=True)
             gain = gain.mT.reshape(rows.shape)
-            own += (rows * (rows - gain @ rows.mT @ rows)).sum((1, 2))
-            shared += (rows * gain).sum((1, 2))
-        return (own * self.own[:, 0, :, 0]).clamp(min=0), shared.clamp(min=0)
+            own[:, block.arms] = (rows * (rows - gain @ rows.mT @ rows)).sum(2)
+            shared += (rows * gain).sum((1, 2)).unsqueeze(1)
+        return (own * self.own[..., 0]).clamp(min=0), shared.clamp(min=0)
 
     def parameters(self) -> Tensor:
         """Returns each arm's effective number of parameters given μ, as (runs, outputs)."""
-        counts = self.own.new_empty(len(self.own), self.data.outputs)
-        for block, rows in zip(self.data.blocks, self.rows, strict=True):
-            counts[:, block.arms] = (rows.square() * self.own.mT).sum((2, 3))
+        counts = self.own.new_empty(self.own.shape[:2])
+        for block, own, rows in zip(self.data.blocks, self.owns, self.rows, strict=True):
+            counts[:, block.arms] = (rows.square() * own.mT).sum((2, 3))
         return counts
 
     def _minimum(self, errors: list[Tensor], own: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,8 +95,10 @@ class Posterior:
         for rows, error in zip(self.rows, errors, strict=True):
             right_side = right_side + (rows.flatten(1, 2).mT @ error.flatten(1, 2)).unsqueeze(1)
         mu = torch.cholesky_solve(right_side[:, 0], self.shared_factor, upper=True).unsqueeze(1)
-        for block, rows, error in zip(self.data.blocks, self.rows, errors, strict=True):
-            own.index_add_(1, block.arms, self.own * (rows.mT @ (error - rows @ mu)))
+        for block, prior, rows, error in zip(
+            self.data.blocks, self.owns, self.rows, errors, strict=True
+        ):
+            own.index_add_(1, block.arms, prior * (rows.mT @ (error - rows @ mu)))
         return own, mu
 
 

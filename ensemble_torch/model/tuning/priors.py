@@ -1,6 +1,7 @@
 """The last layer's prior variances, which maximise the evidence."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,26 +35,38 @@ def groups_of(data: Condensed, hidden: int) -> Tensor:
     return groups
 
 
-def posterior(data: Condensed, prior: Prior, groups: Tensor) -> Posterior:
-    """Returns the posterior under this prior. A group's variance is split among its features."""
+def posterior(data: Condensed, prior: Prior, groups: Tensor, standouts: Any = None) -> Posterior:
+    """Returns the posterior under this prior. A group's variance is split among its features.
+
+    `standouts` are extra variances for the last features, as `find_prior` gives them.
+    """
     own, shared = ((part / _sizes(data, groups)) @ groups.T for part in prior)
+    extra: Any = 0.0
+    if standouts is not None:
+        extra = standouts.repeat_interleave(len(own) // len(standouts), 0)
+        extra = torch.constant_pad_nd(extra, (len(groups) - standouts.shape[2], 0))
+        shared, extra = shared + extra[:, -1], extra[:, :-1]
     # With one output nothing is shared, and rows between refits must reach all the variance.
-    return Posterior(data, own, shared if data.outputs > 1 else 1e-12 * own)
+    return Posterior(data, own, shared if data.outputs > 1 else 1e-12 * own, extra)
 
 
 def find_prior(
     data: Condensed, prior: Prior, groups: Tensor, noise: Tensor, constants: Constants
-) -> Prior:
+) -> tuple[Prior, Tensor]:
     """Estimates the prior variances of the intercept and the inputs, by MacKay's updates.
 
     Each variance becomes its weights' sum of squares over their effective number. `noise` is the
     (runs, 1) pooled variance. `data` must be without the hidden units, which were fitted to these
     very rows, and would take the credit for what the inputs explain.
+
+    Returns:
+        The prior, and the extra variance of each weight that stands out from its group, as (runs,
+        outputs + 1, width) with the shared weights last.
     """
     sizes = _sizes(data, groups)
 
     def updated(weights: Tensor, learned: Tensor, guess: Tensor | float) -> Tensor:
-        squares, count = weights.square().sum((1, 3)) @ groups, learned @ groups
+        squares, count = weights.square().sum((1, 3)) @ groups, learned.sum(1) @ groups
         return ((sizes * squares)[:, :HIDDEN] + guess) / (count[:, :HIDDEN] + 1)
 
     guess = torch.cat([noise * v for v in constants.first_variances], 1) * sizes[:, :HIDDEN]
@@ -63,7 +76,27 @@ def find_prior(
         own = updated(epsilon, learned, guess)
         shared = updated(mu, shared_learned, constants.deviations**-2)
         prior = Prior(own, shared).with_hidden(prior.own[:, HIDDEN:])
-    return prior
+    pairs = (epsilon, mu), (found.own, found.shared)
+    weights, variances = (torch.cat(pair, 1)[..., 0] for pair in pairs)
+    shares = torch.cat([learned, shared_learned], 1)
+    return prior, _standouts(weights, variances, shares, noise.unsqueeze(2), constants)
+
+
+def _standouts(
+    weights: Tensor, variances: Tensor, learned: Tensor, noise: Tensor, constants: Constants
+) -> Tensor:
+    """Gives the prior heavy tails, so that one winner among many equal arms is not shrunk away.
+
+    A weight either has its group's variance or, rarely, the variance that would best explain it
+    alone (Tipping and Faul, 2003). This returns the difference, times the chance of the second.
+    The noise may have heavy tails too, so a few rows are no proof however far out they lie.
+    """
+    learned = learned.clamp(1e-12, 1 - 1e-12)
+    squared_z = (weights.square() / (variances * learned)).clamp(min=1)
+    rows = (noise / variances * learned / (1 - learned)).clamp(min=1)
+    evidence = (rows * ((squared_z - 1) / rows).log1p() - squared_z.log()) / 2
+    chance = torch.sigmoid(evidence + math.log(constants.standouts / weights[0].numel()))
+    return chance * variances * (squared_z - 1) / learned
 
 
 def allow_for_noisy_arms(prior: Prior, pooled: Tensor, own: Tensor, constants: Constants) -> Prior:

@@ -21,12 +21,12 @@ def header(old: dict[str, Any], saved: Fields, version: int) -> dict[str, Any]:
 def state(old: Fields, version: int, fresh: Callable[[], OnlineAgent], header: Any) -> Fields:
     """Returns a file's state in today's form. `fresh` builds a new agent with its settings."""
     if version >= 4:
-        return old if version > 4 else version_4.migrate(old)
+        return old if version > 4 else version_4.add_fields(version_4.migrate(old))
     agent: Any = fresh()
     new = _from_1_or_2(old, version, agent, header) if version < 3 else old
     if isinstance(agent.chooser.agent, ES):  # It had as many members as its arms needed.
         new["agent"]["may_use_levels"] = False
-    return new if version < 3 else version_3.migrate(old, agent.chooser.agent)
+    return version_4.add_fields(new if version < 3 else version_3.migrate(old, agent.chooser.agent))
 
 
 def _from_1_or_2(old: Fields, version: int, agent: Any, header: Any) -> Fields:

@@ -12,3 +12,12 @@ def migrate(old: Fields) -> Fields:
         found = Found(noise, saved.scales, saved.prior, saved.history)
         model["settings"] = found if saved.scales else Given(noise)
     return old
+
+
+def add_fields(state: Fields) -> Fields:
+    """Adds what no earlier version kept, to a state that is otherwise in today's form."""
+    if isinstance(model := state["agent"].get("model"), Fields):
+        model |= {"excess_weight": 0.0, "weight_at_refit": model["count"]}
+        if "folded" in (solver := model["solver"]):  # Those rows keep their arm's noise.
+            solver["folded_errors"] = None if solver["folded"] is None else 0 * solver["folded"]
+    return state
