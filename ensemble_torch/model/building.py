@@ -1,24 +1,34 @@
 """Builds a model's parts from its arguments, and chooses those that were left out."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ensemble_torch import _checks, _kinds, _memory
-from ensemble_torch.heads import Head
+from ensemble_torch.heads import BackboneHead, Head, MLPHead, ModuleHead
+from ensemble_torch.heads.wrapper import Wrapper
 from ensemble_torch.model import finding, likelihoods
 from ensemble_torch.model.draws import Draws, Randomness, gaussian
 from ensemble_torch.model.likelihoods import Family
 from ensemble_torch.model.loss import Loss
 from ensemble_torch.model.scaler import FollowingScaler, Scaler
 from ensemble_torch.model.solvers.base import Solver
+from ensemble_torch.model.solvers.gradient import GradientSolver
 from ensemble_torch.model.solvers.kinds import build_solver
 from ensemble_torch.model.tuning.constants import AS_GIVEN, Constants
 from ensemble_torch.streams import Streams
 
 MEMBERS, NETWORKS = 10, 5
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
+
+
+class InUserUnits(float):
+    """A `noise_std` with which even a network keeps the user's units and its head's own prior.
+
+    `verify` needs that, and so do agents that were saved before format 5.
+    """
 
 
 def build(
@@ -57,9 +67,15 @@ def build(
     """
     if _checks.number("forgetting", forgetting, 0, 1) == 1:
         raise ValueError("forgetting must be below 1: it is the share that each step forgets")
-    user_units = noise_std is not None or head.traits.has_prior
-    family, constants = likelihoods.find_family(likelihood), AS_GIVEN if user_units else constants
-    solver = build_solver(solver, _default_solver(head, family, user_units, optimizer))
+    is_given = noise_std is not None or head.traits.has_prior
+    family = likelihoods.find_family(likelihood)
+    solver = build_solver(solver, _default_solver(head, family, is_given, optimizer))
+    has_prior = head.traits.has_prior or draws.given_anchors is not None
+    is_paper = has_prior or isinstance(noise_std, InUserUnits)
+    user_units = is_given and (is_paper or _counts_on_units(head) or _is_users_own(solver))
+    noise_std = None if noise_std is None else _checks.positive("noise_std", noise_std)
+    if is_given:
+        constants = AS_GIVEN if user_units else replace(constants, chance_noise=math.inf)
     if optimizer is not None:
         solver.stepping.use_optimizer(optimizer)
     name = str(dtype or solver.dtype).removeprefix("torch.")
@@ -80,28 +96,48 @@ def build(
         draws = replace(draws, perturbation_scale=1.0)  # The likelihood applies that scale.
     else:
         ones = torch.ones(runs, head.outputs, dtype=dtype, device=streams.device)
-        likelihood = _gaussian(head, noise_std, constants.first_noise * ones, draws)
+        likelihood = _gaussian(
+            head, noise_std if user_units else None, constants.first_noise * ones, draws
+        )
     if draws.prior_scale is None:
         draws = replace(draws, prior_scale=float(not (head.linear or solver.is_exact)))
-    groups = 0 if user_units else networks if solver.is_exact else int(not family)
+    groups = 0 if is_given else networks if solver.is_exact else int(not family)
     randomness = Randomness(draws, runs, members, networks, groups, streams)
     scaler = Scaler(head, dtype)
     if not user_units:
         scaler = FollowingScaler(head, dtype, runs, streams.device, not family)
-    loss = Loss(head, likelihood, randomness, scaler, 1 - forgetting, constants)
+    loss = Loss(head, likelihood, randomness, scaler, 1 - forgetting, constants, noise_std)
     loss.apply(finding.first_settings(loss))
     solver.start(loss, streams.open("replay"))
     return solver, loss
 
 
-def _default_solver(head: Head, family: Family | None, user_units: bool, optimizer: Any) -> str:
+def _default_solver(head: Head, family: Family | None, is_given: bool, optimizer: Any) -> str:
     if (optimizer is not None and head.linear) or (family and not likelihoods.is_curved(family)):
         return "adam"
     if family and not (family.link or _ends_linearly(head)):
         return "adam"  # The user's function expects the module's output, and not a layer on it.
     if (default := head.default_solver()) == "closed-form":
         return "last-layer" if family else default  # Only the Gaussian has a closed form.
-    return "adam" if user_units else default
+    return "adam" if is_given else default
+
+
+def _counts_on_units(head: Head) -> bool:
+    """Returns whether `noise_std` alone keeps this head in the user's units, with its own prior.
+
+    Nobody chose the prior of a built-in network, so its scales are found. A linear head has the
+    paper's N(0, I), and the user's own code may rely on its units.
+    """
+    kind = _kinds.acts_as(head)
+    if kind and isinstance(head, Wrapper):
+        is_network = isinstance(head, BackboneHead) and head.trained and _kinds.acts_as(head.inner)
+        return not is_network and _counts_on_units(head.inner)
+    return kind not in (MLPHead, ModuleHead) or head.linear or not head.standardize
+
+
+def _is_users_own(solver: Solver) -> bool:
+    """Returns whether the user's solver sees more than gradients, and so may rely on its units."""
+    return not (isinstance(solver, GradientSolver) or _kinds.acts_as(solver))
 
 
 def _ends_linearly(head: Head) -> bool:
@@ -121,7 +157,7 @@ def _networks(head: Head, solver: Solver, members: int, wanted: int | None) -> i
 def _gaussian(head: Head, noise_std: Any, first_std: Any, draws: Draws) -> likelihoods.Likelihood:
     kind = likelihoods.Reweighted if draws.weigh_rows else None
     if noise_std is not None:
-        return (kind or likelihoods.KnownNoise)(_checks.positive("noise_std", noise_std))
+        return (kind or likelihoods.KnownNoise)(noise_std)
     if head.traits.has_prior:
         raise ValueError(
             "prior_mean and prior_cov are in your units, so they need noise_std too; "

@@ -62,6 +62,9 @@ def measure(evidence: Evidence, old: Found, loss: Loss) -> Measured:
     found = scales.share_scales(found, loss.head.traits.channels)
     if loss.head.traits.layouts:  # They go to a user's module.
         found = scales.keep_masks(found, summary, loss.head.traits.channels)
+    if loss.noise_std:  # A few rewards that happen to be close must not make the prior narrow.
+        variance = variance.clamp(min=loss.noise_std**2)
+        found = _with_reward_unit(found, constants.deviations * variance.sqrt())
 
     # Judge the model, in its old scales, on the rows that the last refit had not seen.
     errors, trials, surprises = _errors(evidence, loss, history, found)
@@ -146,7 +149,9 @@ def first_settings(loss: Loss) -> Settings:
     empty = scales.Summary.empty(initial.gain), record.Record.empty(zeros, constants)
     prior = priors.Prior(*zeros.new_full((2, loss.runs, 3), constants.deviations**-2))
     experience = Experience(none + 1, none + 1, none)
-    return Found(noise, initial, prior, History(0, *empty, none, experience))
+    if std := loss.noise_std:
+        initial = _with_reward_unit(initial, none + std / constants.first_noise)
+    return Found(noise, initial, prior, History(0, *empty, none + (std or 0), experience))
 
 
 def take_arms(settings: Found, kept: Kept, added: int, constants: Constants) -> Found:
@@ -196,6 +201,11 @@ def _errors(
     return weight * before * after, trials, weight * before.square() * (reward == given)[:, 0]
 
 
+def _with_reward_unit(old: scales.Scales, unit: Tensor) -> scales.Scales:
+    """Sets the size of a unit of output, which is (runs, 1) in reward units."""
+    return old._replace(gain=torch.cat([old.gain[..., :-1], 1 / unit.unsqueeze(2)], 2))
+
+
 def _with_noise(settings: Found, loss: Loss, mean: Tensor, variance: Tensor) -> Measured:
     """Estimates the noise, or a click's or a count's base rate, and adds it to the settings.
 
@@ -210,6 +220,8 @@ def _with_noise(settings: Found, loss: Loss, mean: Tensor, variance: Tensor) -> 
         pooled = torch.full_like(variance, likelihood.gain**-2)
         return Measured(settings._replace(noise=noise), pooled, torch.ones_like(history.record.low))
     pooled, own = record.find_noise(history.record, variance, constants)
+    if loss.noise_std:
+        pooled, own = (torch.full_like(part, loss.noise_std**2) for part in (pooled, own))
     history = history._replace(noise_std=pooled.sqrt())
     pooled, own, least = (
         torch.where(variance > 0, part / unit**2, constants.first_noise**2)

@@ -40,7 +40,10 @@ class Loss(Stateful):
         scaler: Scaler,
         retention: float,
         constants: Constants,
+        noise_std: float | None = None,
     ) -> None:
+        self.noise_std = noise_std
+        """The rewards' noise in their own units, if the user gave it."""
         self.head, self.likelihood, self.randomness = head, likelihood, randomness
         self.scaler, self.retention, self.constants = scaler, retention, constants
         self.runs, self.members = randomness.runs, randomness.members

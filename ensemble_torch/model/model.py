@@ -166,7 +166,7 @@ class Model(Stateful):
         if (converge or weight is not None) and not self.user_units and self.loss.retention == 1:
             # The noise is measured between refits, so one that is mostly new needs several.
             is_new = weight is not None and _excess(weight) > _MOSTLY_NEW * self._weight
-            if is_new and x.shape[1] > 1:
+            if is_new and x.shape[1] > 1 and not self.loss.noise_std:
                 rows, noise, converge = batches.split(*rows), None, True
             rows = batches.shuffled(*rows) if converge else rows
         noise = self.loss.randomness.noise(rows[0].shape[1]) if noise is None else noise

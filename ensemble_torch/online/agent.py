@@ -250,6 +250,7 @@ class OnlineAgent(state.Stateful):
     def save(self, path: files.Place) -> None:
         """Writes all that `ensemble_torch.load` needs to go on, to a path or a binary file."""
         with self._lock.mutex:
+            self._teacher.look_for_change()
             state.capture(self._agent, self._built)
             saved = state.capture(self)
         online = None if self._builds_its_agent else self._shape

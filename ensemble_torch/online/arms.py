@@ -15,19 +15,21 @@ _RECENT = 10  # Retired arms that the model holds on to, however few the live on
 class Arms(Stateful):
     """Keeps every arm that an agent has had, and knows which of them its model still holds.
 
-    `names` is None if the arms have only their indices, and `rewards` counts each arm's. `retired`
-    is oldest first, and the model has let go of the first `freed` of those. So the model's arms are
-    those in `held`, and an arm's place there is its *slot*.
+    `names` is None if the arms have only their indices. `rewards` counts each arm's rows, and
+    `plays` sums their weights. `retired` is oldest first, and the model has let go of the first
+    `freed` of those. So the model's arms are those in `held`, and an arm's place there is its
+    *slot*.
     """
 
     _saved = {"names": "names", "retired": "retired", "rewards": "rewards", "freed": "freed"}
+    _saved |= {"plays": "plays"}
 
     def __init__(self, count: int, names: Sequence[Any] | None) -> None:
         self.names = None if names is None else list(names[:count])
         if self.names is not None:
             self.names += map(_placeholder, range(len(self.names), count))
         self.retired: list[int] = []
-        self.rewards, self.freed = [0] * count, 0
+        self.rewards, self.plays, self.freed = [0] * count, [0.0] * count, 0
         self.restored()
 
     def restored(self) -> None:
@@ -37,7 +39,7 @@ class Arms(Stateful):
 
     def add(self, names: list[Any] | None) -> None:
         """Appends an arm, given the `with_name` of all the arms."""
-        self.names, self.rewards = names, [*self.rewards, 0]
+        self.names, self.rewards, self.plays = names, [*self.rewards, 0], [*self.plays, 0.0]
         self.restored()
 
     def retire(self, arms: Array) -> None:

@@ -240,7 +240,7 @@ class EnsembleSampling(OnlineAgent):
 
     def _unit_noise(self, perturbations: Any, rows: int) -> Array:
         model = self._model
-        if not (model.user_units and model.loss.likelihood.squared_error):
+        if not (model.loss.noise_std and model.loss.likelihood.squared_error):
             raise ValueError("perturbations are in your units, so they need noise_std")
         given = self.input_parser.perturbations(perturbations, rows, model.members)
-        return given / float(model.loss.likelihood.std)
+        return given / model.loss.noise_std

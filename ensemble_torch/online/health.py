@@ -4,13 +4,17 @@ import math
 import statistics
 import sys
 import warnings
+from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 
+from ensemble_torch import heads
 from ensemble_torch._arrays import Array, as_array
 from ensemble_torch.agents import Agent, ModelAgent
 from ensemble_torch.agents.base import Sampler
 from ensemble_torch.online.arms import Arms
+from ensemble_torch.online.change import WINDOW, Change
 from ensemble_torch.online.chooser import Chooser
 from ensemble_torch.online.inputs import Log
 from ensemble_torch.storage.state import Stateful
@@ -29,6 +33,8 @@ REMEDIES = {
 """For any agent, and for one that was given `noise_std` or a prior."""
 _SEARCHING = "searching"  # No trouble, but remembered with those that were found.
 _Z_90 = 1.645
+_HEAVY, _DISTINCT = 10, 3  # A row's weight, and the number of fractions that suggests means.
+_MOST_JUDGED = 8 * WINDOW  # Rows of one batch.
 _FADING = 0.98  # At each check, so that the coverage is that of about the last 800 rewards.
 
 
@@ -38,7 +44,7 @@ def remedy(trouble: str, user_units: bool) -> str:
 
 
 class EnsembleWarning(UserWarning):
-    """Warns that an ensemble has collapsed, explores without learning, or has diverged."""
+    """Warns that an ensemble has collapsed or diverged, or does not suit the rewards."""
 
 
 class Health(Stateful):
@@ -50,6 +56,8 @@ class Health(Stateful):
         "largest_reward": "largest_reward",
         "warned": "warned",
         "covered": "covered",
+        "change": "change",
+        "heavy_rows": "heavy",
     }
     interval = 16
     """One row in this many is checked."""
@@ -60,55 +68,91 @@ class Health(Stateful):
 
     def __init__(self, agent: Agent) -> None:
         self.user_units = self.has_doubt = self.may_search = False
+        self.measures_noise = self.remembers = False
         if isinstance(agent, ModelAgent):
-            draws, self.user_units = agent.model.loss.randomness.draws, agent.model.user_units
+            loss, draws = agent.model.loss, agent.model.loss.randomness.draws
+            self.user_units = agent.model.user_units or loss.noise_std is not None
+            self.measures_noise = not (self.user_units or loss.likelihood.family)
+            self.remembers = loss.retention == 1 and loss.likelihood.knows_mean
             self.has_doubt = agent.members > 1 or isinstance(agent, Sampler)
             is_inflated = max(draws.perturbation_scale, draws.prior_scale or 0) > 1
-            self.may_search = not is_inflated and agent.model.loss.retention == 1  # It must end.
+            self.may_search = not is_inflated and loss.retention == 1  # It must end.
         self.covered = 0.0, 0.0
         """Of the checks, faded: those whose reward was in the 90% predictive interval, and all."""
         self.checks: list[tuple[float, float, float]] = []
         """The error, the members' spread and the noise, at each check since the last verdict."""
-        self.moments = 0, 0.0, 0.0
-        """The rewards' count, mean and sum of squared deviations."""
+        self.change = Change()
+        self.heavy: tuple[float, list[float]] = 0.0, []
+        """The heavy fractions' weight less that of heavy whole rewards, and a few fractions."""
+        self.moments = 0.0, 0.0, 0.0
+        """The rewards' weight, mean and sum of squared deviations."""
         self.largest_reward = 0.0
         self.warned: list[str] = []
 
-    def note(self, rewards: list[float], stands_for: int = 1) -> None:
-        """Adds rewards to the running `moments`, each as often as it `stands_for`."""
+    def note(self, rewards: list[float], weights: Iterable[float]) -> None:
+        """Adds weighted rewards to the running `moments`."""
         count, mean, squares = self.moments
-        for reward in rewards:
-            count, gap = count + stands_for, reward - mean
-            mean += stands_for * gap / count
-            squares += stands_for * gap * (reward - mean)
+        for reward, weight in zip(rewards, weights, strict=False):
+            count, gap = count + weight, reward - mean
+            mean += weight * gap / count
+            squares += weight * gap * (reward - mean)
         self.moments = count, mean, squares
 
     def examine(self, chooser: Chooser, arms: Arms | None, log: Log) -> None:
         """Checks an online agent on those rows of a log that are due for a check."""
         first, agent = -(chooser.rewards + 1) % self.interval, chooser.agent
-        if first >= len(log.rewards) or not isinstance(agent, ModelAgent):
+        is_plain = log.weights is None and self.moments[0] == chooser.rewards
+        if (is_plain and first >= len(log.rewards)) or not isinstance(agent, ModelAgent):
             return
-        members, (played, actions, rewards, weights, _) = agent.model.acting, log
-        if not (likelihood := members.likelihood).knows_mean:
+        stride = max(self.interval, len(log.rewards) // self.window)  # One verdict for a batch.
+        due = slice(first, None, stride) if is_plain else self._due(log, chooser.rewards)
+        members, (played, actions, rewards) = agent.model.acting, (part[due] for part in log[:3])
+        if not ((likelihood := members.likelihood).knows_mean and len(rewards)):
             return
-        stride = max(self.interval, len(rewards) // self.window)  # One verdict for a batch.
-        played, actions, rewards = (part[first::stride] for part in (played, actions, rewards))
-        row_weights = [1.0] * len(rewards) if weights is None else weights[first::stride].tolist()
         outputs = members.predictor.outputs(members.embed_played(chooser.handed(played)))
         predictions, noise = as_array(members.to_reward(outputs))[0], float(members.noise_std)
-        checked = zip(predictions.swapaxes(0, 1), actions, rewards, row_weights, strict=True)
-        for row, action, reward, weight in checked:
+        for row, action, reward in zip(predictions.swapaxes(0, 1), actions, rewards, strict=True):
             each = row[:, action if arms else 0].tolist()
             own = likelihood.noise_at(sum(each) / len(each), noise)
-            warn(self.check(each, float(reward), own, weight))
+            warn(self.check(each, float(reward), own))
             if arms and likelihood.squared_error:
                 warn(self._check_untried(row, arms, noise))
             if self.is_between_windows:
                 warn(self.check_weights(bool(agent.model.solver.stepping.has_strayed())))
 
-    def check(
-        self, members: list[float], reward: float, noise_std: float, weight: float = 1.0
-    ) -> str | None:
+    def look_for_change(self, chooser: Chooser, log: Log) -> None:
+        """Warns if these and earlier rewards have fallen below the forecasts and their past."""
+        members, rows = cast(ModelAgent, chooser.agent).model.acting, len(log.rewards)
+        log = log.only(np.linspace(0, rows - 1, min(rows, _MOST_JUDGED)).astype(int))
+        for start in range(0, len(log.rewards), WINDOW):
+            played, actions, rewards, weights, _ = log.only(np.s_[start : start + WINDOW])
+            outputs = members.predictor.outputs(members.embed_played(chooser.tensor(played[None])))
+            arm = chooser.tensor(actions[None] * (outputs.shape[3] > 1))
+            each = as_array(members.to_reward(heads.played(outputs, arm)))[0]
+            if not np.isfinite(each).all():  # Training has diverged, which `check` reports.
+                return
+            low = each.mean(0) - 2 * each.std(0)
+            if self.change.add(np.c_[low, rewards, weights]):
+                share = float(f"{min(10 / (chooser.rewards + 1), 0.05):.1g}")
+                sign = "they have stayed below both their earlier level and the members' forecasts"
+                advice = f"build the agent with forgetting={share:g}, so that old rows fade"
+                warn(self._once("the rewards have changed", sign, advice))
+
+    def look_for_means(self, rewards: Array, weights: Array) -> None:
+        """Warns if heavy rows seem to hold the means of their rewards, and not equal rewards."""
+        is_heavy, is_fraction = weights >= _HEAVY, rewards % 1 != 0
+        excess = self.heavy[0] + float(weights[is_heavy] @ (2.0 * is_fraction[is_heavy] - 1))
+        distinct = np.union1d(self.heavy[1], rewards[is_heavy & is_fraction])[:_DISTINCT]
+        self.heavy = excess, distinct.tolist()
+        if self.measures_noise and excess > 0 and len(distinct) == _DISTINCT:
+            sign = "a weight counts as that many equal rewards, so means make intervals too narrow"
+            advice = (
+                'pass likelihood="bernoulli" for click rates, or the noise_std of a single reward. '
+                "If each row's rewards really were equal, nothing is wrong"
+            )
+            warn(self._once("the weighted rows look like means", sign, advice))
+
+    def check(self, members: list[float], reward: float, noise_std: float) -> str | None:
         """Takes the members' predictions, and the noise that the model allows for.
 
         It returns a message the first time that it finds each kind of trouble.
@@ -121,7 +165,7 @@ class Health(Stateful):
         self.checks.append((abs(reward - mean), spread, noise_std))
         is_inside = abs(reward - mean) <= _Z_90 * math.hypot(spread, noise_std)
         inside, checked = (_FADING * total for total in self.covered)
-        self.covered = inside + weight * is_inside, checked + weight
+        self.covered = inside + is_inside, checked + 1
         return self._judge(max(map(abs, members))) if len(self.checks) >= self.window else None
 
     def conclude(self) -> None:
@@ -134,12 +178,22 @@ class Health(Stateful):
         """Whether a verdict has just been given, and no check has been made since."""
         return not self.checks
 
+    def _due(self, log: Log, rows: int) -> Array:
+        """Picks rows in proportion to their weights, about as many as if they had none."""
+        weights = np.ones(len(log.rewards)) if log.weights is None else log.weights
+        ends = (before := self.moments[0]) + weights.cumsum()
+        # A stride of a whole number of rows could meet only the clicks of a log that alternates.
+        stride = ends[-1] / (rows + len(ends)) * (self.interval + 0.618)
+        stride = max(stride, weights.sum() / self.window)
+        marks = np.arange(math.ceil(before / stride), math.ceil(ends[-1] / stride)) * stride
+        return np.searchsorted(ends, marks).clip(max=len(ends) - 1)
+
     def _check_untried(self, predictions: Array, arms: Arms, noise_std: float) -> str | None:
         """Checks that (members, arms) predictions differ for the arms that were hardly tried.
 
         Members that agree on every arm were meant to be one model, and pass.
         """
-        untried = (np.array(arms.rewards)[arms.held] <= 2) & arms.is_live
+        untried = (np.array(arms.plays)[arms.held] <= 2) & arms.is_live
         if self.moments[0] < 3 * self.interval or not (
             untried.any() and np.ptp(predictions, 0).any()
         ):
@@ -173,11 +227,11 @@ class Health(Stateful):
             return self._once("the agent explores without learning", sign)
         return None
 
-    def _once(self, trouble: str, sign: str) -> str | None:
+    def _once(self, trouble: str, sign: str, advice: str = "") -> str | None:
         if trouble in self.warned:
             return None
         self.warned.append(trouble)
-        return f"{trouble}: {sign}. To mend it, {remedy(trouble, self.user_units)}."
+        return f"{trouble}: {sign}. To mend it, {advice or remedy(trouble, self.user_units)}."
 
 
 def warn(message: str | None) -> None:

@@ -32,8 +32,8 @@ class Log(NamedTuple):
     weights: Array | None = None
     perturbations: Array | None = None
 
-    def only(self, rows: Array) -> "Log":
-        """Returns the rows of this mask."""
+    def only(self, rows: Array | slice) -> "Log":
+        """Selects rows by a mask, by their indices or by a slice."""
         return Log(*(part if part is None else part[rows] for part in self))  # type: ignore[arg-type]
 
 

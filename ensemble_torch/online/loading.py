@@ -10,6 +10,7 @@ from torch import Tensor
 from ensemble_torch import _checks, _kinds, _modes, agents
 from ensemble_torch.heads import Head
 from ensemble_torch.heads.kinds import build_head
+from ensemble_torch.model.building import InUserUnits
 from ensemble_torch.model.draws import Law
 from ensemble_torch.online import migrations, saving
 from ensemble_torch.online.agent import OnlineAgent
@@ -66,7 +67,7 @@ def load(
 def _build(header: dict[str, Any], parts: dict[str, Any], device: torch.device) -> OnlineAgent:
     """Builds an agent that has the saved settings, and has learned nothing."""
     settings, parts, sizes = dict(header["settings"]), dict(parts), header["sizes"] or {}
-    agent = parts.pop("agent")
+    agent, in_units = parts.pop("agent"), partial(_noise, header["user_units"])
     options: dict[str, Any] = {"seed": settings.pop("seed"), "device": device}
     if header["encoding"] is not None:
         from ensemble_torch.tables.encoding import TableEncoding  # It loads pandas.
@@ -80,7 +81,10 @@ def _build(header: dict[str, Any], parts: dict[str, Any], device: torch.device) 
             agent = kind(**settings, **parts)
         if sizes and isinstance(agent, agents.ModelAgent):
             agent = agent.with_sizes(**sizes)
+        if isinstance(agent, agents.ModelAgent):
+            agent = state.replaced(agent, noise_std=in_units(agent.noise_std))
         return OnlineAgent(agent, **header["online"], **options)
+    settings["noise_std"] = in_units(settings["noise_std"])
     built = EnsembleSampling(**settings | sizes, **parts, **options)
     held = header["shapes"]["arms"] or 0
     while parts["head"].per_arm and 0 < (built.arms or 0) < held:
@@ -88,6 +92,11 @@ def _build(header: dict[str, Any], parts: dict[str, Any], device: torch.device) 
     if 0 < held < (built.arms or 0) and built._model.can_free_arms():
         built._take_arms(np.arange(held))
     return built
+
+
+def _noise(user_units: bool, std: Any) -> Any:
+    """Returns the `noise_std` that builds a model in the units that it was saved in."""
+    return InUserUnits(std) if user_units and isinstance(std, int | float) else std
 
 
 def _with_arrays(setting: Any, tensors: dict[str, Tensor]) -> Any:

@@ -53,6 +53,7 @@ def write(
         "online": _describe(online, "online", tensors),
         "shapes": shapes(agent),
         "sizes": _sizes(agent),
+        "user_units": isinstance(agent, agents.ModelAgent) and agent.model.user_units,
         "settings": settings,
         "encoding": None if encoding is None else encoding.to_dict(),
         "state": tree,

@@ -11,6 +11,7 @@ from ensemble_torch import _checks, _kinds, _modes, reference
 from ensemble_torch._arrays import Array
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import BackboneHead, Head, LinearHead, Weights
+from ensemble_torch.model.building import InUserUnits
 from ensemble_torch.model.draws import Law
 from ensemble_torch.model.loss import for_each_member
 from ensemble_torch.online.ensemble_sampling import EnsembleSampling
@@ -76,7 +77,7 @@ def verify(
         head = copy.deepcopy(head)
         head.module.module.double()
     noise_std = _checks.positive("noise_std", noise_std)
-    settings = head, members, noise_std, solver, seed, torch.float64, device
+    settings = head, members, InUserUnits(noise_std), solver, seed, torch.float64, device
     agent = EnsembleSampling(*settings, networks=networks, perturbation=perturbation or "gaussian")
     twin, gaps, other_actions = _Twin(agent, noise_std, seed), [], 0
     truth = random.normal(size=twin.thetas.shape[1])

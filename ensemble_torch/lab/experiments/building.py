@@ -12,6 +12,7 @@ from ensemble_torch.environments import Environment
 from ensemble_torch.environments.kinds import KINDS
 from ensemble_torch.lab.experiments.describing import described
 from ensemble_torch.lab.experiments.experiment import Experiment
+from ensemble_torch.online import description
 from ensemble_torch.online.agent import OnlineAgent
 from ensemble_torch.streams import Streams
 
@@ -55,6 +56,12 @@ def settings(experiment: Experiment, name: str) -> dict[str, Any]:
     played = _with_defaults(described(experiment.environment), environment(experiment))
     shared = {key: getattr(experiment, key) for key in ("steps", "runs", "seed", "delay")}
     return {"agent": {"name": name} | spec, "environment": played} | shared
+
+
+def resolved(experiment: Experiment, name: str) -> dict[str, str]:
+    """The head, the solver and the temperature that an agent takes on this problem."""
+    task = environment(experiment).task
+    return description.resolved(agent(experiment, name)._started_copy(task, 1, Streams(0)))
 
 
 def streams(experiment: Experiment, chunk: int) -> Streams:

@@ -28,6 +28,8 @@ class Outcome:
     runs: Columns = field(default_factory=dict)
     """Empty for a release that did not keep each run's result."""
     warnings: list[str] = field(default_factory=list)
+    resolved: dict[str, str] = field(default_factory=dict)
+    """Its head, solver and temperature, if it has them and the release recorded them."""
 
     @property
     def regret(self) -> float:
@@ -99,7 +101,8 @@ def read_cell(path: Path) -> dict[str, Outcome]:
             raise ValueError(
                 f"{path / folder.RUNS} is damaged: it must have {name}'s runs in order"
             )
-        outcomes[name] = Outcome(curve, each, summary.get("warnings", {}).get(name, []))
+        warnings, resolved = (summary.get(key, {}).get(name) for key in ("warnings", "resolved"))
+        outcomes[name] = Outcome(curve, each, warnings or [], resolved or {})
     return outcomes
 
 

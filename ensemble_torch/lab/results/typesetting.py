@@ -29,9 +29,13 @@ class Row(NamedTuple):
     difference: str
     interval: str
     verdict: str
+    head: str = ""
+    solver: str = ""
+    temperature: str = ""
 
 
 _HEADER = Row("Problem", "Agent", "Regret", "Difference", "95% interval", "Verdict")
+_HEADER = _HEADER._replace(head="Head", solver="Solver", temperature="Temperature")
 
 
 def rows(problem: Problem, baseline: str | None, digits: int | None = None) -> list[Row]:
@@ -46,7 +50,7 @@ def rows(problem: Problem, baseline: str | None, digits: int | None = None) -> l
     table: list[Row] = []
     for name, agent in problem.agents.items():
         error = "" if math.isnan(agent.regret_se) else f" ± {number(agent.regret_se)}"
-        row = Row(problem.title, name, number(agent.regret) + error, "", "", "")
+        row = Row(problem.title, name, number(agent.regret) + error, "", "", "", **agent.resolved)
         if name == baseline:
             row = row._replace(verdict="baseline")
         elif baseline in problem.agents:
@@ -66,7 +70,7 @@ def plain(table: list[Row]) -> str:
     lines = [_HEADER, *table]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
-        "  ".join(map("{:{}{}}".format, line, "<<>>><", widths)).rstrip() for line in lines
+        "  ".join(map("{:{}{}}".format, line, "<<>>><<<<", widths)).rstrip() for line in lines
     )
 
 
@@ -75,7 +79,7 @@ def markdown(table: list[Row], note: str) -> str:
         return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", name)
 
     body = [_escaped(row, text, str) for row in table]
-    lines = [_HEADER, ("---", "---", "---:", "---:", "---:", "---"), *body]
+    lines = [_HEADER, ("---", "---", "---:", "---:", "---:", *["---"] * 4), *body]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{text(note)}\n"
 
 
@@ -90,7 +94,7 @@ def latex(table: list[Row], note: str) -> str:
         return figures and f"${figures}$"
 
     comments = [r"% Needs \usepackage{booktabs}.", f"% {note}"]
-    lines = [r"\begin{tabular}{llrrrl}", r"\toprule", " & ".join(map(text, _HEADER)) + r" \\"]
+    lines = [r"\begin{tabular}{llrrrllll}", r"\toprule", " & ".join(map(text, _HEADER)) + r" \\"]
     for row in table:
         lines += [r"\midrule"] * bool(row.problem)
         lines.append(" & ".join(_escaped(row, text, math_mode)) + r" \\")
@@ -98,4 +102,4 @@ def latex(table: list[Row], note: str) -> str:
 
 
 def _escaped(row: Row, text: Callable[[str], str], figures: Callable[[str], str]) -> list[str]:
-    return [*map(text, row[:2]), *map(figures, row[2:5]), row.verdict]
+    return [*map(text, row[:2]), *map(figures, row[2:5]), *map(text, row[5:])]

@@ -30,6 +30,7 @@ def finish(chunks: list[Job]) -> Outcome:
     totals = {name: each for name, each in curves.totals.items() if name not in checkup.TROUBLES}
     runs = {"run": np.arange(curves.runs), **totals} if totals else {}
     outcome = Outcome(columns | curves.ratios() | bounds, runs, checkup.messages(curves.totals))
+    outcome.resolved = building.resolved(first.experiment, first.agent)
     board = first.draw(curves, bounds) if len(chunks) > 1 or bounds else first.reopen()
     board.result(first.experiment.steps, outcome.regret, outcome.regret_se, outcome.warnings)
     board.close()
@@ -53,7 +54,9 @@ def write_cell(
         if experiment.mismatch:
             plots.mismatch(path / "mismatch.png", curves, names)
     warnings = {name: outcome.warnings for name, outcome in outcomes.items() if outcome.warnings}
-    remarks = {key: part for key, part in (("failed", failed), ("warnings", warnings)) if part}
+    resolved = {name: outcome.resolved for name, outcome in outcomes.items() if outcome.resolved}
+    parts = {"resolved": resolved, "failed": failed, "warnings": warnings}
+    remarks = {key: part for key, part in parts.items() if part}
     finals = {name: _final(outcome) for name, outcome in outcomes.items()}
     folder.write_json(path / folder.SUMMARY, {"agents": finals, **remarks})
 

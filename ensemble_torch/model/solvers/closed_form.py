@@ -12,9 +12,9 @@ from ensemble_torch.model.scaler import FollowingScaler
 from ensemble_torch.model.solvers.base import CAPACITY
 from ensemble_torch.model.solvers.exact import ExactSolver
 from ensemble_torch.model.solvers.expansion import Expansion
-from ensemble_torch.model.solvers.layers import as_errors, as_table
+from ensemble_torch.model.solvers.layers import as_table
 from ensemble_torch.model.tuning import schedule
-from ensemble_torch.model.tuning.condensed import Block, condense, cross_products
+from ensemble_torch.model.tuning.condensed import Block, ForEachArm, condense, cross_products
 from ensemble_torch.model.tuning.scales import Scales, fading, horizon, remembered
 
 _FEWEST_KEPT = 1024
@@ -31,7 +31,7 @@ class ClosedForm(ExactSolver):
 
     _saved = {"kept_rows": "kept", "folded": "folded", "folded_in": "folded_in"}
     _saved |= {"folded_errors": "folded_errors"}
-    _just_folded: Rows | None = None
+    _just_folded: tuple[Tensor, Tensor] | None = None
 
     def setup(self) -> None:
         loss = self.loss
@@ -62,15 +62,14 @@ class ClosedForm(ExactSolver):
         return max(super().shortest_refit_gap(), schedule.shortest_gap(self.own_width))
 
     def condensed(self, expansion: Expansion, mean: Tensor | None = None) -> list[Block]:
-        rows = self._embedded(*self.kept)
-        return condense([(as_table(rows), rows.arm)], self.loss.head.outputs, self.folded)
+        return condense([self._embedded(*self.kept)], self.loss.head.outputs, self.folded)
 
-    def condensed_errors(self, mean: Tensor) -> list[Block]:
-        outputs, rows = self.loss.head.outputs, self._embedded(*self.kept)
+    def condensed_errors(self, times_errors: ForEachArm) -> list[Block]:
+        outputs = self.loss.head.outputs
         if old := self._just_folded:  # Only now are their errors known.
-            products = cross_products(as_errors(old, mean), old.arm, outputs)
+            products = cross_products(*old, outputs, each=times_errors)
             self.folded_errors, self._just_folded = self.folded_errors + products, None
-        return condense([(as_errors(rows, mean), rows.arm)], outputs, self.folded_errors)
+        return condense([self._embedded(*self.kept)], outputs, self.folded_errors, times_errors)
 
     def grow(self) -> None:
         self.layers.take_arms(kept := self.loss.kept)
@@ -102,7 +101,7 @@ class ClosedForm(ExactSolver):
         if (surplus := arm.shape[1] - self._most_kept()) > 0:
             oldest, kept = _split(kept, surplus, scales)
             self._just_folded = old = self._embedded(*oldest)
-            products = cross_products(as_table(old), old.arm, loss.head.outputs)
+            products = cross_products(*old, loss.head.outputs)
             folded, errors = (
                 (products, 0 * products) if folded is None else (products + folded, errors)
             )
@@ -121,9 +120,9 @@ class ClosedForm(ExactSolver):
         weights = self.loss.head.outputs * self.own_width
         return min(max(_FEWEST_KEPT, weights), CAPACITY) if self.is_affine else CAPACITY
 
-    def _embedded(self, table: Tensor, arm: Tensor, weight: Tensor) -> Rows:
+    def _embedded(self, table: Tensor, arm: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         rows = self.loss.scaler.stored_rows(table, arm, table[..., :0])
-        return self.layers.design(rows._replace(weight=weight))
+        return as_table(self.layers.design(rows._replace(weight=weight))), arm
 
     def _rescaled(self, products: Tensor, old: Scales, new: Scales) -> Tensor:
         """Converts Gram matrices of [Φ | y] from the `old` scales to the `new`.

@@ -1,7 +1,7 @@
 """The base of the solvers that keep each member's last layer at its exact minimum."""
 
-import math
 from abc import abstractmethod
+from math import inf
 from typing import Any, Self
 
 import torch
@@ -16,9 +16,9 @@ from ensemble_torch.model.solvers.expansion import Expansion
 from ensemble_torch.model.solvers.layers import Layers, played_outputs
 from ensemble_torch.model.solvers.recursions import Discounted
 from ensemble_torch.model.tuning import schedule
-from ensemble_torch.model.tuning.condensed import Block, Condensed
+from ensemble_torch.model.tuning.condensed import Block, Condensed, ForEachArm
 from ensemble_torch.model.tuning.priors import Prior
-from ensemble_torch.model.tuning.sandwich import noise_root
+from ensemble_torch.model.tuning.sandwich import Sandwich
 from ensemble_torch.storage.state import replaced
 
 
@@ -93,8 +93,8 @@ class ExactSolver(Solver):
         """
 
     @abstractmethod
-    def condensed_errors(self, mean: Tensor) -> list[Block]:
-        """Does `condensed` on the rows' features times their errors under the weights `mean`."""
+    def condensed_errors(self, times_errors: ForEachArm) -> list[Block]:
+        """Does `condensed`, after multiplying each row by its error with this function."""
 
     def inflation(self) -> Tensor | None:
         """Returns the (stack, outputs) factor by which dropping rows has raised the variance."""
@@ -113,6 +113,7 @@ class ExactSolver(Solver):
                 data, start, measured, hidden, loss
             )
             mean = posterior.plain_mean().permute(0, 3, 1, 2)
+        layers.start_at_posterior(posterior)
         layers.redraw(posterior, self._noise_roots(blocks, mean, variance))
         self._former = {"mean": layers.mean()}
         if hidden:
@@ -127,9 +128,10 @@ class ExactSolver(Solver):
         than one row does.
         """
         roots = [torch.eye(t.shape[2], dtype=t.dtype, device=t.device) for _, t in blocks]
-        if not self.loss.likelihood.family and self.loss.constants.chance_noise < math.inf:
-            pairs = zip(blocks, self.condensed_errors(mean), strict=True)
-            roots = [noise_root(*pair, variance, self.loss.constants) for pair in pairs]
+        if not self.loss.likelihood.family and (chance := self.loss.constants.chance_noise) < inf:
+            sandwich = Sandwich(mean[:, 0], self.layers.recursion.root, variance)
+            pairs = zip(blocks, self.condensed_errors(sandwich.times_errors), strict=True)
+            roots = [sandwich.noise_root(*pair, chance) for pair in pairs]
         if (inflation := self.inflation()) is None:
             return roots
         return [

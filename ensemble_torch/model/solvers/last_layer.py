@@ -1,7 +1,6 @@
 """The paper's exact update, on features that networks learn."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,13 +18,12 @@ from ensemble_torch.model.solvers.gradient import Adam
 from ensemble_torch.model.solvers.iterative import ReplaySolver
 from ensemble_torch.model.solvers.layers import (
     Layers,
-    as_errors,
     as_table,
     readout_names,
     readout_prior,
 )
 from ensemble_torch.model.solvers.recursions import Potter
-from ensemble_torch.model.tuning.condensed import Block, condense, cross_products
+from ensemble_torch.model.tuning.condensed import Block, ForEachArm, condense, cross_products
 from ensemble_torch.model.tuning.constants import Constants
 from ensemble_torch.model.tuning.posterior import inverse_root
 from ensemble_torch.model.tuning.priors import main_directions
@@ -176,11 +174,11 @@ class LastLayer(ExactSolver):
         self.layers = layers
 
     def condensed(self, expansion: Expansion, mean: Tensor | None = None) -> list[Block]:
-        return self._condensed(as_table, self._stored(self.layers, expansion, mean))
+        return condense(self._pieces(expansion, mean), self.loss.head.outputs)
 
-    def condensed_errors(self, mean: Tensor) -> list[Block]:
-        designs = self._stored(self.layers, Expansion(self.loss, 1))
-        return self._condensed(partial(as_errors, mean=mean), designs)
+    def condensed_errors(self, times_errors: ForEachArm) -> list[Block]:
+        pieces = self._pieces(Expansion(self.loss, 1))
+        return condense(pieces, self.loss.head.outputs, each=times_errors)
 
     def grow(self) -> None:
         layers, kept = self.layers, self.loss.kept
@@ -203,9 +201,9 @@ class LastLayer(ExactSolver):
             return None
         return self.layers.stacked(self.network.replay.inflation(self.loss.head.outputs))
 
-    def _condensed(self, table: Callable[[Rows], Tensor], designs: Iterator[Rows]) -> list[Block]:
-        pieces = ((table(rows).mul_(self.repeats**0.5), rows.arm) for rows in designs)
-        return condense(pieces, self.loss.head.outputs)
+    def _pieces(self, expansion: Expansion, mean: Any = None) -> Iterator[tuple[Tensor, Tensor]]:
+        for rows in self._stored(self.layers, expansion, mean):
+            yield as_table(rows).mul_(self.repeats**0.5), rows.arm
 
     def _stored(self, layers: Layers, expansion: Expansion, mean: Any = None) -> Iterator[Rows]:
         """Yields the `design` of all the rows in replay, in chunks, for a step of Newton's."""

@@ -236,6 +236,14 @@ class Layers:
         precision = precision.flatten(0, 1) * (1 if weight is None else weight)
         return Rows(phi, arm, target.flatten(0, 1), likelihood.spread * noise, precision)
 
+    def start_at_posterior(self, posterior: Posterior) -> None:
+        """Starts a new recursion with this covariance, whose members `redraw` must then draw."""
+        plain, shape = posterior.data.uncentre, posterior.own.shape[:3]
+        zeros = posterior.own.new_zeros(()).expand(*shape, self.places.shape[1])
+        self.recursion = Potter(zeros[..., :1], zeros)
+        for arms, root in posterior.roots():
+            self.recursion.root[:, arms] = plain(root)
+
     def redraw(self, posterior: Posterior, roots: Sequence[Tensor] = ()) -> None:
         """Draws new members, with new anchors and new perturbations of the condensed rows.
 
@@ -256,9 +264,7 @@ class Layers:
         members, shared = posterior.members(noise, own, shared)
 
         plain = data.uncentre
-        self.recursion = Potter(own.new_zeros(()), plain(members.add_(shared)))
-        for arms, root in posterior.roots():
-            self.recursion.root[:, arms] = plain(root)
+        self.recursion.state[..., width:] = plain(members.add_(shared))
         coupling = own[:, :0]
         if self.loss.members == 1:  # Only a baseline that draws from the posterior itself needs it.
             coupling = posterior.shared_root() / posterior.own
@@ -351,9 +357,3 @@ def as_table(rows: Rows) -> Tensor:
     """Joins rows whose x is Φ into √weight · [Φ | y], as (runs, rows, width + 1) in float64."""
     table = torch.cat([rows.x.double(), rows.reward.unsqueeze(2)], 2)
     return table if rows.weight is None else table.mul_(rows.weight.sqrt().unsqueeze(2))
-
-
-def as_errors(rows: Rows, mean: Tensor) -> Tensor:
-    """Returns `as_table`, with each row multiplied by its error under the weights `mean`."""
-    errors = rows.reward - played_outputs(mean, rows.x, rows.arm)[:, 0]
-    return as_table(rows).mul_(errors.unsqueeze(2))

@@ -4,8 +4,8 @@ A table is (runs, rows, width + 1): features Φ, of which the last is the consta
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,13 @@ from ensemble_torch.nn.recursion import by_output
 
 _CHEAP = 2**24  # Up to this many products, padding a block costs less than splitting it.
 _LARGEST = 2**20  # Numbers in the covariances of one block.
+
+ForEachArm = Callable[[int, Tensor], Tensor]
+"""Maps an arm and a table of its rows to another such table."""
+
+
+def _unchanged(arm: int, table: Tensor) -> Tensor:
+    return table
 
 
 class Block(NamedTuple):
@@ -69,7 +76,10 @@ class Condensed(NamedTuple):
 
 
 def condense(
-    pieces: Iterable[tuple[Tensor, Tensor]], outputs: int, folded: Tensor | None = None
+    pieces: Iterable[tuple[Tensor, Tensor]],
+    outputs: int,
+    folded: Any = None,
+    each: ForEachArm = _unchanged,
 ) -> list[Block]:
     """Sorts rows by arm, and compresses each arm's to at most as many as there are features.
 
@@ -81,6 +91,7 @@ def condense(
     products = {} if folded is None else dict(enumerate(folded.unbind(1)))
     for table, arm in pieces:
         for output, own in by_output(table, arm, outputs):
+            own = each(output, own)
             own = torch.cat([rows.pop(output), own], 1) if output in rows else own
             if output in products or own.shape[1] >= own.shape[2]:
                 products[output] = own.mT @ own + products.get(output, 0)
@@ -91,11 +102,17 @@ def condense(
     return _blocks([rows.get(output, table[:, :0]) for output in range(outputs)])
 
 
-def cross_products(table: Tensor, arm: Tensor, outputs: int, first: int | None = None) -> Tensor:
+def cross_products(
+    table: Tensor,
+    arm: Tensor,
+    outputs: int,
+    first: int | None = None,
+    each: ForEachArm = _unchanged,
+) -> Tensor:
     """Returns each arm's Gram matrix, or its `first` rows, as (runs, outputs, first, columns)."""
     products = table.new_zeros(len(table), outputs, first or table.shape[2], table.shape[2])
     for output, own in by_output(table, arm, outputs):
-        products[:, output] = own[..., :first].mT @ own
+        products[:, output] = (own := each(output, own))[..., :first].mT @ own
     return products
 
 

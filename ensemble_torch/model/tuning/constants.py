@@ -61,7 +61,10 @@ class Constants(Rule):
     Such an arm gets a noise of its own twice as soon.
     """
     chance_noise: float = 0.5
-    """The excess of some rows' squared errors, as a share of σ², that is put down to chance."""
+    """The excess of some rows' squared errors, as a share of σ², that is put down to chance.
+
+    At ∞, all the rows of an arm have its σ.
+    """
     first_noise: float = 0.1
     """The noise's deviation until two rewards have differed, in units of output."""
     least_noise: float = 1e-3

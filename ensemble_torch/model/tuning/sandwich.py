@@ -1,34 +1,61 @@
-"""Widens the perturbations where the rows are noisier than their arm's σ says.
+"""Widens the perturbations where the rows are noisier than their arm's σ says."""
 
-Least squares with one σ has the covariance A⁻¹ B A⁻¹ (White, 1980), where A sums φφᵀ over the
-rows, and B sums φφᵀ times each row's squared error. The members follow that in the directions in
-which B exceeds σ²A, and keep σ²A in the others, since rows that seem quiet may only have been
-lucky. No row's weight changes, so the mean stays unbiased, and no model of the noise is needed.
-"""
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ensemble_torch.model.tuning.condensed import Block
-from ensemble_torch.model.tuning.constants import Constants
 from ensemble_torch.model.tuning.posterior import factorise
 
 _RIDGE = 1e-9  # Of the mean square of a condensed row. Weaker directions are rounding.
+_MOST_LEVERAGE = 0.99
 
 
-def noise_root(rows: Block, errors: Block, variance: Tensor, constants: Constants) -> Tensor:
-    """Returns the (runs, arms, height, height) factor on the condensed rows' unit perturbations.
+class Sandwich(NamedTuple):
+    """Measures the rows' own noise around a last layer's posterior.
 
-    Args:
-        rows: condensed rows T, with TᵀT = A.
-        errors: the same arms' condensed rows E, with EᵀE = B.
-        variance: (runs, outputs): each arm's σ².
-        constants: has the margin that is put down to chance.
+    Least squares with one σ has the covariance A⁻¹ B A⁻¹ (White, 1980), where A sums φφᵀ over the
+    rows, and B sums φφᵀ times each row's squared error. The members follow that in the directions
+    in which B exceeds σ²A. In the others they keep σ²A, since rows that seem quiet may only have
+    been lucky. No row's weight changes, so the mean stays unbiased.
     """
-    table, gram = rows.table[..., :-1], rows.table[..., :-1] @ rows.table[..., :-1].mT
-    diagonal = gram.diagonal(dim1=2, dim2=3)
-    diagonal += _RIDGE * diagonal.sum(2, keepdim=True) / table.shape[3] + 1e-300
-    mixing = torch.cholesky_solve(table @ errors.table[..., :-1].mT, factorise(gram), upper=True)
-    ratios, directions = torch.linalg.eigh(mixing @ mixing.mT / variance[:, rows.arms, None, None])
-    stds = (ratios - constants.chance_noise).clamp(min=1).sqrt()
-    return directions * stds.unsqueeze(2) @ directions.mT
+
+    mean: Tensor
+    """(runs, outputs, width): the posterior's mean."""
+    root: Tensor
+    """(runs, outputs, width, width): a root of its covariance."""
+    variance: Tensor
+    """(runs, outputs): each arm's σ²."""
+
+    def times_errors(self, arm: int, table: Tensor) -> Tensor:
+        """Multiplies each of an arm's rows by the error that it would have if it were left out.
+
+        A row that is fitted closely, such as a candidate's only one, would otherwise seem quiet.
+        `table` is (runs, rows, width + 1): √weight · [Φ | y], where Φ ends in the constant 1.
+        """
+        phi, root_weight = table[..., :-1], table[..., -2:-1].clamp(min=1e-150)
+        errors = (table[..., -1:] - phi @ self.mean[:, arm, :, None]) / root_weight
+        # A heavy row stands for repeats, of which only one is left out.
+        spread = torch.linalg.vector_norm(phi @ self.root[:, arm], dim=2, keepdim=True)
+        leverage = (spread / root_weight.clamp(min=1)).square() / self.variance[:, arm, None, None]
+        return table * (errors / (1 - leverage.clamp(max=_MOST_LEVERAGE)))
+
+    def noise_root(self, rows: Block, errors: Block, chance: float) -> Tensor:
+        """Returns the factor on the unit perturbations of a block's condensed rows.
+
+        Args:
+            rows: condensed rows T, with TᵀT = A.
+            errors: the same arms' condensed rows E, with EᵀE = B.
+            chance: the excess over σ², as a share of it, that is put down to chance.
+
+        Returns:
+            (runs, arms, height, height).
+        """
+        table = rows.table[..., :-1]
+        diagonal = (gram := table @ table.mT).diagonal(dim1=2, dim2=3)
+        diagonal += _RIDGE * diagonal.sum(2, keepdim=True) / table.shape[3] + 1e-300
+        mixing = torch.cholesky_solve(table @ errors.table[..., :-1].mT, factorise(gram), True)
+        ratios, directions = torch.linalg.eigh(mixing @ mixing.mT)
+        stds = (ratios / self.variance[:, rows.arms, None] - chance).clamp(min=1).sqrt()
+        return directions * stds.unsqueeze(2) @ directions.mT

@@ -11,6 +11,8 @@ from ensemble_torch.storage.state import Fields
 
 def header(old: dict[str, Any], saved: Fields, version: int) -> dict[str, Any]:
     """Returns a file's header in today's form."""
+    if version <= 4:  # With `noise_std`, nothing was ever rescaled.
+        old = old | {"user_units": True}
     if version == 1:
         old = old | {"agent": "ES", "online": None, "perturbation": "gaussian", "sizes": None}
     if version == 2:

@@ -1,7 +1,8 @@
 """Converts a saved agent of format version 4, whose given and found settings were one type."""
 
 from ensemble_torch.model.settings import Found, Given, Noise
-from ensemble_torch.storage.state import Fields
+from ensemble_torch.online.change import Change
+from ensemble_torch.storage.state import Fields, capture
 
 
 def migrate(old: Fields) -> Fields:
@@ -16,6 +17,9 @@ def migrate(old: Fields) -> Fields:
 
 def add_fields(state: Fields) -> Fields:
     """Adds what no earlier version kept, to a state that is otherwise in today's form."""
+    state["health"] |= {"change": capture(Change()), "heavy_rows": (0.0, [])}
+    if arms := state["inputs"]["arms"]:
+        arms["plays"] = list(arms["rewards"])
     if isinstance(model := state["agent"].get("model"), Fields):
         model |= {"excess_weight": 0.0, "weight_at_refit": model["count"]}
         if "folded" in (solver := model["solver"]):  # Those rows keep their arm's noise.
