@@ -2,7 +2,8 @@
 
 It keeps every row, and writes the model out as one large regression with explicit inverses. What it
 does not state is how the networks are trained, so it is given their hidden units. It leaves out the
-rule for codes such as 99999, and the main directions of wide inputs.
+rule for codes such as 99999, the main directions of wide inputs, and the rows' own noise, which
+changes only the members' spread.
 """
 
 from types import SimpleNamespace
@@ -83,13 +84,14 @@ class Reference:
             own, shared = (
                 np.r_[v, trust * pooled] / sizes[network] for v in (self.own, self.shared)
             )
-            prior = np.r_[shared[group], np.tile(own[group], self.arms)]
+            prior = np.r_[shared[group], np.tile(own[group], self.arms)] + standouts
             design = blocks(phi[network] - means[network], self.arm)
             weighted = design.T * weight / noise[self.arm]
             cov = np.linalg.inv(weighted @ design + np.diag(1 / prior))
             return cov @ weighted @ target, cov, prior
 
         # 4. MacKay's update of the intercepts' and the inputs' variances, with no hidden units.
+        standouts = 0
         for _ in range(2):
             theta, cov, prior = solve(0, 1e-12)
             squares = (theta**2).reshape(self.arms + 1, -1)
@@ -102,6 +104,12 @@ class Reference:
                     (slice(1, None), pooled * sizes[0][:2] * [0.5, 0.2]),
                 ]
             )
+        # A weight that its group's variance cannot explain probably has one of its own.
+        is_input, share = np.tile(group < 2, self.arms + 1), learned.ravel().clip(1e-12, 1 - 1e-12)
+        z2, rows = (theta**2 / prior / share).clip(1), (pooled / prior / (1 / share - 1)).clip(1)
+        varied = (self.arms + 1) * ((group < 2) & (np.abs(phi - means)[0].max(0) > 1e-3)).sum()
+        odds = 0.1 / varied * (1 + (z2 - 1) / rows) ** (rows / 2) / z2**0.5
+        standouts = is_input * (1 - 1 / (1 + odds)) * (prior * (z2 - 1) / share).clip(max=1 / 9)
         self.own[1] += 2 * np.mean((noise - pooled) ** 2 / noise)  # It may be the inputs' effect.
 
         # 5. What exploring goes by: the parameters, the rewards' range, and the surprises so far.
@@ -131,7 +139,7 @@ class Reference:
     def measure(self, x, arm, reward, low, high):
         """Each row's error before these rows were learned, times its error after, and squared."""
         if (last := self.last) is None:
-            return np.zeros(len(x)), 0, np.zeros(len(x))
+            return (reward - reward.mean()) ** 2, 0, np.zeros(len(x))
 
         def misses(output):
             return reward - last.to_reward(output).clip(low, high)

@@ -99,6 +99,8 @@ def build(
         likelihood = _gaussian(
             head, noise_std if user_units else None, constants.first_noise * ones, draws
         )
+        if not is_given and isinstance(solver, GradientSolver):
+            likelihood.large_error = constants.large_error
     if draws.prior_scale is None:
         draws = replace(draws, prior_scale=float(not (head.linear or solver.is_exact)))
     groups = 0 if is_given else networks if solver.is_exact else int(not family)

@@ -81,6 +81,8 @@ class SquaredError(Likelihood):
     """Gaussian rewards, with each member's perturbation w added to the target."""
 
     squared_error = True
+    large_error = 0.0
+    """If not 0, the error of the members' mean, in σ, beyond which a row has a noise of its own."""
 
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
         """Returns each row's squared error on its perturbed target, (r + w − f)² / σ²."""
@@ -93,7 +95,16 @@ class SquaredError(Likelihood):
             # A row of weight u is a row of noise σ²/u, so its perturbation does not shrink with it.
             gain = gain * rows.weight.sqrt().unsqueeze(1)
         error = (output - rows.reward.unsqueeze(1)) * gain
-        return error - rows.noise.mT if self.squared_error else error, gain
+        if not self.squared_error:
+            return error, gain
+        return error - self._perturbations(output, rows), gain
+
+    def _perturbations(self, output: Tensor, rows: Rows) -> Tensor:
+        """Returns the rows' perturbations in units of σ, each widened if its own error is large."""
+        if not self.large_error:
+            return rows.noise.mT
+        error = (output.detach().mean(1, True) - rows.reward.unsqueeze(1)) / self.std_of(rows.arm)
+        return rows.noise.mT * error.square_().sub_(self.large_error**2 - 1).clamp_(min=1).sqrt_()
 
     def slope(self, output: Tensor, rows: Rows) -> Tensor:
         if not self.squared_error:

@@ -176,6 +176,9 @@ class Model(Stateful):
         """Cuts a batch where refits are due, and learns each piece."""
         if not (total := batch[0].shape[1]):
             return
+        if len(batch) == 4 and not converge and self.count + total < self._next_refit:
+            self.solver.learn(rows := self.loss.scaler.rows(*batch))  # The usual case.
+            return self._note(batch, rows)
         start, (due, passes) = self.count, self._plan(batch, converge)
         may_stray = len(batch) > 4 and self.loss.likelihood.family and self.solver.is_exact
         before = self._parameter(batch) if may_stray and start + total not in due else None

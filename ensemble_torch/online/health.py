@@ -4,7 +4,6 @@ import math
 import statistics
 import sys
 import warnings
-from collections.abc import Iterable
 from typing import cast
 
 import numpy as np
@@ -89,14 +88,12 @@ class Health(Stateful):
         self.largest_reward = 0.0
         self.warned: list[str] = []
 
-    def note(self, rewards: list[float], weights: Iterable[float]) -> None:
-        """Adds weighted rewards to the running `moments`."""
+    def note(self, reward: float, weight: float) -> None:
+        """Adds a weighted reward to the running `moments`."""
         count, mean, squares = self.moments
-        for reward, weight in zip(rewards, weights, strict=False):
-            count, gap = count + weight, reward - mean
-            mean += weight * gap / count
-            squares += weight * gap * (reward - mean)
-        self.moments = count, mean, squares
+        count, gap = count + weight, reward - mean
+        mean += weight * gap / count
+        self.moments = count, mean, squares + weight * gap * (reward - mean)
 
     def examine(self, chooser: Chooser, arms: Arms | None, log: Log) -> None:
         """Checks an online agent on those rows of a log that are due for a check."""
@@ -121,7 +118,7 @@ class Health(Stateful):
                 warn(self.check_weights(bool(agent.model.solver.stepping.has_strayed())))
 
     def look_for_change(self, chooser: Chooser, log: Log) -> None:
-        """Warns if these and earlier rewards have fallen below the forecasts and their past."""
+        """Hands a log's rewards to `change`, with a low forecast of each."""
         members, rows = cast(ModelAgent, chooser.agent).model.acting, len(log.rewards)
         log = log.only(np.linspace(0, rows - 1, min(rows, _MOST_JUDGED)).astype(int))
         for start in range(0, len(log.rewards), WINDOW):
@@ -132,11 +129,14 @@ class Health(Stateful):
             if not np.isfinite(each).all():  # Training has diverged, which `check` reports.
                 return
             low = each.mean(0) - 2 * each.std(0)
-            if self.change.add(np.c_[low, rewards, weights]):
-                share = float(f"{min(10 / (chooser.rewards + 1), 0.05):.1g}")
-                sign = "they have stayed below both their earlier level and the members' forecasts"
-                advice = f"build the agent with forgetting={share:g}, so that old rows fade"
-                warn(self._once("the rewards have changed", sign, advice))
+            self.change.add(np.c_[low, rewards, weights])
+
+    def warn_of_change(self, rewards: int) -> None:
+        """Names a `forgetting` that would remember about a tenth of this many rewards."""
+        sign = "they have stayed below both their earlier level and the members' forecasts"
+        share = float(f"{min(10 / rewards, 0.05):.1g}")
+        advice = f"build the agent with forgetting={share:g}, so that old rows fade"
+        warn(self._once("the rewards have changed", sign, advice))
 
     def look_for_means(self, rewards: Array, weights: Array) -> None:
         """Warns if heavy rows seem to hold the means of their rewards, and not equal rewards."""

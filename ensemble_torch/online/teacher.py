@@ -2,14 +2,13 @@
 
 import threading
 from collections.abc import Callable
-from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from ensemble_torch._arrays import as_array
 from ensemble_torch.agents import ModelAgent
-from ensemble_torch.online.change import WINDOW
+from ensemble_torch.online.change import ALARM, WINDOW
 from ensemble_torch.online.chooser import Chooser
 from ensemble_torch.online.health import Health
 from ensemble_torch.online.inputs import Inputs, Log
@@ -53,19 +52,13 @@ class Teacher:
 
     def begin(self, log: Log, converge: bool) -> Callable[[], None] | None:
         """Starts to learn a log, and returns the rest of the work, if there is any."""
-        whole, log = log, self._of_held_arms(log)
-        if not len(log.rewards):
+        if not len((log := self._of_held_arms(log)).rewards):
             return None
         if self.may_refuse:
             self._require_learnable(log)
         self.inputs.keep_columns()
         if not (converge or self._is_stale(log)):
             self.health.examine(self.chooser, self.inputs.arms, log)
-        if self.health.remembers and not converge:
-            self.waiting.append(whole)
-            self.waiting_rows += len(log.rewards)
-            if self.waiting_rows >= WINDOW or log.weights is not None:
-                self.look_for_change()
         if self.has_only_a_model:
             return self._teach_model(log, converge)
         teach = self.agent.shortcut("fit_batch" if converge else "learn_batch")
@@ -78,23 +71,33 @@ class Teacher:
         if len(log.rewards) > 1 and not converge and self._is_stale(own := self._of_held_arms(log)):
             self.health.examine(self.chooser, arms, own)
         self.chooser.rewards += len(log.rewards)
-        weights = repeat(1.0) if log.weights is None else log.weights.tolist()
-        self.health.note(log.rewards.tolist(), weights)
-        if arms:
-            for arm, weight in zip(log.actions.tolist(), weights, strict=False):
-                arms.rewards[arm] += 1
+        for row, reward in enumerate(log.rewards.tolist()):
+            weight = 1.0 if log.weights is None else log.weights.item(row)
+            self.health.note(reward, weight)
+            if arms:
+                arms.rewards[arm := log.actions.item(row)] += 1
                 arms.plays[arm] += weight
         if log.weights is not None:
             self.health.look_for_means(log.rewards, log.weights)
+        # Rows are judged after learning, so that what the members can take in is no change.
+        if self.health.remembers and len(log.rewards) and not converge:
+            self.waiting.append(log)
+            self.waiting_rows += len(log.rewards)
+            if self.waiting_rows >= WINDOW or log.weights is not None:
+                self.look_for_change()
+        if self.health.change.evidence >= ALARM:
+            self.health.warn_of_change(self.chooser.rewards)
 
     def look_for_change(self) -> None:
         """Has the `waiting` rows checked, together, since a forecast for each would slow a step."""
         logs, self.waiting, self.waiting_rows = self.waiting, [], 0
         if logs:
-            weights = [np.ones(len(e.rewards)) if e.weights is None else e.weights for e in logs]
-            columns = *zip(*(each[:3] for each in logs), strict=True), weights
-            log = self._of_held_arms(Log(*map(np.concatenate, columns)))
-            self.health.look_for_change(self.chooser, log)
+            played, actions, rewards, weights, _ = zip(*logs, strict=True)
+            log = Log(*map(np.concatenate, (played, actions, rewards)))
+            # A log with weights is never left waiting, so only the last can have any.
+            last = np.empty(0) if weights[-1] is None else weights[-1]
+            log = log._replace(weights=np.r_[np.ones(len(log.rewards) - len(last)), last])
+            self.health.look_for_change(self.chooser, self._of_held_arms(log))
 
     def _of_held_arms(self, log: Log) -> Log:
         """Returns what the model gets. A late reward for an arm that it has freed only counts."""

@@ -125,3 +125,66 @@ def test_a_wide_prior_that_is_forgotten_back_to_is_no_search():
     head = et.LinearHead(4, 3, prior_cov=1e4)
     agent = et.EnsembleSampling(head, noise_std=1.0, seed=0, forgetting=0.6)
     assert any("without learning" in str(w.message) for w in warnings_of(agent, noisy))
+
+
+def messages(agent, days):
+    """The warnings while an agent observes each day's (arms, rewards), or those and weights."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for arms, rewards, *weight in days:
+            agent.observe(None, arms, rewards, weight=weight[0] if weight else None)
+    return [str(each.message) for each in caught]
+
+
+DRAWS = {
+    "normal": lambda rng, mean, n: mean + 0.3 * rng.normal(size=n),
+    "clicks": lambda rng, mean, n: rng.random(n) < 0.05 * mean,
+    "cauchy": lambda rng, mean, n: 10 * mean + rng.standard_cauchy(n),
+    "orders": lambda rng, mean, n: (rng.random(n) < 0.1 * mean) * rng.lognormal(3, 0.7, n),
+}
+
+
+@pytest.mark.parametrize("noise_std", [None, 1.0])
+@pytest.mark.parametrize("draw", DRAWS)
+def test_an_arm_that_stops_paying_warns_and_a_steady_one_does_not(draw, noise_std, tmp_path):
+    rng, agent = (
+        np.random.default_rng(0),
+        et.EnsembleSampling(et.LinearHead(0, 2), 10, noise_std, seed=0),
+    )
+
+    def changes(mean, days):
+        found = messages(agent, [([0] * 100, DRAWS[draw](rng, mean, 100)) for _ in range(days)])
+        return [message for message in found if "have changed" in message]
+
+    assert not changes(1, 100)
+    found = []
+    for _ in range(40):  # A learner that is started again for each batch must notice too.
+        found += changes(0, 1)
+        agent.save(tmp_path / "agent")
+        agent = et.load(tmp_path / "agent")
+    (message,) = found
+    assert 0.0005 < float(message.split("forgetting=")[1].split(",")[0]) < 0.002
+
+
+def test_poorer_arms_and_forgetting_are_no_change_to_warn_of():
+    rng, arms = np.random.default_rng(0), np.repeat([0, 1], 20)[:, None].repeat(300, 1)
+    days = [(day, 1 - day + 0.3 * rng.normal(size=300)) for day in arms]
+    assert not messages(et.EnsembleSampling(et.LinearHead(0, 2), seed=0), days)
+    forgetful = et.EnsembleSampling(et.LinearHead(0, 2), seed=0, forgetting=0.001)
+    assert not messages(forgetful, [(0 * day, rewards) for day, rewards in days])
+
+
+@pytest.mark.parametrize("at_once", [True, False])
+def test_daily_counts_of_rare_clicks_are_healthy(at_once):
+    clicks = np.random.default_rng(0).binomial(5000, 0.005, (150, 2))
+    days = [([0, 0, 1, 1], [1, 0, 1, 0], np.c_[day, 5000 - day].ravel()) for day in clicks]
+    days = days if at_once else [row for day in days for row in zip(*day, strict=True)]
+    assert not messages(et.EnsembleSampling(et.LinearHead(0, 2), seed=0), days)
+
+
+@pytest.mark.parametrize("stated", [{}, {"likelihood": "bernoulli"}, {"noise_std": 0.17}])
+def test_rows_of_means_warn_unless_their_noise_is_known(stated):
+    rates = np.random.default_rng(0).binomial(1000, 0.03, (5, 2)) / 1000
+    agent = et.EnsembleSampling(et.LinearHead(0, 2), seed=0, **stated)
+    found = messages(agent, [([0, 1], day, 1000) for day in rates])
+    assert ["look like means" in message for message in found] == [True] * (not stated)

@@ -12,6 +12,8 @@ import ensemble_torch as et
 from ensemble_torch import exploration
 from ensemble_torch.model import draws, finding
 from ensemble_torch.model.solvers import closed_form
+from ensemble_torch.model.solvers.exact import ExactSolver
+from ensemble_torch.model.solvers.expansion import Expansion
 from ensemble_torch.model.solvers.layers import Layers
 from ensemble_torch.model.tuning import condensed, priors
 from ensemble_torch.model.tuning.schedule import Schedule
@@ -121,10 +123,10 @@ def covariance_errors(members, redraws, rows=80, data=log, probe=PROBE):
     x, arm = probe[[0, 1, 0, 0]], np.array([0, 0, 1, 2])
     (mean,), (cov,) = reference.predict(x, arm)
     model, moments = agent._model, []
-    rows = condensed.Condensed.of(model.solver.condensed(0), model.loss.likelihood.std)
+    rows = condensed.Condensed.of(blocks := model.solver.condensed(None), model.loss.likelihood.std)
     posterior = priors.posterior(rows, model.loss.settings.prior, priors.groups_of(rows, 0))
     for _ in range(redraws):
-        model.solver.layers.redraw(posterior)
+        model.solver.layers.redraw(posterior, model.solver.layers.unit_noise(blocks))
         deviations = agent.predict(x)[range(4), :, arm].numpy() - mean[:, None]
         white = np.linalg.solve(np.linalg.cholesky(cov), deviations)
         moments.append(white @ white.T / members - np.eye(4))
@@ -204,7 +206,7 @@ def test_past_the_capacity_the_spread_is_that_of_the_rows_that_are_stored(monkey
     assert error() < 4
     for wrong in ("", ".pow(0)"):
         with monkeypatch.context() as patch:
-            plant(patch, Layers, "redraw", "None].sqrt()", f"None]{wrong}")
+            plant(patch, ExactSolver, "_perturbations", "None].sqrt()", f"None]{wrong}")
             assert error() > 10
 
 
@@ -227,5 +229,5 @@ def test_arms_with_few_rows_or_none_are_solved_in_blocks_of_their_own(monkeypatc
     monkeypatch.setattr(condensed, "_CHEAP", 0)
     head = et.MLPHead(3, 3, (40,))
     *_, (agent, _) = side_by_side(head, 80)
-    assert len(agent._model.solver.condensed(0)) == 3
+    assert len(agent._model.solver.condensed(Expansion(agent._model.loss, 1))) == 3
     assert largest_gap(head, 80) < 1e-5

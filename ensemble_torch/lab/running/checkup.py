@@ -30,7 +30,7 @@ class Checkup(Stateful):
         noise = torch.as_tensor(model.acting.noise_std).reshape(-1).expand(self.runs)
         figures = (part[:_CHECKED_RUNS].tolist() for part in (predictions, simulation.paid, noise))
         for health, members, reward, std in zip(self.healths, *figures, strict=True):
-            health.note([reward], [Health.interval])
+            health.note(reward, Health.interval)
             health.check(members, reward, model.loss.likelihood.noise_at(np.mean(members), std))
         if self.healths[0].is_between_windows:
             self._check_weights(agent)

@@ -114,29 +114,28 @@ class ExactSolver(Solver):
             )
             mean = posterior.plain_mean().permute(0, 3, 1, 2)
         layers.start_at_posterior(posterior)
-        layers.redraw(posterior, self._noise_roots(blocks, mean, variance))
+        layers.redraw(posterior, self._perturbations(blocks, mean, variance))
         self._former = {"mean": layers.mean()}
         if hidden:
             trials = data.select(first), prior, standouts, measured.pooled, loss.constants
             self._former["trials"] = finding.trial_means(*trials)
         return measured.settings._replace(prior=prior), posterior.parameters()[first]
 
-    def _noise_roots(self, blocks: list[Block], mean: Any, variance: Tensor) -> list[Tensor]:
-        """Returns the factors on each block's perturbations, for noisy rows and for dropped ones.
+    def _perturbations(self, blocks: list[Block], mean: Any, variance: Tensor) -> list[Tensor]:
+        """Draws those of each block's condensed rows, and widens them for noisy or dropped rows.
 
         A row that stands for several has one perturbation for them all, since it tells no more
         than one row does.
         """
-        roots = [torch.eye(t.shape[2], dtype=t.dtype, device=t.device) for _, t in blocks]
+        noise = self.layers.unit_noise(blocks)
         if not self.loss.likelihood.family and (chance := self.loss.constants.chance_noise) < inf:
             sandwich = Sandwich(mean[:, 0], self.layers.recursion.root, variance)
-            pairs = zip(blocks, self.condensed_errors(sandwich.times_errors), strict=True)
-            roots = [sandwich.noise_root(*pair, chance) for pair in pairs]
-        if (inflation := self.inflation()) is None:
-            return roots
-        return [
-            r * inflation[:, b.arms, None, None].sqrt() for r, b in zip(roots, blocks, strict=True)
-        ]
+            parts = zip(blocks, self.condensed_errors(sandwich.times_errors), noise, strict=True)
+            noise = [sandwich.widened(*part, chance) for part in parts]
+        if (inflation := self.inflation()) is not None:
+            for block, part in zip(blocks, noise, strict=True):
+                part *= inflation[:, block.arms, None, None].sqrt()
+        return noise
 
     def _weights_to_score(self) -> Weights:
         mean, trials = self.layers.mean(), len(self.loss.constants.hidden_variances)

@@ -34,9 +34,10 @@ class GradientSolver(ReplaySolver):
     If the agent has an `optimizer`, that takes the place of `step` and of the rate.
 
     Args:
-        learning_rate: the first rate. By default it is 0.01, or 0.003 for Adam in a model that
-            finds its own settings, and pretrained weights get a fiftieth of it.
-        batch_size: the number of rows in a minibatch.
+        learning_rate: the first rate. By default it is 0.01, and pretrained weights get a fiftieth
+            of it.
+        batch_size: the number of rows in a minibatch. By default it is 128, or 32 in a model that
+            keeps the user's units.
         steps: the number of steps in a round of training.
         interval: the number of new rows between rounds.
         decay: whether the rate falls as the inverse square root of the steps taken.
@@ -57,7 +58,7 @@ class GradientSolver(ReplaySolver):
     def __init__(
         self,
         learning_rate: float | None = None,
-        batch_size: int = 32,
+        batch_size: int | None = None,
         steps: int = 1,
         interval: int = 1,
         decay: bool = True,
@@ -67,7 +68,7 @@ class GradientSolver(ReplaySolver):
         super().__init__(**settings)
         rate = _RATE if learning_rate is None else learning_rate
         self.learning_rate, self._has_rate = _checks.positive("learning_rate", rate), learning_rate
-        self.batch_size = _checks.whole("batch_size", batch_size)
+        self.batch_size = 0 if batch_size is None else _checks.whole("batch_size", batch_size)
         self.steps = _checks.whole("steps", steps)
         self.interval = _checks.whole("interval", interval)
         self.decay = _checks.flag("decay", decay)
@@ -84,6 +85,10 @@ class GradientSolver(ReplaySolver):
         Args:
             rate: the learning rate for this step.
         """
+
+    def setup(self) -> None:
+        self.batch_size = self.batch_size or self.loss.constants.batch_size
+        super().setup()
 
     def restored(self) -> None:
         super().restored()
@@ -211,8 +216,6 @@ class Adam(GradientSolver):
 
     def setup(self) -> None:
         super().setup()
-        if not (self._has_rate or self.finds_features):
-            self.learning_rate = self.loss.constants.adam_rate
         self.momentum, self.second_moment = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
         self.clock = torch.zeros((), dtype=torch.float32, device=self.flat.device)
 

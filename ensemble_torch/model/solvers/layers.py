@@ -14,6 +14,7 @@ from ensemble_torch.heads.base import OUTPUT_STD, Head, Weights, pick
 from ensemble_torch.heads.linear import linear_outputs
 from ensemble_torch.model.loss import Loss
 from ensemble_torch.model.solvers.recursions import Discounted, Potter
+from ensemble_torch.model.tuning.condensed import Block
 from ensemble_torch.model.tuning.posterior import Posterior
 from ensemble_torch.nn import recursion
 from ensemble_torch.storage.state import Stateful, replaced
@@ -244,19 +245,17 @@ class Layers:
         for arms, root in posterior.roots():
             self.recursion.root[:, arms] = plain(root)
 
-    def redraw(self, posterior: Posterior, roots: Sequence[Tensor] = ()) -> None:
-        """Draws new members, with new anchors and new perturbations of the condensed rows.
+    def unit_noise(self, blocks: Sequence[Block]) -> list[Tensor]:
+        """Draws new (stack, arms, rows, columns) perturbations for each block of condensed rows."""
+        shapes = [block.table.shape[1:3] for block in blocks]
+        sizes, loss = [shape.numel() for shape in shapes], self.loss
+        unit = self.by_network(loss.likelihood.spread * loss.randomness.noise(sum(sizes), True))
+        return [part.unflatten(1, s) for part, s in zip(unit.split(sizes, 1), shapes, strict=True)]
 
-        Any `roots` multiply those perturbations, as a (stack, arms, rows, rows) for each block.
-        """
+    def redraw(self, posterior: Posterior, noise: Sequence[Tensor]) -> None:
+        """Draws new members, with new anchors and these perturbations of the condensed rows."""
         data, randomness = posterior.data, self.loss.randomness
         outputs, width = data.outputs, data.mean.shape[1]
-        shapes = [block.table.shape[1:3] for block in data.blocks]
-        sizes = [shape.numel() for shape in shapes]
-        spread = self.loss.likelihood.spread
-        unit = spread * self.by_network(randomness.noise(sum(sizes), afresh=True))
-        noise = [w.unflatten(1, s) for w, s in zip(unit.split(sizes, 1), shapes, strict=True)]
-        noise = [*map(torch.matmul, roots, noise)] or noise
         own = posterior.own.sqrt() * self.by_network(randomness.unit_anchors(outputs, width))
         shared = posterior.shared.sqrt() * self.by_network(randomness.unit_anchors(1, width))
         if randomness.draws.given_anchors is not None:

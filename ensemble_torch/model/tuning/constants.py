@@ -65,6 +65,8 @@ class Constants(Rule):
 
     At ∞, all the rows of an arm have its σ.
     """
+    large_error: float = 2.0
+    """The error, in σ, beyond which a gradient solver perturbs a row by its own error."""
     first_noise: float = 0.1
     """The noise's deviation until two rewards have differed, in units of output."""
     least_noise: float = 1e-3
@@ -109,8 +111,8 @@ class Constants(Rule):
     """
     network_start: float = 0.4
     """Those networks' anchors, as a share of a prior draw, so that the data shape the units."""
-    adam_rate: float = 0.003
-    """Adam's learning rate when it trains whole members, which at the usual 0.01 fit the noise."""
+    batch_size: int = 128
+    """The rows in a gradient solver's minibatch. With fewer, its noise hides the members' doubt."""
 
     # Exploration.
     assumed_parameters: float = 12.0
@@ -122,6 +124,6 @@ AS_GIVEN = Constants(
     log_gain=1.0,
     adds_features=False,
     network_start=1.0,
-    adam_rate=0.01,
+    batch_size=32,
 )
 """The constants that give the paper's method, for a model whose noise or prior the user gave."""

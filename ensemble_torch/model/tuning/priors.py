@@ -1,6 +1,5 @@
 """The last layer's prior variances, which maximise the evidence."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -79,24 +78,32 @@ def find_prior(
     pairs = (epsilon, mu), (found.own, found.shared)
     weights, variances = (torch.cat(pair, 1)[..., 0] for pair in pairs)
     shares = torch.cat([learned, shared_learned], 1)
-    return prior, _standouts(weights, variances, shares, noise.unsqueeze(2), constants)
+    count = (data.outputs + 1) * (data.spread > 1e-6).sum(1)[:, None, None]  # Of those that vary.
+    odds = constants.standouts / count.clamp(min=1).to(noise.dtype)
+    return prior, _standouts(weights, variances, shares, noise.unsqueeze(2), odds, constants)
 
 
 def _standouts(
-    weights: Tensor, variances: Tensor, learned: Tensor, noise: Tensor, constants: Constants
+    weights: Tensor,
+    variances: Tensor,
+    learned: Tensor,
+    noise: Tensor,
+    odds: Tensor,
+    constants: Constants,
 ) -> Tensor:
     """Gives the prior heavy tails, so that one winner among many equal arms is not shrunk away.
 
-    A weight either has its group's variance or, rarely, the variance that would best explain it
-    alone (Tipping and Faul, 2003). This returns the difference, times the chance of the second.
-    The noise may have heavy tails too, so a few rows are no proof however far out they lie.
+    A weight either has its group's variance or, at these prior `odds`, the one that would best
+    explain it alone (Tipping and Faul, 2003). This returns the difference, times the chance of the
+    second. The noise may have heavy tails too, so a few rows are no proof however far out they lie.
     """
     learned = learned.clamp(1e-12, 1 - 1e-12)
     squared_z = (weights.square() / (variances * learned)).clamp(min=1)
     rows = (noise / variances * learned / (1 - learned)).clamp(min=1)
     evidence = (rows * ((squared_z - 1) / rows).log1p() - squared_z.log()) / 2
-    chance = torch.sigmoid(evidence + math.log(constants.standouts / weights[0].numel()))
-    return chance * variances * (squared_z - 1) / learned
+    chance = torch.sigmoid(evidence + odds.log())
+    # The limit is the rewards' whole variance, which a weight that is hardly seen would exceed.
+    return chance * (variances * (squared_z - 1) / learned).clamp(max=constants.deviations**-2)
 
 
 def allow_for_noisy_arms(prior: Prior, pooled: Tensor, own: Tensor, constants: Constants) -> Prior:

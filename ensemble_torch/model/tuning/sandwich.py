@@ -41,21 +41,25 @@ class Sandwich(NamedTuple):
         leverage = (spread / root_weight.clamp(min=1)).square() / self.variance[:, arm, None, None]
         return table * (errors / (1 - leverage.clamp(max=_MOST_LEVERAGE)))
 
-    def noise_root(self, rows: Block, errors: Block, chance: float) -> Tensor:
-        """Returns the factor on the unit perturbations of a block's condensed rows.
+    def widened(self, rows: Block, errors: Block, unit: Tensor, chance: float) -> Tensor:
+        """Widens the perturbations of a block's condensed rows.
 
         Args:
             rows: condensed rows T, with TᵀT = A.
             errors: the same arms' condensed rows E, with EᵀE = B.
+            unit: (runs, arms, height, members) perturbations, in units of σ.
             chance: the excess over σ², as a share of it, that is put down to chance.
-
-        Returns:
-            (runs, arms, height, height).
         """
-        table = rows.table[..., :-1]
+        table, own = rows.table[..., :-1], errors.table[..., :-1]
+        variance = self.variance[:, rows.arms, None]
+
+        def stds(squared_errors: Tensor) -> Tensor:
+            return (squared_errors / variance - chance).clamp(min=1).sqrt().unsqueeze(3)
+
+        if table.shape[2] < table.shape[3]:  # The rows are as they came, each with its own error.
+            return unit * stds((own[..., -1] / table[..., -1].clamp(min=1e-150)).square())
         diagonal = (gram := table @ table.mT).diagonal(dim1=2, dim2=3)
-        diagonal += _RIDGE * diagonal.sum(2, keepdim=True) / table.shape[3] + 1e-300
-        mixing = torch.cholesky_solve(table @ errors.table[..., :-1].mT, factorise(gram), True)
-        ratios, directions = torch.linalg.eigh(mixing @ mixing.mT)
-        stds = (ratios / self.variance[:, rows.arms, None] - chance).clamp(min=1).sqrt()
-        return directions * stds.unsqueeze(2) @ directions.mT
+        diagonal += _RIDGE * diagonal.mean(2, keepdim=True) + 1e-300
+        mixing = torch.cholesky_solve(table @ own.mT, factorise(gram), upper=True)
+        squared_errors, directions = torch.linalg.eigh(mixing @ mixing.mT)
+        return directions @ (stds(squared_errors) * (directions.mT @ unit))
