@@ -85,7 +85,11 @@ class Laplace(Sampler, LinearisedAgent):
 
 
 class NeuralUCB(LinearisedAgent):
-    """NeuralUCB (Zhou, Li and Gu, 2020): play the highest f + scale √(gᵀΣg)."""
+    """NeuralUCB (Zhou, Li and Gu, 2020): play the highest f + scale √(gᵀΣg).
+
+    The paper's bonus has no σ. With a prior of N(0, σ²/(mλ)) on each weight, where m is the
+    network's width, the paper's γ is `scale` × σ, held constant.
+    """
 
     _has_temperature = False
 

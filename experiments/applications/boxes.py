@@ -2,7 +2,9 @@
 
     python experiments/applications/boxes.py [--runs 5] [--evaluations 1000]
 
-With `pip install '.[botorch]'`, the same search also runs on BoTorch's Gaussian process.
+The search begins with 20 random points. It goes on in batches of 10, and of 50 after the first 100.
+Each ascent takes 30 steps from eight starts. With `pip install '.[botorch]'`, the same search also
+runs on draws from BoTorch's `SingleTaskGP`.
 """
 
 import time

@@ -3,7 +3,8 @@
     python experiments/applications/deep_sea.py [--sizes 10 14 20 30] [--seeds 5] [--episodes 10000]
 
 The method is after that of Osband, Aslanides and Cassirer (2018) in bsuite, but has no target
-network. It plays against ε-greedy on the same network.
+network. It plays against ε-greedy on the same network, with ε = 0.05 and unperturbed rewards.
+As in bsuite, a sea is solved when under 0.8 of the episodes so far have left the rewarding path.
 """
 
 from collections.abc import Sequence

@@ -5,6 +5,9 @@
 The choice is by double Thompson sampling (Dwaracherla, Asghari, Hao and Van Roy, 2024). A person
 is a row of the file, whose columns reward_* rate the answers, and whose others are the context.
 They prefer the answer that they rated higher. Without a file, the people are synthetic.
+
+In Jester, each of 10,000 people has rated 32 jokes that serve as the context, and eight that serve
+as answers. The loss is Bradley and Terry's. The greedy pair is the best two by the members' mean.
 """
 
 from collections.abc import Sequence

@@ -5,6 +5,9 @@
 
 At each step a random user arrives, is shown one item, and rates it with noise. The Jester ratings
 are those of Goldberg, Roeder, Gupta and Perkins, "Eigentaste" (2001).
+
+The ratings have a variance of 1, and the noise has a deviation of 0.5. The greedy agents are one
+unperturbed member. Unlike the paper's agent, ours does not choose the user.
 """
 
 import time

@@ -1,4 +1,7 @@
-"""What the programs share: their flags, tables, figures and TensorBoard charts."""
+"""What the programs share: their flags, tables, figures and TensorBoard charts.
+
+The programs' settings were chosen on seeds from 100 upwards. The manual's figures start at seed 0.
+"""
 
 import argparse
 import math

@@ -4,7 +4,7 @@
 
 This is seed sampling with an ensemble of value functions (Dimakopoulou, Osband and Van Roy, 2018).
 In a round, every diver plays one episode in a copy of the same deep sea, and then all the members
-learn from all the episodes.
+learn from all the episodes. The paper's team also learns within an episode.
 """
 
 from collections.abc import Callable, Sequence
