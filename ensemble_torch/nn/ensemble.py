@@ -32,6 +32,11 @@ class Ensemble(Objective):
     the data changes only in training mode, and is part of its `state_dict`. With both `noise_std`
     and `prior_std`, it is exactly the method of Lu and Van Roy (2017).
 
+    Building one leaves the global random state, and any module that the factory uses, as they were.
+    The first training step calls the module once more, to see whether its last layer can work in
+    standardised units. Outputs that are selected by index then share one mean and deviation. The
+    targets share one noise if there are more of them than the widest `nn.Linear` has outputs.
+
     Args:
         factory: builds one new module. All the members share the weights that it freezes.
         members: how many there are.
@@ -110,7 +115,9 @@ class Ensemble(Objective):
         Returns:
             An instance of the factory's own class, with all its weights in the targets' units. Its
             gradients do not reach the ensemble's parameters. Its frozen weights are copies, so
-            merging an adapter into them leaves the other members as they are.
+            merging an adapter into them leaves the other members as they are. It keeps the device,
+            the precision and the mode that the ensemble has now, and its `state_dict` loads into a
+            module from the factory.
         """
         plan, member = self._follow_plan(), super().member(index)
         readouts = [] if plan.readout is None else [plan.readout]

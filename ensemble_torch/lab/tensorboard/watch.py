@@ -14,6 +14,11 @@ def watch(agent: OnlineAgent | nn.Ensemble, logdir: PathLike) -> Watcher:
     It changes nothing that they do. The last point is written when the program ends, or by the
     result's `close`, which a `with` block calls. A step is one reward, or one call in training
     mode, so after a reload the charts go on from where the model was saved.
+
+    An agent's point averages 10 rewards at first and 1,000 in a long run, or ten seconds of them.
+    A row of weight w counts as w rows in its means and shares. For an ensemble, the rows of one
+    evaluation make one point of the evaluation loss. The evaluation of an older checkpoint is not
+    charted if that chart has already passed its step.
     """
     if isinstance(agent, OnlineAgent):
         return AgentWatcher(agent, _paths.local(logdir))
