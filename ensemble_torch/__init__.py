@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from ensemble_torch.tables.encoding import TableEncoding
     from ensemble_torch.theory.equivalence import verify
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "BackboneHead",

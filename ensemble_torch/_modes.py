@@ -20,8 +20,16 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 def is_traced() -> bool:
     """Whether a mode or a transform follows torch's operations, and would miss NumPy's."""
-    has_mode = _len_torch_function_stack() or _len_torch_dispatch_stack()
-    return bool(has_mode or _are_functorch_transforms_active() or _is_tracing())
+    return bool(_len_torch_function_stack() or _is_transformed())
+
+
+def hides_values() -> bool:
+    """Whether tensors may be stand-ins whose values cannot be read, as under vmap or a compiler."""
+    return torch.compiler.is_compiling() or _is_transformed()
+
+
+def _is_transformed() -> bool:
+    return bool(_len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing())
 
 
 @contextmanager

@@ -25,15 +25,16 @@ _TINY = 1e-150
 class Rule:
     """The rule's fixed numbers."""
 
-    temperature: float = 0.7
+    temperature: float = 0.5
     """The base temperature is this over the cube root of an arm's effective parameters.
 
     Thompson sampling explores every uncertain direction, which is too much where there are many.
     """
-    temperature_slope: float = 0.28
-    """The temperature's rise for each unit of log(a forecast's variance / the typical one).
+    temperature_slope: float = 0.37
+    """The factor on log(a forecast's variance / the typical one), which raises the temperature.
 
-    So as the others are played more, an action that was unlucky is tried again.
+    So as the others are played more, an action that was unlucky is tried again. The two add as
+    squares, so that an action which is nearly as well known as the usual ones gains little.
     """
     rare_weight: float = 24.0
     """The weight of the exploration term for rare large rewards that may yet come.
@@ -140,7 +141,8 @@ def temperatures(
     # A forecast rests on noise / variance rows, so its mean implies this many rare rewards.
     rare_count = abs(mean - low) * one_prize / variance
     for_rare = arrays.sqrt(hidden * log_ratio * arrays.exp(-rare_count))
-    gain = arrays.maximum(constants.temperature_slope * log_ratio, for_rare - usual)
+    for_neglect = arrays.hypot(usual, constants.temperature_slope * log_ratio)
+    gain = arrays.maximum(for_neglect, for_rare) - usual
     room = clamp(ceiling - mean - usual * deviations, _TINY, math.inf)
     return usual + gain * (deviations > 0) / (1 + gain * abs(deviations) / room)
 

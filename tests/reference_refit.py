@@ -48,7 +48,7 @@ class Reference:
         # 2. The last refit's errors on the new rows give the noise, and the trust in the networks.
         count, earlier = np.bincount(arm, minlength=self.arms), self.keep ** len(x) * self.plays
         fade = (earlier.sum() / (earlier.sum() + len(x))) ** 2
-        errors, trials, surprises = self.measure(x, arm, reward.clip(low, high), low, high)
+        errors, trials, surprises = self.measure(x, arm, reward.clip(low, high), low, high, centre)
         self.plays, self.scored = earlier + count, fade * self.scored + count
         errors = fade * self.errors + np.bincount(arm, errors, self.arms).clip(0)
         self.errors = np.minimum(errors, self.scored * (high - low) ** 2)
@@ -116,7 +116,7 @@ class Reference:
         _, cov, prior = solve(0, trust)
         given_shared = np.linalg.inv(np.linalg.inv(cov)[len(group) :, len(group) :])
         learned = (1 - np.diag(given_shared) / prior[len(group) :]).reshape(self.arms, -1).sum(1)
-        self.temperature = 0.7 * max(1, np.average(learned, 0, self.plays)) ** (-1 / 3)
+        self.temperature = 0.5 * max(1, np.average(learned, 0, self.plays)) ** (-1 / 3)
         self.parameters, self.noise = max(1, learned.sum()), noise * unit**2
         tame = reward == reward.clip(low, high)
         self.low[self.low < low], self.high[self.high > high] = np.inf, -np.inf
@@ -132,11 +132,12 @@ class Reference:
             trials=[solve(0, variance)[0] for variance in HIDDEN_VARIANCES] if hidden else [],
             to_reward=lambda output: centre + unit * output * bool(deviation),
             to_output=lambda reward: (reward.clip(low, high) - centre) / unit,
+            has_unit=bool(deviation),
             noise=noise,
             unit=unit,
         )
 
-    def measure(self, x, arm, reward, low, high):
+    def measure(self, x, arm, reward, low, high, mean):
         """Each row's error before these rows were learned, times its error after, and squared."""
         if (last := self.last) is None:
             return (reward - reward.mean()) ** 2, 0, np.zeros(len(x))
@@ -153,7 +154,7 @@ class Reference:
             output = design @ theta
             moved = kernel @ np.linalg.solve(kernel + np.diag(last.noise[arm]), target - output)
             before.append(misses(output))
-            after.append(misses(output + moved))
+            after.append(misses(output + moved) if last.has_unit else reward - mean)
         trials = [(misses(last.design(x, arm)[0] @ theta) ** 2).sum() for theta in last.trials]
         before, after = np.mean(before, 0), np.mean(after, 0)
         return before * after, np.array(trials or 0), before**2
@@ -176,7 +177,7 @@ class Reference:
         above_its_least = np.nan_to_num(abs(mean - self.low), posinf=0)
         unseen = np.exp(-rows * above_its_least / (ceiling - least))
         doubt = (24 * prize * unseen * neglect / self.parameters / self.noise) ** 0.5
-        hopeful = np.maximum(self.temperature + 0.28 * neglect, doubt)
+        hopeful = np.maximum(np.hypot(self.temperature, 0.37 * neglect), doubt)
         narrowed = mean + self.temperature * (members - mean)
         lift = (hopeful - self.temperature) * (members - mean).clip(0)
         room = (ceiling - narrowed).clip(1e-100)

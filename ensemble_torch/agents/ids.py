@@ -15,8 +15,8 @@ class IDS(KnownLawAgent, ModelAgent):
     """Information-directed sampling (Russo and Van Roy, 2018), with members as posterior draws.
 
     It plays the law π with the least (πᵀΔ)² / πᵀv, where Δ is each action's expected regret and v
-    is how much its expected reward varies with which action is best. A step costs actions². If a
-    mask forbids the action drawn, a random member chooses among the allowed ones.
+    is how much its expected reward varies with which action is best. If a mask forbids the action
+    drawn, a random member chooses among the allowed ones.
     """
 
     _default_temperature = 1.0
@@ -40,18 +40,32 @@ def expected_regret(rewards: Tensor) -> Tensor:
 
 def information(rewards: Tensor) -> Tensor:
     """(runs, actions): v(a) = Var(E[R(a) | A*]), where A* is a member's best action."""
-    best = rewards.argmax(2, keepdim=True)
-    centred = rewards - rewards.mean(1, keepdim=True)
-    runs, members, actions = rewards.shape
-    sums = rewards.new_zeros(runs, actions, actions).scatter_add_(
-        1, best.expand_as(rewards), centred
-    )
-    votes = rewards.new_zeros(runs, actions, 1).scatter_add_(1, best, torch.ones_like(rewards))
+    (runs, members, actions), group = rewards.shape, rewards.argmax(2, keepdim=True)
+    if actions > members:  # Each best action is then known by the first member that has it.
+        group = (group == group.mT).byte().argmax(2, keepdim=True)
+    centred, groups = rewards - rewards.mean(1, keepdim=True), min(members, actions)
+    sums = rewards.new_zeros(runs, groups, actions)
+    sums.scatter_add_(1, group.expand_as(rewards), centred)
+    votes = rewards.new_zeros(runs, groups, 1).scatter_add_(1, group, torch.ones_like(rewards))
     return (sums.square() / votes.clamp(min=1)).sum(1) / members
 
 
 def best_mixture(regret: Tensor, gain: Tensor) -> Tensor:
-    """(runs, actions): the law with the least information ratio. Two actions always suffice.
+    """(runs, actions): the law with the least information ratio.
+
+    An action is of no use if another has less regret and more information, which leaves few.
+    """
+    order = regret.argsort(dim=1, stable=True)
+    gains = gain.gather(1, order)
+    is_useful = gains >= gains.cummax(1).values
+    count = int(is_useful.sum(1).max()) if regret.is_cpu else regret.shape[1]
+    kept = order.gather(1, is_useful.byte().argsort(dim=1, descending=True, stable=True)[:, :count])
+    chances = _best_pair(regret.gather(1, kept), gain.gather(1, kept))
+    return chances.new_zeros(regret.shape).scatter_(1, kept, chances)
+
+
+def _best_pair(regret: Tensor, gain: Tensor) -> Tensor:
+    """Does `best_mixture` by trying all pairs, since two actions always suffice.
 
     For a pair (i, j), the ratio is convex in i's chance q, and stationary at
     q = Δⱼ / (Δᵢ − Δⱼ) − 2 vⱼ / (vᵢ − vⱼ). The pairs (i, i) are the single actions.

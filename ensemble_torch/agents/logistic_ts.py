@@ -10,8 +10,6 @@ from ensemble_torch.model.solvers.kinds import build_solver
 from ensemble_torch.solvers import LastLayer, Newton
 from ensemble_torch.streams import Streams
 
-_NEWTON_STEPS = 8
-
 
 class LogisticTS(PosteriorSampler):
     """Plays a draw from N(θ̂, H⁻¹), after Chapelle and Li (2011) but with the full covariance.
@@ -31,7 +29,6 @@ class LogisticTS(PosteriorSampler):
         super().setup()
         if not self.model.head.linear:
             raise ValueError('logistic-ts needs a linear head; "es" takes clicks with a network')
-        self.model.solver.steps_to_minimum = _NEWTON_STEPS
 
     def learn(self, x: Tensor, action: Tensor, reward: Tensor) -> None:
         if reward.is_cpu and ((reward < 0) | (reward > 1)).any():

@@ -12,6 +12,7 @@ from ensemble_torch.data import Task
 from ensemble_torch.exploration import Exploration, explored, sample_mean
 from ensemble_torch.heads import Head
 from ensemble_torch.heads.kinds import build_head
+from ensemble_torch.heads.wrapper import without_curves
 from ensemble_torch.model import figures
 from ensemble_torch.model.draws import Draws
 from ensemble_torch.model.model import Model
@@ -32,9 +33,10 @@ class ModelAgent(Agent):
     _saved = {"model": "model"}
     transient: ClassVar[tuple[str, ...]] = ("head", "solver", "run", "noise_std", "dtype")
     transient += ("likelihood", "forgetting", "_networks", "fixed_temperature", "_optimizer")
+    transient += ("_may_curve",)
     members = 1
     _constants = Constants()
-    _has_temperature = True
+    _has_temperature = _may_curve = True
     _default_temperature: ClassVar[float | str] = "auto"
     _default_head = "linear"
 
@@ -211,7 +213,7 @@ class ModelAgent(Agent):
         head = self.head if isinstance(self.head, Head) else self._build_head(task, with_prior)
         if (head.features, head.arms) != (task.features, task.arms):
             raise ValueError(f"this task needs features={task.features} and arms={task.arms}")
-        return head
+        return head if self._may_curve else without_curves(head)
 
     def _build_head(self, task: Task, with_prior: bool) -> Head:
         known = dict(task.head or {"kind": self._default_head})

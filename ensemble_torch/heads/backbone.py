@@ -90,7 +90,7 @@ class BackboneHead(Wrapper):
         if self.trained:
             return x
         rows = x.flatten(0, 1)
-        is_traced = x.requires_grad or torch.compiler.is_compiling()
+        is_traced = x.requires_grad or _modes.hides_values()
         output = self.module.plain(rows) if is_traced else self.recent(self.module.plain, rows)
         return self.inner.encode(output.unflatten(0, x.shape[:2]).double())
 

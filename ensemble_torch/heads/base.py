@@ -194,6 +194,14 @@ class Head(Stateful, Described, ABC):
         """
         return {}
 
+    def note_columns(self, buffers: Weights, is_numeric: Tensor) -> None:
+        """Tells the head, at a refit, which columns have had more than two values.
+
+        Args:
+            buffers: those from `draw_builds`, which it may change in place.
+            is_numeric: a (runs, 1, columns) mask of the encoded columns.
+        """
+
     def training_mode(self) -> AbstractContextManager[None]:
         """Returns the context manager in which a gradient step runs its forward pass."""
         return nullcontext()

@@ -141,6 +141,9 @@ def linear_outputs(weight: Tensor, x: Tensor) -> Tensor:
         return (weight.flatten(0, 2) @ x[0].mT).view(len(x), -1, x.shape[1], 1)
     if weight.shape[2] == 1:
         return product(weight[:, :, 0], x.mT)[..., None]
+    if x.shape[1] > weight.shape[1]:  # Broadcasting would copy all the rows for each output.
+        outputs = weight.reshape(len(weight), -1, x.shape[2]) @ x.mT
+        return outputs.reshape(len(outputs), *weight.shape[1:3], -1).mT
     if library(x) is not torch and weight.shape[2] > weight.shape[1]:
         return (weight @ x.mT[:, None]).mT  # NumPy pays for each matrix, and never copies.
     # Outputs go first, as the exact solvers keep them, so that the weight is not copied.

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ensemble_torch import _checks
+from ensemble_torch import _checks, _kinds
 from ensemble_torch._arrays import append_one, like
 from ensemble_torch.gaussian import Gaussian
+from ensemble_torch.heads import curves
 from ensemble_torch.heads.base import OUTPUT_STD, Arms, Backprop, Head, Weights, played
 from ensemble_torch.heads.linear import LinearHead
 from ensemble_torch.streams import Stream
@@ -51,8 +52,10 @@ class MLPHead(Head):
         activation: "relu", "leaky-relu" or "tanh".
         prior_mean: one mean for every weight.
         prior_cov: one variance for every weight.
-        bias: each layer has a bias, unless you give both `bias=False` and `noise_std` or a prior.
+        bias: each layer has a bias, unless you give both `bias=False` and a prior.
         context: the number of context features that follow each candidate.
+        curves: whether each numeric column passes through a learned curve before the first layer.
+            By default it does, unless the prior is yours or a subclass changes the head.
     """
 
     transient = ("only_layer",)
@@ -67,6 +70,7 @@ class MLPHead(Head):
         prior_cov: Any = None,
         bias: bool | None = None,
         context: int = 0,
+        curves: bool | None = None,
     ) -> None:
         super().__init__(features, arms, context)
         self.bias = self.traits.has_intercept = True if bias is None else _checks.flag("bias", bias)
@@ -76,6 +80,12 @@ class MLPHead(Head):
         self.hidden = tuple(_checks.whole("a hidden width", width) for width in hidden)
         self.activation = _checks.choice("activation", activation, _ACTIVATIONS)
         self.linear = not self.hidden
+        self._has_default_curves = curves is None
+        is_usual = not self.traits.has_prior and _kinds.acts_as(self) is MLPHead
+        self.curves = is_usual if curves is None else _checks.flag("curves", curves)
+        if curves and self.linear:
+            raise ValueError("curves need a hidden layer")
+        self.curves &= not self.linear
         if not (self.features or self.linear):
             raise ValueError("with no features there is nothing for hidden layers: use LinearHead")
         if self.linear:
@@ -93,6 +103,7 @@ class MLPHead(Head):
             self.only_layer.setup(runs, members, random, dtype, user_units)
         self.bias, self.output_std = (self.bias, 1.0) if user_units else (True, OUTPUT_STD)
         self.traits.has_intercept = self.bias
+        self.curves &= not (user_units and self._has_default_curves)
 
     def priors(self) -> dict[str, Gaussian]:
         if self.linear:
@@ -114,7 +125,17 @@ class MLPHead(Head):
             priors[f"weight{layer}"] = prior(gain / math.sqrt(inputs), outputs, inputs)
             if layer and self.bias:
                 priors[f"bias{layer}"] = prior(stds[layer] / 2, outputs)
-        return priors
+        return priors | ({curves.RISES: curves.prior(self.features)} if self.curves else {})
+
+    def draw_builds(self, runs: int, networks: int, random: Stream) -> Weights:
+        if not self.curves:
+            return {}
+        is_numeric = torch.ones(runs, networks, self.features, device=random.device).bool()
+        return {curves.CURVED: curves.select(is_numeric)}
+
+    def note_columns(self, buffers: Weights, is_numeric: Tensor) -> None:
+        if self.curves:
+            buffers[curves.CURVED].copy_(curves.select(is_numeric))
 
     def embed(self, x: Tensor) -> Tensor:
         if self.linear:
@@ -135,12 +156,17 @@ class MLPHead(Head):
         )
         return append_one(hidden) if self.bias else hidden
 
-    def _hidden(self, weights: Weights, x: Tensor) -> list[Tensor]:
-        """Returns each hidden layer's output, as (runs × members, units, rows)."""
+    def _hidden(self, weights: Weights, x: Tensor, places: Any = None) -> list[Tensor]:
+        """Returns the inputs and each hidden layer's output, as (runs × members, units, rows).
+
+        Without curves the members share their inputs, which are then (runs, width, rows), and their
+        first layers are one product.
+        """
         activate = _ACTIVATIONS[self.activation][not isinstance(x, Tensor)]
-        # The members' first layers are one product, because they get the same rows.
-        first = _times(like(weights["weight0"], x).reshape(x.shape[0], -1, x.shape[2]), x.mT)
-        hidden = [activate(first.reshape(-1, self.hidden[0], x.shape[1]))]
+        places = places or curves.locate(weights, x)
+        inputs = x.mT if places is None else curves.bend(weights, x, places)
+        first = _times(like(weights["weight0"], x).reshape(len(inputs), -1, x.shape[2]), inputs)
+        hidden = [inputs, activate(first.reshape(-1, self.hidden[0], x.shape[1]))]
         for layer in range(1, len(self.hidden)):
             hidden.append(activate(self._layer(layer, weights, hidden[-1])))
         return hidden
@@ -172,7 +198,8 @@ class MLPHead(Head):
 
         `slope` gives the loss's derivative at the played arms' (runs, members, rows) outputs.
         """
-        (runs, rows, inputs), hidden = x.shape, self._hidden(weights, x)
+        (runs, rows, width), places = x.shape, curves.locate(weights, x)
+        inputs, *hidden = self._hidden(weights, x, places)
         delta = self._layer(len(hidden), weights, hidden[-1])
         output, index = delta.view(runs, -1, self.outputs, rows), arm[:, None, None]
         own = slope(played(output.mT, arm)).unsqueeze(2)
@@ -189,11 +216,15 @@ class MLPHead(Head):
                 if is_one
                 else backward(weight.bmm(delta), below)
             )
-        first, delta = gradients["weight0"].flatten(1, 2), delta.view(runs, -1, rows)
-        if inputs < _NARROW:
-            first.add_(x.mT.bmm(delta.mT).mT, alpha=1 / rows)
+        if places:
+            slopes = weights["weight0"].flatten(0, 1).mT[:, places.columns].bmm(delta).div_(rows)
+            curves.add_gradient(gradients, places, slopes.unflatten(0, (runs, -1)))
+        first = gradients["weight0"].view(len(inputs), -1, width)
+        delta = delta.view(len(inputs), -1, rows)
+        if width < _NARROW:
+            first.add_(inputs.bmm(delta.mT).mT, alpha=1 / rows)
         else:
-            first.baddbmm_(delta, x, alpha=1 / rows)
+            first.baddbmm_(delta, inputs.mT, alpha=1 / rows)
 
 
 def _times(left: Any, right: Any) -> Any:

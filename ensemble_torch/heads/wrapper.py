@@ -12,6 +12,7 @@ from ensemble_torch import _checks, _kinds
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads.base import Arms, Head, Weights
 from ensemble_torch.heads.layout import Layout
+from ensemble_torch.heads.mlp import MLPHead
 from ensemble_torch.streams import Stream
 
 
@@ -54,6 +55,10 @@ class Wrapper(Head):
     def draw_builds(self, runs: int, networks: int, random: Stream) -> Weights:
         return self.inner.draw_builds(runs, networks, random)
 
+    def note_columns(self, buffers: Weights, is_numeric: Tensor) -> None:
+        if self.standardize:  # A trained backbone's outputs are not the rows' columns.
+            self.inner.note_columns(buffers, is_numeric)
+
     def training_mode(self) -> AbstractContextManager[None]:
         return self.inner.training_mode()
 
@@ -76,4 +81,14 @@ def build_inner(spec: _kinds.Spec, features: Any, arms: Arms, context: int = 0) 
         size = Layout.of_shape("features", features).size + context
         if (head.features, head.arms) != (size, _checks.shape(size, arms, 0)[1]):
             raise ValueError(f"the inner head must have {size} features and arms={arms}")
+    return head
+
+
+def without_curves(head: Head) -> Head:
+    """Returns a copy of a head in which any MLP has no curves."""
+    innermost = head = copy.deepcopy(head)
+    while isinstance(innermost, Wrapper):
+        innermost = innermost.inner
+    if isinstance(innermost, MLPHead):
+        innermost.curves = False
     return head

@@ -187,13 +187,14 @@ def _errors(
     given, low, high = ((part - scaler.offset) / scaler.size for part in rewards)
     reward = given.clamp(low, high)
 
-    def residuals(outputs: Tensor) -> Tensor:
-        # Until two rewards have differed, the outputs have no unit, and stand for their one value.
+    def residuals(outputs: Tensor, mean: Tensor) -> Tensor:
+        # Until two rewards have differed, the outputs have no unit, and the mean stands for them.
         if not likelihood.family:
-            outputs = (outputs * (history.noise_std > 0).unsqueeze(2)).clamp(low, high)
+            outputs = outputs.where((history.noise_std > 0).unsqueeze(2), mean).clamp(low, high)
         return scaler.size * likelihood.residuals(outputs.double(), reward[:, 0])
 
-    before, after, *others = map(residuals, evidence.forecasts)
+    mean = (new.centre[..., -1:] - scaler.offset) / scaler.size
+    before, after, *others = map(residuals, evidence.forecasts, (0 * mean, mean, 0 * mean))
     before, after = before.mean(1), after.mean(1)
     trials = (weight.unsqueeze(1) * others[0].square()).sum(2) if others else trials
     # The product of the errors before and after learning these rows sums to the same as each

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ensemble_torch import _kinds
+from ensemble_torch._arrays import as_tensor
 from ensemble_torch.data import Rows
 from ensemble_torch.model.settings import Noise
 from ensemble_torch.nn.draws import with_moments
@@ -144,6 +145,11 @@ class Family(NamedTuple):
     link: Callable[[Tensor], Tensor] | None = None
     """Maps the expected reward to the parameter."""
     bounds: tuple[float, float] = (-math.inf, math.inf)
+    cumulants: Callable[[Tensor], list[Tensor]] | None = None
+    """Maps the parameter to the reward's first three cumulants, which spares autograd's time.
+
+    They are the nll's derivatives, once the reward is taken from the first.
+    """
 
 
 def _bernoulli(logit: Tensor, reward: Tensor) -> Tensor:
@@ -158,10 +164,21 @@ def _rate(log_rate: Tensor) -> Tensor:
     return log_rate.clamp(max=80).exp()  # A far-off question must not give ∞ − ∞.
 
 
+def _bernoulli_cumulants(logit: Tensor) -> list[Tensor]:
+    click, miss = logit.sigmoid(), (-logit).sigmoid()
+    return [click, variance := click * miss, variance * (miss - click)]
+
+
+def _poisson_cumulants(log_rate: Tensor) -> list[Tensor]:
+    return 3 * [log_rate.exp()]
+
+
 FAMILIES = {
     "gaussian": None,
-    "bernoulli": Family("bernoulli", _bernoulli, torch.sigmoid, torch.logit, (0.0, 1.0)),
-    "poisson": Family("poisson", _poisson, _rate, torch.log, (0.0, math.inf)),
+    "bernoulli": Family(
+        "bernoulli", _bernoulli, torch.sigmoid, torch.logit, (0.0, 1.0), _bernoulli_cumulants
+    ),
+    "poisson": Family("poisson", _poisson, _rate, torch.log, (0.0, math.inf), _poisson_cumulants),
 }
 
 
@@ -204,14 +221,18 @@ class Weighted(Likelihood):
         self.bounds, self.knows_mean = family.bounds, family.mean is not None
 
     def mean(self, output: Tensor) -> Tensor:
-        parameter = self.base + self.gain * output
-        return parameter if self.family.mean is None else self.family.mean(parameter)
+        parameter = self.base + self.gain * as_tensor(output)
+        mean = parameter if self.family.mean is None else self.family.mean(parameter)
+        return mean if isinstance(output, Tensor) else mean.numpy(force=True)
 
     def noise_at(self, mean: float, std: float) -> float:
         return math.sqrt(max(1.0, mean))  # That of a count, and more than that of any click.
 
     def loss(self, output: Tensor, rows: Rows) -> Tensor:
         return 2 * self._weight(rows) * self._nll(self.base + self.gain * output, rows.reward)
+
+    def slope(self, output: Tensor, rows: Rows) -> Tensor:
+        return self._derivatives(output, rows.reward, 1)[0] * (2 * self.gain * self._weight(rows))
 
     def residuals(self, output: Tensor, reward: Tensor) -> Tensor:
         """Returns minus the nll's derivative, which for a click or a count is reward − mean."""
@@ -237,6 +258,9 @@ class Weighted(Likelihood):
 
     def _derivatives(self, output: Tensor, reward: Tensor, count: int) -> list[Tensor]:
         parameter = self.base + self.gain * output
+        if self.family.cumulants:
+            mean, *higher = self.family.cumulants(parameter.detach())
+            return [mean - reward.unsqueeze(1).to(mean.dtype), *higher][:count]
         return derivatives(lambda p: self._nll(p, reward), parameter, count)
 
     def _weight(self, rows: Rows) -> Tensor | float:

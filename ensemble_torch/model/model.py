@@ -55,7 +55,7 @@ class Model(Stateful):
         self._has_store = acts_as(solver) in (ClosedForm, LastLayer)
         kinds = {acts_as(self.head, "priors", "setup"), acts_as(solver), acts_as(solver.stepping)}
         is_discounted = solver.is_exact and self.loss.retention < 1 and not self.refits
-        is_plain = kinds <= _TAKE_ARRAYS and not (self.loss.likelihood.family or is_discounted)
+        is_plain = kinds <= _TAKE_ARRAYS and not is_discounted
         self.takes_arrays = is_plain and runs == 1 and self.device.type == "cpu"
         """Whether acting, and `learn` for one row, also take NumPy arrays, which are quicker."""
         self.restored()

@@ -103,6 +103,8 @@ class FollowingScaler(Scaler):
         history, self.scales = settings.history, settings.scales
         self.codes = find_codes(history.summary, self.scales, constants)
         """Sentinel values, such as 99999, that are clipped in a query as in a learned row."""
+        self.is_numeric = (history.summary.weights[..., :-1] > 0).sum(1, keepdim=True) > 2
+        """Marks the (runs, 1, inputs) columns that have had more than two values."""
         # A few rows may understate a column's scale many times over. A rate would then be
         # extrapolated to its bound, so it is followed for only one deviation for each row.
         reach = history.record.plays.sum(1)[:, None, None] if is_rate else math.inf

@@ -33,8 +33,9 @@ class EnsembleSampling(OnlineAgent):
     Args:
         head: the members' model class.
         members: how many there are. By default 10, with a draw for each arm if arms are more.
-        noise_std: the rewards' noise. If given, the model is the paper's, in the user's units.
-            If not, the agent measures the noise, and finds the scales of rewards and columns.
+        noise_std: the deviation of the rewards' noise, which by default is measured. With a linear
+            head, or with a prior too, the model is then the paper's, in the user's units. Otherwise
+            the agent finds the scales of the rewards and the columns.
         solver: "closed-form" (the default for linear heads), "last-layer" (for most networks
             without `noise_std`), "adam" (otherwise), "sgd", "newton", or a `Solver` object.
         seed: fixes all the agent's random draws. By default, a fresh one.
@@ -42,7 +43,7 @@ class EnsembleSampling(OnlineAgent):
         device: where the members live.
         networks: how many separate networks the "last-layer" solver spreads the members over; 5.
         temperature: `act` uses mean + temperature × (member − mean), and `predict` never does. By
-            default it is "auto": 1 with `noise_std` or a prior, and otherwise chosen by the agent.
+            default it is "auto": 1 in the paper's model, and otherwise chosen by the agent.
         likelihood: "gaussian"; "bernoulli" for rewards between 0 and 1, such as clicks; "poisson"
             for counts; or a function from outputs and rewards to negative log likelihoods.
         optimizer: a function from a network's named parameters to a `torch.optim` optimiser, or to
@@ -178,7 +179,7 @@ class EnsembleSampling(OnlineAgent):
     def weights(self) -> Tensor:
         """A copy of each member's weights, as (members, size). A linear head's go arm after arm.
 
-        Without `noise_std`, they are for standardised inputs and rewards. An exact last layer on a
+        Where the agent finds the scales, they are for standardised rows. An exact last layer on a
         network then has more weights than the head, so this raises ValueError: use `member`.
         """
         return self._flat(self._model.acting.predictor.weights)

@@ -215,7 +215,10 @@ class Health(Stateful):
         variation = math.sqrt(squares / count) if count >= self.patience else 0
         if prediction > 1e4 * (self.largest_reward or math.inf) and prediction > 1e4 * noise:
             return self._once("training has diverged", "predictions dwarf the rewards")
-        if surprise > 6 and self.has_doubt:
+        # Networks that fit a noise which was given as far too small differ, but not by enough.
+        inside, checked = self.covered
+        is_narrow = self.user_units and checked > 2 * self.window and inside < 0.4 * checked
+        if (surprise > 6 or is_narrow) and self.has_doubt:
             sign = "members agree, yet errors are far beyond their spread"
             return self._once("the ensemble has collapsed", sign)
         # Doubt that long stays far above the noise is the prior's: it expects rewards yet to come.

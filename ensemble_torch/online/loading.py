@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ensemble_torch import _checks, _kinds, _modes, agents
 from ensemble_torch.heads import Head
+from ensemble_torch.heads.curves import RISES
 from ensemble_torch.heads.kinds import build_head
+from ensemble_torch.heads.wrapper import without_curves
 from ensemble_torch.model.building import InUserUnits
 from ensemble_torch.model.draws import Law
 from ensemble_torch.online import migrations, saving
@@ -75,6 +77,9 @@ def _build(header: dict[str, Any], parts: dict[str, Any], device: torch.device) 
         options["encoding"] = TableEncoding.from_dict(header["encoding"])
     if isinstance(parts.get("head"), dict):
         parts["head"] = build_head(parts["head"])
+    has_curves = RISES in header["shapes"]["weights"]  # None had them before format 5.
+    if isinstance(parts.get("head"), Head) and not has_curves:
+        parts["head"] = without_curves(parts["head"])
     if header["online"] is not None:
         if isinstance(agent, str):
             kind = getattr(agents, _checks.choice("agent", agent, agents.__all__))
@@ -82,7 +87,8 @@ def _build(header: dict[str, Any], parts: dict[str, Any], device: torch.device) 
         if sizes and isinstance(agent, agents.ModelAgent):
             agent = agent.with_sizes(**sizes)
         if isinstance(agent, agents.ModelAgent):
-            agent = state.replaced(agent, noise_std=in_units(agent.noise_std))
+            own = {"noise_std": in_units(agent.noise_std), "_may_curve": has_curves}
+            agent = state.replaced(agent, **own)
         return OnlineAgent(agent, **header["online"], **options)
     settings["noise_std"] = in_units(settings["noise_std"])
     built = EnsembleSampling(**settings | sizes, **parts, **options)

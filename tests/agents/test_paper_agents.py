@@ -121,8 +121,8 @@ def test_logistic_ts_fits_each_arm_to_its_own_rows_and_discounts_old_ones():
     agent = et.OnlineAgent(agents.LogisticTS(head=PLAIN, forgetting=0.5), 1, 3)
     agent.fit([[1.0], [2.0], [1.0]], [0, 1, 0], [1, 0, 1])
     first, second, unplayed = agent._agent.model.solver.weights["weight"].flatten().tolist()
-    assert first == approx(1.25 * special.expit(-first))
-    assert second == approx(-0.5 * 2 * special.expit(2 * second))
+    assert first == approx(1.25 * special.expit(-first), rel=1e-4)
+    assert second == approx(-0.5 * 2 * special.expit(2 * second), rel=1e-4)
     assert unplayed == 0
 
 

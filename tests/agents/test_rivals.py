@@ -112,7 +112,8 @@ def test_laplace_uses_a_networks_own_gradient(head):
     agent, x = et.agents.Laplace(head=head, dtype="float64"), normal(2, 3)
     agent.start(et.Task(3, 2), 2, et.Streams(0))
     model, variance = agent.model, 0
-    weights = {name: w.clone().requires_grad_() for name, w in model.solver.weights.items()}
+    own = model.solver.weights.items()
+    weights = {name: w.clone().requires_grad_(w.is_floating_point()) for name, w in own}
     output = model.head.forward(weights, model.acting.embed(x[:, None]))[1, 0, 0, 1]
     output.backward()
     for name, weight in weights.items():

@@ -159,7 +159,9 @@ def test_dropout_is_on_in_training_and_differs_between_steps():
         module[0].register_forward_hook(lambda _, x, out: kept.append(out != 0))
         return module
 
-    agent = et.EnsembleSampling(et.ModuleHead(factory, 16, 2), 1, noise_std=1.0, seed=0)
+    agent = et.EnsembleSampling(
+        et.ModuleHead(factory, 16, 2, standardize=False), 1, noise_std=1.0, seed=0
+    )
     masks = []
     for _ in range(2):
         agent.observe(np.ones(16), 0, 1.0)
@@ -187,7 +189,9 @@ class Scaled(nn.Linear):
     ],
 )
 def test_each_members_buffers_suit_its_own_weights(factory, steps):
-    agent = et.EnsembleSampling(et.ModuleHead(factory, 8, 8), 6, noise_std=1.0, seed=0)
+    agent = et.EnsembleSampling(
+        et.ModuleHead(factory, 8, 8, standardize=False), 6, noise_std=1.0, seed=0
+    )
     play(agent, steps)
     norms = torch.linalg.matrix_norm(agent.predict(torch.eye(8)).transpose(0, 1), 2)
     assert norms.min() > 0.999 and norms.max() < 1.2  # Power iteration approaches from one side.
@@ -267,7 +271,7 @@ def test_a_data_frame_is_matched_to_an_example_by_name():
     [
         ({"ids": [1, 2, 3]}, "pad sequences"),
         ({"ids": [1, 2, 3, 0.5]}, "whole numbers"),
-        ({"ids": torch.tensor([1, 2, 3, 2**53 + 1])}, "must be finite and within"),
+        ({"ids": torch.tensor([1, 2, 3, 2**53 + 1])}, "whole numbers from"),
         ({"ids": [1, 2, 3, 7]}, "cannot take this x"),
         ({"dense": [[0.0, 1.0]] * 2}, "different numbers of rows"),
         ({"dense": [0.0, math.nan]}, "must be finite"),

@@ -159,7 +159,7 @@ def attention():
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("factory", [network, reused, attention])
 def test_each_member_is_the_users_module_with_its_own_weights(factory):
-    agent = et.EnsembleSampling(et.ModuleHead(factory, IMAGE, 2), 3, noise_std=1.0, seed=0)
+    agent = et.EnsembleSampling(et.ModuleHead(factory, IMAGE, 2, standardize=False), 3, 1.0, seed=0)
     play(agent, 2)
     images, module = normal(5, *IMAGE).float(), fixed(factory)
     for member, weights in enumerate(agent.weights):

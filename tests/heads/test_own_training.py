@@ -28,7 +28,7 @@ def test_each_member_takes_the_steps_of_its_own_optimiser_and_scheduler():
         optimizer = optim.Adafactor(parameters, 0.05)  # It would couple members that were stacked.
         return optimizer, lr_scheduler.StepLR(optimizer, 2, 0.5)
 
-    head = et.ModuleHead(lambda: nn.Linear(3, 2, bias=False), 3, 2)
+    head = et.ModuleHead(lambda: nn.Linear(3, 2, bias=False), 3, 2, standardize=False)
     agent = et.EnsembleSampling(head, 3, 0.5, seed=0, dtype="float64", optimizer=make)
     x, rewards, noise = normal(6, 3), normal(6, seed=1), normal(6, 3, seed=2)
     for row in range(6):
@@ -125,7 +125,7 @@ def test_a_plateau_is_judged_on_the_mean_loss_of_ever_longer_windows():
         "seed": 0,
         "optimizer": lambda parameters: made.append(make(parameters)) or made[-1],
     }
-    agent = et.EnsembleSampling(SMALL, 1, 0.1, **settings)
+    agent = et.EnsembleSampling(et.MLPHead(3, 2, (4,), prior_cov=0.1), 1, 0.1, **settings)
     for row, reward in zip(normal(900, 3), normal(900, seed=1), strict=True):
         agent.observe(row, 0, reward)
     assert len(looks) == 7  # At 100, 200, 300, 400, 500, 625 and 782 steps.

@@ -91,7 +91,7 @@ def test_names_stay_text_in_both_tables():
     row = typesetting.Row("p", r"[a]|*b*_$\input{x}&ε--", "1,234.5 ± 1.0", "", "", "")
     assert r"\[a\]\|\*b\*\_\$\\input{x}\&ε--" in typesetting.markdown([row], "")
     line = typesetting.latex([row], "").splitlines()[-3]
-    assert line.count(" & ") == 5 and r"$1{,}234.5 \pm 1.0$" in line and line.isascii()
+    assert line.count(" & ") == 8 and r"$1{,}234.5 \pm 1.0$" in line and line.isascii()
     assert r"\input" not in line and "--" not in line
 
 
@@ -100,7 +100,21 @@ def test_run_says_which_differences_are_noise(tmp_path, capsys):
     lines += [f'{n}.kind = "{kind}"' for n, kind in {"a": "ts", "b": "ts", "c": "uniform"}.items()]
     (tmp_path / "e.toml").write_text("\n".join(lines))
     assert main(["run", str(tmp_path / "e.toml"), "--out", str(tmp_path / "out")]) == 0
-    assert re.search(r" a .*lowest\n.* b .*within noise\n.* c .*worse", capsys.readouterr().out)
+    assert re.search(r" a .*lowest.*\n.* b .*within noise.*\n.* c .*worse", capsys.readouterr().out)
+
+
+def test_a_run_and_its_report_name_what_each_agent_took(tmp_path, capsys, no_figures):
+    agents = {"default": '"es"', "known": '"es", noise_std = 1', "ucb": '"neural-ucb"'}
+    lines = ["steps = 3", "runs = 2", 'environment.kind = "wheel"', "[agents]"]
+    lines += [f'{name} = {{head = "mlp", kind = {kind}}}' for name, kind in agents.items()]
+    (tmp_path / "e.toml").write_text("\n".join(lines))
+    assert main(["run", str(tmp_path / "e.toml"), "--out", str(tmp_path / "out")]) == 0
+    assert re.search(r" default .* mlp 64 +last-layer +auto\n", capsys.readouterr().out)
+    assert {row[1]: tuple(row[6:]) for row in cells(write_report(tmp_path / "out"))} == {
+        "default": ("mlp 64", "last-layer", "auto"),
+        "known": ("mlp 64", "adam", "auto"),
+        "ucb": ("mlp 64", "adam", ""),
+    }
 
 
 @pytest.mark.parametrize("file", ["curves.csv", "runs.csv"])
@@ -124,7 +138,7 @@ def test_a_font_is_found_for_a_name_or_its_lack_is_told(tmp_path):
 def test_an_agent_with_no_result_is_named(tmp_path, no_figures):
     with pytest.raises(RuntimeError):
         run_experiment(small(agents={"bad": {"kind": "logistic-ts"}} | small()["agents"]), tmp_path)
-    verdicts = {row[1]: row[-1] for row in cells(write_report(tmp_path))}
+    verdicts = {row[1]: row[5] for row in cells(write_report(tmp_path))}
     assert (verdicts["bad"], verdicts["es"]) == ("failed", "baseline")
     with pytest.raises(ValueError, match="no result for the baseline 'bad'"):
         write_report(tmp_path, baseline="bad")

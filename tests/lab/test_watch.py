@@ -158,7 +158,7 @@ def test_a_row_of_weight_w_is_charted_as_w_rows(tmp_path, head):
     last = {name: shown(tmp_path, chart(name)[0])[-1][1] for name in WEIGHED}
     assert last["reward"] == pytest.approx(0.095) and last["share/1"] == pytest.approx(0.9)
     # Only the clicks lie outside the interval. Counted by rows, they would be two in five.
-    assert last["predictive_coverage"] == pytest.approx(0.905, abs=0.03)
+    assert last["predictive_coverage"] == pytest.approx(0.905, abs=3 * (0.095 * 0.905 / 60) ** 0.5)
     assert 1 < last["data_loss"] < 3
     counts = written(tmp_path)[chart("actions")[0]][0][1].histo.bucket
     assert list(counts) == [200, 1800]

@@ -1,11 +1,11 @@
-"""Programs written for release 0.3.0 still run. The fixtures are that manual's `python` blocks."""
+"""Programs written for release 0.4.0 still run. The fixtures are that manual's `python` blocks."""
 
 from pathlib import Path
 
 import pytest
 from test_docs import PAGES, ROOT, blocks
 
-RELEASE = Path(__file__).parents[1] / "fixtures" / "release-0.3.0"
+RELEASE = Path(__file__).parents[1] / "fixtures" / "release-0.4.0"
 
 
 def program(lines):

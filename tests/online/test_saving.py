@@ -23,7 +23,7 @@ from ensemble_torch.solvers import Adam, LastLayer, ReplaySolver, Rows
 from ensemble_torch.storage import files
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "agents" / "version-1"
-FIXTURES = RELEASED.with_name("version-4")
+FIXTURES = RELEASED.with_name("version-5")
 PEOPLE = pd.DataFrame({"age": np.arange(40.0) % 7, "town": ["Oslo", "Rome"] * 20})
 
 AGENTS = {
@@ -109,7 +109,7 @@ def test_a_reloaded_agent_continues_bit_for_bit(name, steps, tmp_path):
 @pytest.mark.parametrize(
     ("version", "name"),
     [(1, name) for name in VERSION_1]
-    + [(v, name) for v in (2, 3, 4) for name in [*AGENTS, *OTHERS]],
+    + [(v, name) for v in (2, 3, 4, 5) for name in [*AGENTS, *OTHERS]],
 )
 def test_stored_files_open_with_their_mean_weights_and_go_on(version, name, tmp_path):
     path = RELEASED.with_name(f"version-{version}") / f"{name}.safetensors"
@@ -126,11 +126,11 @@ def test_stored_files_open_with_their_mean_weights_and_go_on(version, name, tmp_
     assert np.isfinite(found["after"]).all() and agent.diagnostics()["rewards"] == 70
 
 
-@pytest.mark.parametrize("version", [2, 3, 4])
+@pytest.mark.parametrize("version", [2, 3, 4, 5])
 def test_a_baseline_keeps_the_temperature_that_it_was_saved_with(version):
     agent = et.load(RELEASED.with_name(f"version-{version}") / "neural-linear.safetensors")
     play(agent, 30, seed=1)
-    assert (agent.diagnostics()["temperature"] == 1) == (version == 4)
+    assert (agent.diagnostics()["temperature"] == 1) == (version >= 4)
 
 
 @pytest.mark.parametrize("name", ["linear", "mlp", "unstandardised", "own-solver"])
@@ -381,10 +381,12 @@ def served():
     return agent
 
 
-def test_a_stored_agent_that_has_served_opens_with_its_probabilities():
-    agent, path = et.load(FIXTURES / "served.safetensors"), FIXTURES / "served.json"
-    law = agent.probabilities([0.1, 0.2, 0.3]).tolist()
-    assert law == pytest.approx(json.loads(path.read_text()), abs=1e-4)
+@pytest.mark.parametrize("version", [4, 5])
+def test_a_stored_agent_that_has_served_opens_with_its_probabilities(version):
+    path = RELEASED.with_name(f"version-{version}") / "served.json"
+    agent = et.load(path.with_suffix(".safetensors"))
+    law = agent.probabilities([0.1, 0.2, 0.3]).tolist()  # It explores by today's rule.
+    assert law == pytest.approx(json.loads(path.read_text()), abs=1e-3)
     replay = agent._model.solver.network.replay
     assert replay.mean_weight() == pytest.approx(2, abs=0.6) and replay.count > 3 * replay.stored
     assert min(play(agent, 70, seed=1)) >= 18

@@ -62,7 +62,11 @@ def stopped_after(monkeypatch, owner, name, work):
         (et.LinearHead(3, 2), {}, (finding, "measure")),
         (et.LinearHead(3, 2), {}, (Layers, "redraw")),
         (et.MLPHead(3, 2), {"likelihood": "bernoulli"}, (Layers, "redraw")),
-        (et.MLPHead(3, 2), {"noise_std": 1, "solver": "last-layer"}, (LastLayer, "refresh")),
+        (
+            et.MLPHead(3, 2, prior_cov=1),
+            {"noise_std": 1, "solver": "last-layer"},
+            (LastLayer, "refresh"),
+        ),
         (et.ModuleHead(network, 3, 2), {}, (Layers, "redraw")),
     ],
 )

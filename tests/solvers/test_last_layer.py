@@ -25,6 +25,7 @@ HEADS = {
     "frozen backbone": lambda: et.BackboneHead(module, 4, 3, {"kind": "mlp", "hidden": [4]}),
     "trained backbone": lambda: et.BackboneHead(module, 4, 3, trained=True),
 }
+WITH_PRIOR = et.MLPHead(4, 3, (6,), prior_cov=0.2)
 
 
 def data(rows, seed=0, noise=0.1):
@@ -41,7 +42,7 @@ def test_readouts_equal_the_reference_across_refits(name):
 
 
 def test_members_share_their_networks_hidden_layer_which_moves_only_at_refits():
-    agent = et.EnsembleSampling(HEADS["arms"](), 7, 0.5, LastLayer(interval=1), 0, networks=3)
+    agent = et.EnsembleSampling(WITH_PRIOR, 7, 0.5, LastLayer(interval=1), 0, networks=3)
     x, arms, rewards, _ = data(40)
     moved = []
     for count, row in enumerate(zip(x, arms, rewards, strict=True), 1):
@@ -57,7 +58,7 @@ def test_with_a_network_for_each_member_they_are_trained_as_adam_trains_members(
     """That is the whole method: each on its own perturbed targets, and from its own anchor."""
     settings = {"learning_rate": 0.02, "batch_size": 8, "interval": 1}
     exact, plain = (
-        et.EnsembleSampling(HEADS["arms"](), 4, 0.5, solver, seed=0, networks=4)
+        et.EnsembleSampling(WITH_PRIOR, 4, 0.5, solver, seed=0, networks=4)
         for solver in (LastLayer(**settings), et.solvers.Adam(**settings))
     )
     for agent in (exact, plain):
@@ -147,7 +148,9 @@ def test_it_learns_what_is_not_linear_and_gains_arms(name):
 @pytest.mark.parametrize("likelihood", ["gaussian", "bernoulli"])
 def test_it_is_the_default_for_an_mlp_and_offers_no_part_of_its_weights(likelihood):
     def agent(**options):
-        return et.EnsembleSampling(et.MLPHead(40, 3), seed=0, likelihood=likelihood, **options)
+        return et.EnsembleSampling(
+            et.MLPHead(40, 3, curves=False), seed=0, likelihood=likelihood, **options
+        )
 
     x = np.random.default_rng(0).normal(size=(30, 40))
     default, named, adam = agents = agent(), agent(solver="last-layer"), agent(solver="adam")
@@ -189,7 +192,7 @@ def test_memory_is_bounded(head, tmp_path):
         agent.observe(*data(2048, seed)[:3])
         agent.save(tmp_path / "agent")
         sizes.append((tmp_path / "agent").stat().st_size)
-    assert sizes[1] - sizes[0] < 500
+    assert sizes[1] - sizes[0] < 1000  # The check for a change keeps two numbers for each window.
 
 
 def test_refits_cost_a_constant_time_for_each_row():

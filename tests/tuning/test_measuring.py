@@ -153,9 +153,8 @@ def test_act_plays_the_members_at_the_temperature_and_predict_does_not():
         reported = agent.diagnostics()["temperature"]  # Both arms have had their even share.
         assert reported == temperature or (temperature is None and 0.2 < reported < 0.7)
         scores = members.mean(1, True) + reported * (members - members.mean(1, True))
-        torch.testing.assert_close(
-            agent.probabilities(0.1 * x)[:, 1], scores.argmax(2).double().mean(1)
-        )
+        gap = agent.probabilities(0.1 * x)[:, 1] - scores.argmax(2).double().mean(1)
+        assert gap.abs().max() < (0.02 if temperature is None else 1e-9)  # A rare row gets more.
     assert not torch.equal(agents[0.3].probabilities(0.1 * x), agents[1].probabilities(0.1 * x))
 
 
@@ -256,7 +255,13 @@ def pooled_noise(found, *others, find_noise=record.find_noise):
 @pytest.mark.parametrize(
     ("environment", "head", "steps", "runs", "mechanism"),
     [
-        (Wheel(0.9), "linear", 1000, 64, (ES, "_constants", Constants(rare_weight=0))),
+        (
+            Wheel(0.9),
+            "linear",
+            1000,
+            64,
+            (ES, "_constants", Constants(rare_weight=0, chance_noise=math.inf)),
+        ),
         (SteadyOrBetter(), "linear", 1000, 400, (record, "find_noise", pooled_noise)),
     ],
     ids=["rare prizes", "each arm's noise"],
@@ -264,6 +269,7 @@ def pooled_noise(found, *others, find_noise=record.find_noise):
 def test_each_guard_against_locking_on_lowers_regret(
     environment, head, steps, runs, mechanism, monkeypatch
 ):
+    monkeypatch.setattr(ES, "_constants", Constants(chance_noise=math.inf))  # A guard of its own.
     held = et.simulate(environment, ES(head=head), steps, runs).regrets
     monkeypatch.setattr(*mechanism)
     gain = et.Result(et.simulate(environment, ES(head=head), steps, runs).regrets - held)

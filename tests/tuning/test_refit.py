@@ -42,15 +42,22 @@ def side_by_side(head, rows, data=log, members=4, **settings):
     reference, model = Reference(head.features, 3, settings.get("forgetting", 0)), agent._model
     x, arm, reward = data(rows)
 
-    def hidden(layer):
-        return lambda z: np.maximum(np.c_[z, np.ones(len(z))] @ layer.mT.numpy(), 0)
+    def hidden(weights):
+        def units(z, layer, rises, is_curved):
+            heights = np.c_[np.zeros(len(rises)), rises.cumsum(1)] - rises.sum(1)[:, None] / 2
+            place = (8 + 8 * z / 1.73).clip(max=15.999)
+            lines = np.transpose(
+                [np.interp(p, range(17), h) for p, h in zip(place.T, heights, strict=True)]
+            )
+            return np.maximum(np.c_[z + is_curved * lines, np.ones(len(z))] @ layer.T, 0)
+
+        parts = [weights[name][0].numpy() for name in ("weight0", "rises", "curved")]
+        return lambda z: [units(z, *network) for network in zip(*parts, strict=True)]
 
     for stop in Schedule(model.refits, model.loss.retention).between(0, rows):
         new = [column[model.count : stop] for column in (x, arm, reward)]
         agent.observe(*new)
-        reference.refit(
-            *new, None if head.linear else hidden(model.solver.layers.snapshot["weight0"][0])
-        )
+        reference.refit(*new, None if head.linear else hidden(model.solver.layers.snapshot))
         yield agent, reference
 
 
@@ -221,7 +228,7 @@ def test_clicks_between_refits_narrow_the_members_as_laplace_says(monkeypatch):
         return spread_error(agent, (1 / 4 + 255 * 0.2 * 0.8) ** -0.5)
 
     assert error() < 4
-    plant(monkeypatch, Layers, "update", "rsqrt()", "reciprocal()")
+    plant(monkeypatch, Layers, "_update_one", "**-0.5", "**-1")
     assert error() > 8
 
 
@@ -229,5 +236,5 @@ def test_arms_with_few_rows_or_none_are_solved_in_blocks_of_their_own(monkeypatc
     monkeypatch.setattr(condensed, "_CHEAP", 0)
     head = et.MLPHead(3, 3, (40,))
     *_, (agent, _) = side_by_side(head, 80)
-    assert len(agent._model.solver.condensed(Expansion(agent._model.loss, 1))) == 3
+    assert len(agent._model.solver.condensed(Expansion(agent._model.loss))) == 3
     assert largest_gap(head, 80) < 1e-5

@@ -34,8 +34,6 @@ class ExactSolver(Solver):
     _saved |= {"features": "layers.feature_map"}
     hidden_width = 0
     """How many of the features, at the start, are hidden units."""
-    steps_to_minimum = 1
-    """The fewest of Newton's steps that a refit takes, each on newly `condensed` rows."""
 
     def setup(self) -> None:
         self.layers = Layers(self.loss, bool(self.refits_per_doubling()))
@@ -96,6 +94,11 @@ class ExactSolver(Solver):
     def condensed_errors(self, times_errors: ForEachArm) -> list[Block]:
         """Does `condensed`, after multiplying each row by its error with this function."""
 
+    @property
+    def widens(self) -> bool:
+        """Whether a refit widens the members where rows are noisy, by `condensed_errors`."""
+        return not self.loss.likelihood.family and self.loss.constants.chance_noise < inf
+
     def inflation(self) -> Tensor | None:
         """Returns the (stack, outputs) factor by which dropping rows has raised the variance."""
         return None
@@ -104,7 +107,7 @@ class ExactSolver(Solver):
         """Finds the last layer's prior, and draws the members from its posterior."""
         loss, layers, hidden = self.loss, self.layers, self.hidden_width
         first, variance = slice(None, None, layers.networks), layers.stacked(measured.own)
-        expansion, mean = Expansion(loss, self.steps_to_minimum), None
+        expansion, mean = Expansion(loss), None
         start = prior = measured.settings.prior
         for _ in expansion:
             start = Prior(*map(torch.where, [expansion.is_done] * 2, start, prior))
@@ -128,10 +131,10 @@ class ExactSolver(Solver):
         than one row does.
         """
         noise = self.layers.unit_noise(blocks)
-        if not self.loss.likelihood.family and (chance := self.loss.constants.chance_noise) < inf:
+        if self.widens:
             sandwich = Sandwich(mean[:, 0], self.layers.recursion.root, variance)
             parts = zip(blocks, self.condensed_errors(sandwich.times_errors), noise, strict=True)
-            noise = [sandwich.widened(*part, chance) for part in parts]
+            noise = [sandwich.widened(*part, self.loss.constants.chance_noise) for part in parts]
         if (inflation := self.inflation()) is not None:
             for block, part in zip(blocks, noise, strict=True):
                 part *= inflation[:, block.arms, None, None].sqrt()

@@ -21,11 +21,10 @@ class Expansion:
 
     Args:
         loss: has the likelihood. A Gaussian one takes a single step.
-        fewest: the least number of steps.
     """
 
-    def __init__(self, loss: Loss, fewest: int) -> None:
-        self.likelihood, self.fewest, self.step = loss.likelihood, fewest, 0
+    def __init__(self, loss: Loss) -> None:
+        self.likelihood, self.step = loss.likelihood, 0
         self.points: dict[int, Tensor] = {}
         self.is_done = torch.zeros(loss.runs, 1, dtype=torch.bool, device=loss.device)
 
@@ -34,7 +33,7 @@ class Expansion:
         for self.step in range(_MOST_STEPS if self.likelihood.family else 1):  # noqa: B020
             self.error = self.is_done.double() * 0
             yield self.step
-            if self.step + 1 >= self.fewest and self.likelihood.family:
+            if self.step:  # The first step only finds where the points are.
                 self.is_done = self.is_done | (self.error.amax(1, True) < _TOLERANCE)
                 if self.is_done.is_meta or self.is_done.all():
                     return

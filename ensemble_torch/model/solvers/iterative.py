@@ -1,7 +1,7 @@
 """The base of solvers that work on stored rows."""
 
 import math
-from typing import ClassVar, Self
+from typing import ClassVar, Self, cast
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from ensemble_torch import _checks
 from ensemble_torch.data import Rows
 from ensemble_torch.heads import Weights
 from ensemble_torch.model.loss import carried
+from ensemble_torch.model.scaler import FollowingScaler
 from ensemble_torch.model.solvers.base import CAPACITY, Solver
 from ensemble_torch.model.solvers.replay import Replay
 from ensemble_torch.model.tuning.scales import horizon
@@ -59,7 +60,10 @@ class ReplaySolver(Solver):
         self.replay = Replay(self.loss, capacity, self.random, self.weighs_rows)
 
     def refit(self, new: Rows) -> None:
-        """Does nothing, since the stored rows are always read in the present scales."""
+        """Only tells the head about the columns, since rows are read in the present scales."""
+        self.loss.head.note_columns(
+            self.buffers, cast(FollowingScaler, self.loss.scaler).is_numeric
+        )
 
     def frozen(self) -> Self:
         return replaced(self, views={name: weight.clone() for name, weight in self.views.items()})

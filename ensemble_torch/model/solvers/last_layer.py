@@ -30,7 +30,8 @@ from ensemble_torch.model.tuning.priors import main_directions
 from ensemble_torch.storage.state import replaced
 
 _RATE = 0.02
-_CHUNK = 2**20  # Numbers in the features that a refit holds at once.
+_CHUNK = 2**20  # Numbers in the features that a refit computes at once.
+_HELD = 2**22  # Up to this many are kept for its second pass, and not computed again.
 _SAMPLE = 2048  # Rows from which the inputs' main directions are found.
 _WIDEST = 256  # Solving a last layer costs the cube of its width at each refit.
 _PROJECTED = 128, 64  # What is left of more hidden units than that, and of a network's outputs.
@@ -88,7 +89,6 @@ class LastLayer(ExactSolver):
             )
         super().setup()
         self.weighs_rows = self.network.weighs_rows
-        self.steps_to_minimum = 2 if loss.likelihood.family else 1
         self.network_loss = loss.of_networks()
         self.network.start(self.network_loss, self.random)
         layers, features = self.layers, self.layers.feature_map
@@ -152,6 +152,7 @@ class LastLayer(ExactSolver):
             start = self._random_directions(features.inputs(new.x).shape[2])
         if start is not None and start.shape[2]:
             start = main_directions(features.inputs(self.network.replay.sample(_SAMPLE).x), start)
+        self.network.refit(new)
         layers.snapshot = self._new_snapshot()
         layers.feature_map = replaced(features, directions=start)
 
@@ -163,7 +164,7 @@ class LastLayer(ExactSolver):
         layers = replaced(self.layers, snapshot=self._new_snapshot())
         std, outputs, width = self.loss.likelihood.std, self.loss.head.outputs, layers.width
         ridge = std**2 * torch.cholesky_inverse(readout_prior(self.loss, layers.names).root())
-        for _ in (expansion := Expansion(self.loss, self.steps_to_minimum)):
+        for _ in (expansion := Expansion(self.loss)):
             sums: Tensor = self.repeats * sum(  # type: ignore[assignment]
                 cross_products(torch.cat([as_table(rows), rows.noise], 2), rows.arm, outputs, width)
                 for rows in self._stored(layers, expansion)
@@ -174,10 +175,13 @@ class LastLayer(ExactSolver):
         self.layers = layers
 
     def condensed(self, expansion: Expansion, mean: Tensor | None = None) -> list[Block]:
-        return condense(self._pieces(expansion, mean), self.loss.head.outputs)
+        pieces: Any = self._pieces(expansion, mean)
+        if self.widens and self.network.replay.stored * self._numbers_in_a_row() <= _HELD:
+            pieces = self._held_pieces = list(pieces)
+        return condense(pieces, self.loss.head.outputs)
 
     def condensed_errors(self, times_errors: ForEachArm) -> list[Block]:
-        pieces = self._pieces(Expansion(self.loss, 1))
+        pieces = vars(self).pop("_held_pieces", None) or self._pieces(Expansion(self.loss))
         return condense(pieces, self.loss.head.outputs, each=times_errors)
 
     def grow(self) -> None:
@@ -201,6 +205,9 @@ class LastLayer(ExactSolver):
             return None
         return self.layers.stacked(self.network.replay.inflation(self.loss.head.outputs))
 
+    def _numbers_in_a_row(self) -> int:
+        return self.loss.runs * self.layers.networks * self.layers.width
+
     def _pieces(self, expansion: Expansion, mean: Any = None) -> Iterator[tuple[Tensor, Tensor]]:
         for rows in self._stored(self.layers, expansion, mean):
             yield as_table(rows).mul_(self.repeats**0.5), rows.arm
@@ -217,7 +224,7 @@ class LastLayer(ExactSolver):
                 outputs = layers.played(layers.mean() if mean is None else mean, phi, rows.arm)
             return expansion.move(start, outputs.double())
 
-        size = max(256, _CHUNK // (loss.runs * layers.networks * layers.width))
+        size = max(256, _CHUNK // self._numbers_in_a_row())
         for start in range(0, replay.stored, size):
             rows = replay.span(start, start + size)
             if (share := rows.share) is not None:  # Its copies would all have one perturbation.

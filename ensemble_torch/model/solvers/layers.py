@@ -7,7 +7,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ensemble_torch._arrays import append_one, cast, library, like
+from ensemble_torch._arrays import append_one, as_array, as_tensor, cast, library, like
 from ensemble_torch.data import Kept, Rows
 from ensemble_torch.gaussian import Gaussian
 from ensemble_torch.heads.base import OUTPUT_STD, Head, Weights, pick
@@ -48,8 +48,7 @@ class Features(Stateful):
         if self.sees_inputs:
             inputs = self.inputs(x)
             inputs = inputs if self.directions is None else inputs @ like(self.directions, x)
-            inputs = append_one(inputs)[:, None]
-            inputs = arrays.broadcast_to(inputs, (*hidden.shape[:3], inputs.shape[3]))
+            inputs = arrays.concatenate([append_one(inputs)[:, None]] * hidden.shape[1], 1)
             hidden = arrays.concatenate([hidden, inputs], 3)
         elif self.needs_constant:
             hidden = append_one(hidden)
@@ -96,6 +95,7 @@ class Layers:
     """
 
     recursion: Potter | Discounted
+    _latest: tuple[Any, Any, Any] = None, None, None
 
     def __init__(self, loss: Loss, has_refits: bool) -> None:
         self.loss, self.has_refits, self.networks = loss, has_refits, loss.randomness.networks
@@ -103,8 +103,10 @@ class Layers:
         """The networks' weights, from which the features come."""
         places = torch.arange(-(-loss.members // self.networks) * self.networks, device=loss.device)
         places = places.view(-1, self.networks).T
-        self.is_member = places < loss.members  # A spare column copies the one before it.
-        self.places = places - self.networks * ~self.is_member
+        is_member = places < loss.members  # A spare column copies the one before it.
+        self.places = places - self.networks * ~is_member
+        self.shares = is_member.double() / is_member.sum(1, keepdim=True)
+        """Each column's share in its network's mean."""
         has_constant = loss.head.linear and loss.head.traits.has_intercept
         needs_constant = loss.constants.adds_features and not has_constant
         self.feature_map = Features(loss.head, loss.dtype, needs_constant)
@@ -151,8 +153,19 @@ class Layers:
         return self.snapshot | self.as_weights(self.recursion.solutions)
 
     def features(self, x: Tensor) -> Tensor:
-        """Returns the last layers' inputs for embedded rows, as (stack, rows, width)."""
-        return cast(self.feature_map(self.snapshot, x), self.recursion.state.dtype)
+        """Returns the last layers' inputs for embedded rows, as (stack, rows, width).
+
+        A context is as a rule learned right after it was acted on, so a network's last result for a
+        single row is kept.
+        """
+        snapshot, (own, key, phi) = self.snapshot, self._latest
+        is_kept = x.shape[1] == 1 and snapshot and (isinstance(x, ndarray) or x.is_cpu)
+        wanted = (type(x), as_array(x).tobytes()) if is_kept else None
+        if not (is_kept and own is snapshot and key == wanted):
+            phi = cast(self.feature_map(snapshot, x), self.recursion.state.dtype)
+        if is_kept:
+            self._latest = snapshot, wanted, phi
+        return phi
 
     def outputs(self, x: Tensor, member: Tensor | None = None) -> Tensor:
         """Evaluates the members, as `Solver.outputs` does."""
@@ -170,8 +183,7 @@ class Layers:
 
     def mean(self) -> Tensor:
         """Returns the mean of each network's last layers, as (stack, 1, outputs, width)."""
-        shares = self.is_member.double() / self.is_member.sum(1, keepdim=True)
-        shares = shares.repeat(self.loss.runs, 1)[..., None, None]
+        shares = self.shares.repeat(self.loss.runs, 1)[..., None, None]
         return (shares * self.recursion.solutions).sum(1, keepdim=True)
 
     def played(self, mean: Tensor, phi: Tensor, arm: Tensor) -> Tensor:
@@ -209,17 +221,29 @@ class Layers:
 
     def update(self, rows: Rows) -> None:
         """Moves the members, in place, to the minimum of their loss with these rows added."""
-        std = self.loss.likelihood.std
-        if isinstance(rows.x, ndarray):  # One Gaussian row of one agent.
-            arm, stack = rows.arm.item(), slice(None) if self.networks > 1 else 0
-            std = std if isinstance(std, float) else like(std, rows.x).item(arm)
-            target = rows.reward.item() + std * self.by_network(rows.noise)[stack]
-            block = like(self.recursion.state, rows.x)[stack, arm]
-            return recursion.potter_update(block, self.features(rows.x)[stack], target, std)
+        if isinstance(rows.x, ndarray):
+            return self._update_one(rows)
         rows, std = self.design(rows), self.stacked(self.loss.likelihood.std_of(rows.arm))
         if rows.weight is not None:
             std = std * rows.weight.rsqrt().unsqueeze(1)
         self.recursion.update(rows.x, rows.arm, rows.reward, rows.noise, std)
+
+    def _update_one(self, row: Rows) -> None:
+        """Does `update` for one row of one agent, which is in NumPy arrays."""
+        likelihood, arm = self.loss.likelihood, row.arm.item()
+        stack = slice(None) if self.networks > 1 or likelihood.family else 0
+        block, phi = like(self.recursion.state, row.x)[stack, arm], self.features(row.x)[stack]
+        target: Any = row.reward.item()
+        std: Any = likelihood.std
+        if likelihood.family:
+            outputs = phi @ block[..., self.width :] @ like(self.shares, phi)[..., None]
+            at = as_tensor(outputs.reshape(1, -1, 1)), as_tensor(row.reward)
+            target, precision = (part.numpy()[0, :, None] for part in likelihood.linearised(*at, 1))
+            std = precision**-0.5
+        elif not isinstance(std, float):
+            std = like(std, phi).item(arm)
+        target = target + likelihood.spread * std * self.by_network(row.noise)[stack]
+        recursion.potter_update(block, phi, target, std)
 
     def design(self, rows: Rows, at: Any = None, damping: float = 1.0) -> Rows:
         """Returns the rows as features and Gaussian targets, for the stack.
@@ -289,7 +313,9 @@ class Layers:
         """Rearranges (runs, ..., members) values as (stack, ..., columns)."""
         if self.networks == 1:
             return values
-        values = library(values).moveaxis(values[..., like(self.places, values)], -2, 1)
+        values = values[..., like(self.places, values)]
+        for axis in range(values.ndim - 2, 1, -1):  # NumPy's `moveaxis` costs more than these.
+            values = values.swapaxes(axis, axis - 1)
         return values.reshape(len(values) * self.networks, *values.shape[2:])
 
     def by_member(self, values: Any) -> Any:

@@ -126,4 +126,4 @@ AS_GIVEN = Constants(
     network_start=1.0,
     batch_size=32,
 )
-"""The constants that give the paper's method, for a model whose noise or prior the user gave."""
+"""The constants that give the paper's method, for a model that keeps the user's units."""
