@@ -25,12 +25,12 @@ _TINY = 1e-150
 class Rule:
     """The rule's fixed numbers."""
 
-    temperature: float = 0.5
+    temperature: float = 0.7
     """The base temperature is this over the cube root of an arm's effective parameters.
 
     Thompson sampling explores every uncertain direction, which is too much where there are many.
     """
-    temperature_slope: float = 0.37
+    temperature_slope: float = 0.35
     """The factor on log(a forecast's variance / the typical one), which raises the temperature.
 
     So as the others are played more, an action that was unlucky is tried again. The two add as

@@ -65,6 +65,7 @@ class Reference:
         pooled, noise = (v / unit**2 if deviation else 0 * v + 0.01 for v in (pooled, noise))
         evidence = -0.3 * self.scored.sum() * np.log(self.trials.clip(1e-300))
         trust = np.average(HIDDEN_VARIANCES, weights=np.exp(evidence - evidence.max()))
+        trust = max(trust, min(0.3 * self.own[1] / pooled, 0.15))
 
         # 3. One regression for each network, on centred features. An arm's weights are the shared
         # ones, which come first, plus its own.
@@ -116,7 +117,7 @@ class Reference:
         _, cov, prior = solve(0, trust)
         given_shared = np.linalg.inv(np.linalg.inv(cov)[len(group) :, len(group) :])
         learned = (1 - np.diag(given_shared) / prior[len(group) :]).reshape(self.arms, -1).sum(1)
-        self.temperature = 0.5 * max(1, np.average(learned, 0, self.plays)) ** (-1 / 3)
+        self.temperature = 0.7 * max(1, np.average(learned, 0, self.plays)) ** (-1 / 3)
         self.parameters, self.noise = max(1, learned.sum()), noise * unit**2
         tame = reward == reward.clip(low, high)
         self.low[self.low < low], self.high[self.high > high] = np.inf, -np.inf
@@ -177,7 +178,7 @@ class Reference:
         above_its_least = np.nan_to_num(abs(mean - self.low), posinf=0)
         unseen = np.exp(-rows * above_its_least / (ceiling - least))
         doubt = (24 * prize * unseen * neglect / self.parameters / self.noise) ** 0.5
-        hopeful = np.maximum(np.hypot(self.temperature, 0.37 * neglect), doubt)
+        hopeful = np.maximum(np.hypot(self.temperature, 0.35 * neglect), doubt)
         narrowed = mean + self.temperature * (members - mean)
         lift = (hopeful - self.temperature) * (members - mean).clip(0)
         room = (ceiling - narrowed).clip(1e-100)

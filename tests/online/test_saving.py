@@ -388,7 +388,8 @@ def test_a_stored_agent_that_has_served_opens_with_its_probabilities(version):
     law = agent.probabilities([0.1, 0.2, 0.3]).tolist()  # It explores by today's rule.
     assert law == pytest.approx(json.loads(path.read_text()), abs=1e-3)
     replay = agent._model.solver.network.replay
-    assert replay.mean_weight() == pytest.approx(2, abs=0.6) and replay.count > 3 * replay.stored
+    weight = replay.count * replay.mean_weight()  # The 24 arms that are held had about 320.
+    assert weight == pytest.approx(320, rel=0.3) and replay.count > 3 * replay.stored
     assert min(play(agent, 70, seed=1)) >= 18
 
 
