@@ -57,7 +57,7 @@ def locate(weights: Weights, x: Any) -> Places | None:
         _by_column(x[..., used[0]]) * (_PIECES / _REACH / 2) + _PIECES / 2, 0, _PIECES - 1e-3
     )
     if isinstance(x, Tensor):
-        piece = place.long().clamp_(min=0)  # A trained backbone that has diverged gives NaN.
+        piece = place.long().clamp(min=0)  # A trained backbone that has diverged gives NaN.
         return Places(*used, piece.expand(-1, weights[RISES].shape[1], -1, -1), place.frac() - 1)
     rest, piece = np.modf(place)
     starts = np.arange(0, place.shape[2] * _PIECES, _PIECES)[:, None]

@@ -94,8 +94,7 @@ def find_posterior(
     (settings, pooled, own), constants = measured, loss.constants
     networks, groups = loss.randomness.networks, priors.groups_of(data, hidden)
     hidden_variance = record.find_hidden_variance(settings.history.record, constants)
-    least = priors.least_hidden_variance(prior, pooled, constants)
-    prior = prior.with_hidden(least.maximum(hidden_variance * pooled))
+    prior = prior.with_hidden(hidden_variance * pooled)
     inputs = data.select(slice(None, None, networks), hidden)
     prior, standouts = priors.find_prior(inputs, prior, groups[hidden:], pooled, constants)
     if not loss.likelihood.family:

@@ -75,8 +75,6 @@ class Constants(Rule):
     # Priors. The variances are multiples of the noise's.
     hidden_variances: tuple[float, ...] = (0.003, 0.03, 0.3, 3.0, 30.0)
     """The candidates for the hidden units' prior variance, from heavy shrinkage to nearly none."""
-    least_hidden: tuple[float, float] = (0.3, 0.15)
-    """That variance is at least the smaller of these shares of the inputs' and of the noise's."""
     trial_weight: float = 0.3
     """The factor on rows × log(squared error) in a candidate's log weight.
 

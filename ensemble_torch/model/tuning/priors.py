@@ -106,16 +106,6 @@ def _standouts(
     return chance * (variances * (squared_z - 1) / learned).clamp(max=constants.deviations**-2)
 
 
-def least_hidden_variance(prior: Prior, noise: Tensor, constants: Constants) -> Tensor:
-    """Returns a (runs, 1) floor for the hidden units' variance, where the inputs have an effect.
-
-    The played rows cannot show that a straight line also holds where the agent does not play. If
-    it were trusted there, a run would never leave the side of a valley on which it began.
-    """
-    of_inputs, of_noise = constants.least_hidden
-    return torch.minimum(of_inputs * prior.own[:, INPUTS, None], of_noise * noise)
-
-
 def allow_for_noisy_arms(prior: Prior, pooled: Tensor, own: Tensor, constants: Constants) -> Prior:
     """Widens the slopes' prior where some arms' (runs, outputs) noise exceeds the `pooled` noise.
 
