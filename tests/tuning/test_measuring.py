@@ -332,3 +332,13 @@ def test_a_rate_that_suits_sgd_stays_stable_as_the_measured_noise_falls():
     agent = et.EnsembleSampling(et.LinearHead(3, 2), solver=et.solvers.SGD(0.003), seed=0)
     agent.observe(*log(800, noise_std=0))
     assert has_learned(agent) and agent.diagnostics()["noise_std"] < 0.1
+
+
+@pytest.mark.parametrize("head", [et.LinearHead, et.MLPHead])
+@pytest.mark.parametrize("features", [10, 400])
+def test_sgd_learns_at_its_default_rate(head, features):
+    x = np.random.default_rng(0).normal(size=(200, features))
+    paid = np.sign(x[:, 0])
+    agent = et.EnsembleSampling(head(features, 1), solver="sgd", seed=0)
+    agent.observe(x, np.zeros(200, int), paid)
+    assert np.mean((agent.predict(x).mean(1)[:, 0].numpy() - paid) ** 2) < paid.var() / 2

@@ -23,6 +23,7 @@ _PRETRAINED_SHARE = 0.02  # The share of a default rate that pretrained weights 
 _PLATEAU = 300  # Steps before the rate has fallen by √2.
 _CONVERGING = 2000  # The fewest steps that `converge` takes.
 _MERGED, _WIDER = 4, 2  # The rounds that a large batch merges, and the factor on their minibatches.
+_WIDE = 4  # The features for each row beyond which SGD's default rate would be unstable.
 _STRAYED = 10.0  # A mean squared distance from the anchors, in units of the prior's variance.
 # (factor, value, target, 0) gives 2 · factor · (value − target), in one pass over the memory.
 _squared_error_slope = torch.ops.aten.mse_loss_backward.grad_input
@@ -186,7 +187,10 @@ class GradientSolver(ReplaySolver):
         """Shrinks gradients as a measured σ falls or rows grow heavier, to keep a rate stable."""
         shrink: Any = 1 / max(1.0, self.replay.mean_weight())
         if isinstance(std := self.loss.likelihood.std, Tensor):
-            shrink = shrink * (std.amin(1) / self.loss.constants.first_noise).square().clamp(max=1)
+            # The default rate suits the squared error of standardised rewards.
+            constants, is_given = self.loss.constants, self._has_rate or self.optimizers
+            stable = constants.first_noise if is_given else 1 / constants.deviations
+            shrink = shrink * (std.amin(1) / stable).square().clamp(max=1)
         elif shrink == 1:
             return
         for figure in figures:
@@ -264,4 +268,7 @@ class SGD(GradientSolver):
     """
 
     def step(self, rate: float) -> None:
+        if not self._has_rate:  # The curvature grows as a batch's features over its distinct rows.
+            rows = min(self.replay.seen, self.batch_size)
+            rate /= max(1.0, self.loss.head.features / rows / _WIDE)
         self.flat.sub_(self.gradient, alpha=rate)
