@@ -75,10 +75,11 @@ class Constants(Rule):
     # Priors. The variances are multiples of the noise's.
     hidden_variances: tuple[float, ...] = (0.003, 0.03, 0.3, 3.0, 30.0)
     """The candidates for the hidden units' prior variance, from heavy shrinkage to nearly none."""
-    trial_weight: float = 0.3
+    trial_weight: float = 0.12
     """The factor on rows × log(squared error) in a candidate's log weight.
 
-    The Gaussian likelihood has ½, at which one candidate would take all the weight too soon.
+    The Gaussian likelihood has ½, at which one candidate would take all the weight too soon. The
+    errors are seldom Gaussian, and they say nothing of the actions that were not played.
     """
     first_variances: tuple[float, float] = (0.5, 0.2)
     """A first guess at the variance between arms, of the intercept and of each slope.
@@ -104,7 +105,7 @@ class Constants(Rule):
     Wider inputs are projected on that many main directions, since the layer's cost grows as the
     arms times the square of its width.
     """
-    network_noise: float = 0.55
+    network_noise: float = 0.75
     """The share of the noise's deviation that the networks under an exact last layer assume.
 
     They only find features, so they may fit closely.
