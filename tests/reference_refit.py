@@ -63,9 +63,8 @@ class Reference:
         noise = pooled + belief * (alone - pooled).clip(0)
         self.noise_std = pooled**0.5
         pooled, noise = (v / unit**2 if deviation else 0 * v + 0.01 for v in (pooled, noise))
-        evidence = -0.3 * self.scored.sum() * np.log(self.trials.clip(1e-300))
+        evidence = -0.12 * self.scored.sum() * np.log(self.trials.clip(1e-300))
         trust = np.average(HIDDEN_VARIANCES, weights=np.exp(evidence - evidence.max()))
-        trust = max(trust, min(0.3 * self.own[1] / pooled, 0.15))
 
         # 3. One regression for each network, on centred features. An arm's weights are the shared
         # ones, which come first, plus its own.

@@ -270,7 +270,8 @@ def test_counts_of_any_size_are_learned_with_no_warning(head, rate):
         x, arms = rng.normal(size=(50, 1)), np.arange(50) % 2
         agent.observe(x, arms, rng.poisson(rate * (1 + 2 * arms)))
     rates = rate * np.array([1, 3])
-    found = agent.predict(rng.normal(size=(200, 1))).mean((0, 1)).numpy()
+    among_the_rows = rng.uniform(-2, 2, (200, 1))  # Beyond them, doubt inflates a mean of counts.
+    found = agent.predict(among_the_rows).mean((0, 1)).numpy()
     assert (np.abs(found - rates) < 5 * (rates / 1000) ** 0.5).all()
     with pytest.raises(ValueError, match="between 0 and"):
         agent.observe([0.0], 0, -1.0)

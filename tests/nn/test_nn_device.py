@@ -229,7 +229,7 @@ def results(module, x, dtype):
     """The outputs, and then the gradients and the buffers by name."""
     with torch.autocast(x.device.type, dtype, enabled=dtype is not None):
         outputs = test_nn_modules.tensors(module(x))
-    sum(output.float().sin().sum() for output in outputs).backward()
+    sum(output.float().asinh().sum() for output in outputs).backward()
     own = getattr(module, "module", module)
     gradient = [weight.grad for weight in own.parameters()]
     return outputs, gradient, list(own.buffers())

@@ -152,7 +152,9 @@ def test_intervals_cover_the_truth_and_narrowed_members_would_not(head):
         shares.append([(error < 1).mean(), (error < agent.diagnostics()["temperature"]).mean()])
     mean, error = np.mean(shares, 0), np.std(shares, 0, ddof=1) / math.sqrt(10)
     # Members that are centred on the posterior's mean make the interval a little wider: 0.93.
-    assert 0.9 - 4 * error[0] < mean[0] < 0.93 + 4 * error[0] and mean[1] < 0.9 - 4 * error[1]
+    # A network's is wider still, since it cannot know that the truth is linear.
+    most = 0.93 if head is HEADS["linear"] else 0.96
+    assert 0.9 - 4 * error[0] < mean[0] < most + 4 * error[0] and mean[1] < 0.9 - 4 * error[1]
 
 
 def test_wide_inputs_reach_the_last_layer_by_their_main_directions(monkeypatch):
@@ -163,12 +165,12 @@ def test_wide_inputs_reach_the_last_layer_by_their_main_directions(monkeypatch):
         truth = topics @ rng.normal(size=30) / math.sqrt(30)
         agent = et.EnsembleSampling(et.MLPHead(400, 1, (2,)), seed=0)
         agent.observe(x[:512], np.zeros(512), truth[:512] + 0.3 * rng.normal(size=512))
-        squares = (agent.predict(x[512:]).mean(1)[:, 0].numpy() - truth[512:]) ** 2
-        return squares.mean(), squares.std() / math.sqrt(len(squares))
+        return (agent.predict(x[512:]).mean(1)[:, 0].numpy() - truth[512:]) ** 2
 
-    main, error = unexplained()
+    main = unexplained()
     monkeypatch.setattr(et.model.solvers.last_layer, "main_directions", lambda x, start: start)
-    assert main + 4 * error < unexplained()[0]
+    gain = unexplained() - main
+    assert gain.mean() > 4 * gain.std() / math.sqrt(len(gain))
 
 
 def test_an_early_prize_that_is_later_clipped_does_not_end_the_search_for_more():

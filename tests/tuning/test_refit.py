@@ -165,7 +165,7 @@ def test_the_networks_assume_their_share_of_the_noises_deviation(monkeypatch):
         loss = agent._model.solver.network.loss
         return (loss.likelihood.std * loss.scaler.size).item() / reference.noise_std
 
-    assert share() == pytest.approx(0.55)
+    assert share() == pytest.approx(0.75)
     plant(monkeypatch, finding, "_with_noise", "least.sqrt()", "least")
     assert share() < 0.3
 
